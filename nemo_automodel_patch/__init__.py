@@ -1,0 +1,35 @@
+"""The learner conditions on the images that the generator saw, or it stops and says why.
+
+Every interpreter in the environment imports this file at start-up, so it imports nothing itself.
+"""
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "AlignmentError": "errors",
+    "NemotronHOmniForCausalLM": "model.composite",
+    "apply": "activation.control",
+    "revert": "activation.control",
+    "status": "activation.control",
+}
+__all__ = ["AlignmentError", "NemotronHOmniForCausalLM", "apply", "revert", "status"]
+
+TYPE_CHECKING = False  # Importing `typing` would spend the whole start-up budget.
+if TYPE_CHECKING:
+    from .activation.control import apply, revert, status
+    from .errors import AlignmentError
+    from .model.composite import NemotronHOmniForCausalLM
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in ("checkpoint", "rollout"):
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,90 @@
+"""Error types. An error is the product's main screen, so its text is built from fields that a program can read."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+MAX_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Cause:
+    """A likely reason for a mismatch. `code` is stable and names a heading in the docs."""
+
+    code: str
+    explanation: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """One item that does not fit, or one run of placeholders that has no item. Unknown fields are None."""
+
+    kind: str = "image"  # or "tubelet", "clip"
+    item: int | None = None
+    row: int | None = None
+    positions: tuple[int, int] | None = None  # the run's first and last token in its row
+    placeholders: int | None = None
+    features: int | None = None
+    size: tuple[int, ...] | None = None  # (height, width) in pixels; (frames,) for a clip
+    detail: str = ""  # says what is wrong where the counts do not
+    sample: int | None = None
+    turn: int | None = None
+
+    def __str__(self) -> str:
+        places = (("sample", self.sample), ("turn", self.turn), ("row", self.row), (self.kind, self.item))
+        where = ", ".join(f"{name} {index}" for name, index in places if index is not None)
+        what = self.detail or f"{self._run()}, but {self._item()}"
+        return f"{where}: {what}" if where else what
+
+    def _run(self) -> str:
+        if not self.placeholders:
+            return "no placeholders"
+        at = " at {}..{}".format(*self.positions) if self.positions else ""
+        return f"{count(self.placeholders, 'placeholder')}{at}"
+
+    def _item(self) -> str:
+        if self.features is None:
+            return f"no {self.kind}"
+        if self.size is None:
+            return count(self.features, "feature")
+        unit = "frames" if self.kind == "clip" else "pixels"
+        return f"{'x'.join(map(str, self.size))} {unit} give {count(self.features, 'feature')}"
+
+
+class AlignmentError(ValueError):
+    """The learner's media are not the ones that the token ids were made for.
+
+    Attributes:
+        summary: the first line of the message.
+        misfits: every item that does not fit; the message lists the first few.
+        code: the likely cause's stable code, such as "resized". (Ray takes the name `cause` for itself.)
+        likely_cause, remedy: the last two lines of the message.
+    """
+
+    # Pickle and Ray rebuild an exception from its message and then restore its attributes,
+    # so every other argument must stay optional.
+    def __init__(self, summary: str, misfits: Iterable[Misfit] = (), cause: Cause | None = None) -> None:
+        self.summary = summary
+        self.misfits = tuple(misfits)
+        self.code = cause.code if cause else None
+        self.likely_cause = cause.explanation if cause else None
+        self.remedy = cause.remedy if cause else None
+
+        lines = [summary, *(f"  {misfit}" for misfit in self.misfits[:MAX_LISTED])]
+        if len(self.misfits) > MAX_LISTED:
+            lines.append(f"  ... and {len(self.misfits) - MAX_LISTED} more, in this error's `misfits`")
+        if cause:
+            lines += [f"Likely cause: {cause.explanation}", f"Fix: {cause.remedy}"]
+        super().__init__("\n".join(lines))
+
+
+class UnsupportedUpstreamError(RuntimeError):
+    """An outside project has a shape that we do not recognise, so we cannot protect it."""
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, incomplete or not what it claims to be."""
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

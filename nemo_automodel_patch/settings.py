@@ -1,0 +1,45 @@
+"""Every environment variable, read in one place and on each use. Imported at start-up, so it stays light."""
+
+import os
+
+SWITCH = "NEMO_AUTOMODEL_PATCH"
+FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
+COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
+FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
+
+_YES = ("1", "true", "on", "yes")
+_NO = ("0", "false", "off", "no")
+
+
+def enabled() -> bool:
+    """Only a clear no switches us off: a typo must not remove the protection."""
+    return _read(SWITCH) not in _NO
+
+
+def fsdp_vision() -> bool:
+    """Whether AutoModel's own Omni class opts in to FSDP that survives uneven image counts."""
+    return _flag(FSDP_VISION)
+
+
+def prefer_composite() -> bool:
+    """Whether our model is chosen even where AutoModel has a class of its own."""
+    return _flag(COMPOSITE)
+
+
+def feature_cache_bytes() -> int:
+    """The size of each model's cache of frozen vision features; 0 is off."""
+    value = _read(FEATURE_CACHE_MB) or "0"
+    if not value.isdecimal():
+        raise ValueError(f"{FEATURE_CACHE_MB} must be a whole number of megabytes, not {value!r}")
+    return int(value) * 2**20
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip().lower()
+
+
+def _flag(name: str) -> bool:
+    value = _read(name)
+    if value not in ("", *_YES, *_NO):
+        raise ValueError(f"{name} must be 0 or 1, not {value!r}")
+    return value in _YES
