@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from . import settings
+
 MAX_LISTED = 8
 
 
@@ -26,6 +28,7 @@ class Misfit:
     placeholders: int | None = None
     features: int | None = None
     size: tuple[int, ...] | None = None  # (height, width) in pixels; (frames,) for a clip
+    tiles: int = 1  # `size` is then one tile's
     detail: str = ""  # says what is wrong where the counts do not
     sample: int | None = None
     turn: int | None = None
@@ -48,7 +51,8 @@ class Misfit:
         if self.size is None:
             return count(self.features, "feature")
         unit = "frames" if self.kind == "clip" else "pixels"
-        return f"{'x'.join(map(str, self.size))} {unit} give {count(self.features, 'feature')}"
+        tiles = f"{self.tiles} tiles of " if self.tiles > 1 else ""
+        return f"{tiles}{'x'.join(map(str, self.size))} {unit} give {count(self.features, 'feature')}"
 
 
 class AlignmentError(ValueError):
@@ -84,6 +88,13 @@ class UnsupportedUpstreamError(RuntimeError):
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, incomplete or not what it claims to be."""
+
+
+def refusal(what: str, why: str) -> UnsupportedUpstreamError:
+    return UnsupportedUpstreamError(
+        f"nemo-automodel-patch cannot protect {what}: {why}.\n"
+        f"Install a supported release of it or a newer patch, or set {settings.SWITCH}=0 to run unprotected."
+    )
 
 
 def count(number: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, Literal, NoReturn
 
 from .. import __version__, settings
-from ..errors import UnsupportedUpstreamError
+from ..errors import UnsupportedUpstreamError, refusal
 from . import hook
 from .edits import Edits, NotNeeded
 from .table import PATCHES, Patch
@@ -116,17 +116,13 @@ def _install(ledger: _Ledger, module: ModuleType) -> tuple[State, str]:
 
 def _refuse_to_run(module: ModuleType, why: str) -> Edits:
     """Every class of the module is stopped, because the model may be the very thing that was renamed."""
-    message = (
-        f"nemo-automodel-patch cannot protect {module.__name__}: {why}\n"
-        f"Install a supported AutoModel or a newer patch, or set {settings.SWITCH}=0 to run unprotected."
-    )
     edits = Edits()
     for cls in list(vars(module).values()):
         if isinstance(cls, type) and cls.__module__ == module.__name__ and hasattr(cls, "forward"):
 
             @functools.wraps(cls.forward)
             def refuse(*args: object, **kwargs: object) -> NoReturn:
-                raise UnsupportedUpstreamError(message)
+                raise refusal(module.__name__, why)
 
             edits.set(cls, "forward", refuse)
     return edits

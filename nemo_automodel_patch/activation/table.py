@@ -59,6 +59,13 @@ PATCHES = (
         retire="AutoModel's adapter fuses them on export and knows transformers' names.",
     ),
     Patch(
+        "fsdp-vision",
+        target="torch.distributed.fsdp",
+        installer="torch_fsdp:install",
+        reason="An encoder that is its own FSDP unit is gathered on every call, so ranks with unlike media diverge.",
+        retire="AutoModel's parallelizers give every rank the same collectives whatever its media.",
+    ),
+    Patch(
         "vllm-capture",
         target="vllm.model_executor.models.nano_nemotron_vl",
         installer="vllm.capture:install",

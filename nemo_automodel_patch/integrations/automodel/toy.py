@@ -1,0 +1,132 @@
+"""AutoModel's real Omni class at toy size on the CPU, for `doctor`, `demo` and the tests.
+
+Only the vision tower is a stand-in: the real one is remote code that ships with each checkpoint.
+"""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, NemotronHConfig, PretrainedConfig, PreTrainedModel
+
+from .shape import CLASS, MODULE
+
+IMAGE, IMAGE_START, IMAGE_END = 18, 19, 20
+PATCH, TOWER_WIDTH, WIDTH = 16, 16, 32
+
+
+class ToyTowerConfig(PretrainedConfig):
+    model_type = "nemo_automodel_patch_toy_tower"
+
+
+class _Patches(nn.Module):
+    patch_size, embed_dim = PATCH, TOWER_WIDTH
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedder = nn.Linear(3 * PATCH**2, TOWER_WIDTH, bias=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        patches = pixels.unfold(2, PATCH, PATCH).unfold(3, PATCH, PATCH).permute(0, 2, 3, 1, 4, 5)
+        return self.embedder(patches.flatten(3).flatten(1, 2).to(self.embedder.weight.dtype))
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(TOWER_WIDTH, 3 * TOWER_WIDTH)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return tokens + nn.functional.scaled_dot_product_attention(*self.qkv(tokens)[:, None].chunk(3, dim=-1))[:, 0]
+
+
+class _Radio(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.model: Any = nn.Module()
+        self.model.patch_generator = _Patches()
+        self.model.blocks = nn.Sequential(_Block(), _Block())
+
+    def make_preprocessor_external(self) -> None:
+        """AutoModel calls this; the stand-in has no preprocessor to give up."""
+
+
+class ToyTower(PreTrainedModel):
+    """Has the parts of the legacy RADIO that AutoModel reaches into."""
+
+    config_class = ToyTowerConfig
+
+    def __init__(self, config: ToyTowerConfig) -> None:
+        super().__init__(config)
+        self.radio_model = _Radio()
+
+    def forward(self, pixels: Tensor) -> SimpleNamespace:
+        vit = self.radio_model.model
+        return SimpleNamespace(features=vit.blocks(vit.patch_generator(pixels)))
+
+
+def build(*, layers: str = "*-", sound: bool = False, seed: int = 0) -> Any:
+    """A seeded model in bfloat16, which AutoModel's media paths assume. `layers`: * attention, - MLP, E experts."""
+    module = importlib.import_module(MODULE)
+    AutoModel.register(ToyTowerConfig, ToyTower, exist_ok=True)
+    config = module.NemotronOmniConfig(
+        llm_config=_language_config(layers),
+        vision_config=ToyTowerConfig(),
+        sound_config=_sound_config() if sound else None,
+        vit_hidden_size=TOWER_WIDTH,
+        projector_hidden_size=2 * WIDTH,
+        video_temporal_patch_size=2,
+        name_or_path=str(Path(__file__).parent),  # 0.7 first looks there for the tower's code, and finds none
+    )
+    backend = module.BackendConfig(attn="sdpa", linear="torch", rms_norm="torch", experts="torch", dispatcher="torch")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = getattr(module, CLASS)(config, backend=backend)
+        for parameter in model.parameters():  # AutoModel leaves some uninitialised, for a checkpoint to fill
+            if parameter.dim() > 1:
+                nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    return model
+
+
+def prompt(runs: Sequence[int]) -> Tensor:
+    """Ids, [1, length], with one framed run of each length between words."""
+    ids = [1]
+    for length in runs:
+        ids += [IMAGE_START, *[IMAGE] * length, IMAGE_END, 5]
+    return torch.tensor([[*ids, 6, 7]])
+
+
+def _language_config(layers: str) -> Any:
+    config = NemotronHConfig(
+        vocab_size=64,
+        hidden_size=WIDTH,
+        intermediate_size=2 * WIDTH,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        n_routed_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=WIDTH,
+        moe_shared_expert_intermediate_size=WIDTH,
+        layers_block_type=["attention"] * len(layers),
+        dtype=torch.bfloat16,
+    )
+    # Set afterwards: transformers' releases disagree on these names, and AutoModel reads them as they stand.
+    config.layers_block_type = [{"*": "attention", "-": "mlp", "E": "moe"}[layer] for layer in layers]
+    return config
+
+
+def _sound_config() -> Any:
+    return PretrainedConfig(
+        hidden_size=16,
+        num_attention_heads=2,
+        num_hidden_layers=1,
+        intermediate_size=32,
+        subsampling_conv_channels=4,
+        num_mel_bins=16,
+        projection_hidden_size=32,
+    )
