@@ -1,0 +1,88 @@
+"""`doctor`. It never calls `apply()`: it must see what any other process of this environment gets."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import platform
+import sys
+from typing import Any
+
+from .. import __version__
+from ..activation.control import status
+
+PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with contextlib.redirect_stdout(sys.stderr):  # outside projects print as they are imported
+        report = _examine()
+    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
+    return 0 if report["protected"] else 1
+
+
+def _examine() -> dict[str, Any]:
+    absent = {name: _import(patch.target) for name, patch in status().items()}
+    patches = [dataclasses.asdict(patch) for patch in status().values()]
+    for patch in patches:
+        if patch["state"] == "waiting" and absent[patch["name"]]:
+            patch["detail"] = absent[patch["name"]]
+    refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove()
+    versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
+    return {
+        "protected": refused and not any(patch["state"] == "failed" for patch in patches),
+        "proof": {"refused": refused, "outcome": outcome},
+        "executable": sys.executable,
+        "versions": versions | {name: _version(name) for name in PACKAGES},
+        "patches": patches,
+    }
+
+
+def _import(module: str) -> str:
+    """Why the module cannot be imported, or nothing."""
+    package = module.partition(".")[0]
+    try:
+        if importlib.util.find_spec(package) is None:
+            return f"{package} is not installed"
+        importlib.import_module(module)
+    except Exception as error:  # a broken neighbour is a finding, not a crash
+        return f"its target cannot be imported: {_describe(error)}"
+    return ""
+
+
+def _prove() -> tuple[bool, str]:
+    try:
+        from ..integrations.automodel.proof import run_mismatch
+
+        return run_mismatch()
+    except Exception as error:
+        return False, _describe(error)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    width = max(map(len, [*report["versions"], *(patch["name"] for patch in report["patches"])]))
+    lines = [f"Versions in {report['executable']}"]
+    lines += [f"  {name:{width}}  {version or '-'}" for name, version in report["versions"].items()]
+    lines += ["Patches"]
+    lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in report["patches"]]
+    lines += ["A mismatch, run through the installed class", f"  {report['proof']['outcome']}"]
+    lines += ["PROTECTED" if report["protected"] else "NOT PROTECTED: see docs/activation.md#when-doctor-fails"]
+    return "\n".join(lines)
