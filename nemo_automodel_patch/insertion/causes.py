@@ -81,7 +81,7 @@ def diagnose(kind: str, runs: Sequence[Run], features: Sequence[int], misfits: S
         return MEDIA_MISSING
     if any(run.length == 2 * size - 1 > 1 for run, size in pairs) or any(map(_second_expansion, pairwise(runs))):
         return EXPANDED_TWICE
-    if any(run.opened != run.closed and run.length < size for run, size in pairs):
+    if any(map(_cut, runs)) and any((misfit.placeholders or 0) < (misfit.features or 0) for misfit in misfits):
         return TRUNCATED
     if sorted(lengths) == sorted(features):
         return REORDERED
@@ -94,6 +94,11 @@ def diagnose(kind: str, runs: Sequence[Run], features: Sequence[int], misfits: S
     if len(runs) != len(features):
         return MEDIA_MISSING if len(runs) > len(features) else PLACEHOLDERS_MISSING
     return SOUND if kind == "clip" else RESIZED
+
+
+def _cut(run: Run) -> bool:
+    """It has half of its frame, or starts its row without one."""
+    return run.opened != run.closed or (not run.opened and run.start == 0 and run.length > 1)
 
 
 def _second_expansion(pair: tuple[Run, Run]) -> bool:
