@@ -9,15 +9,17 @@ _HOMES = {
     "AlignmentError": "errors",
     "NemotronHOmniForCausalLM": "model.composite",
     "apply": "activation.control",
+    "enable_fsdp_vision": "insertion.sharding",
     "revert": "activation.control",
     "status": "activation.control",
 }
-__all__ = ["AlignmentError", "NemotronHOmniForCausalLM", "apply", "revert", "status"]
+__all__ = ["AlignmentError", "NemotronHOmniForCausalLM", "apply", "enable_fsdp_vision", "revert", "status"]
 
 TYPE_CHECKING = False  # Importing `typing` would spend the whole start-up budget.
 if TYPE_CHECKING:
     from .activation.control import apply, revert, status
     from .errors import AlignmentError
+    from .insertion.sharding import enable_fsdp_vision
     from .model.composite import NemotronHOmniForCausalLM
 
 

@@ -52,10 +52,10 @@ class Edits:
         self.on_undo(undo)
 
     def replace_function(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
-        """Replaces a function, and the copies that `from module import name` made elsewhere in its package."""
-        package, before = module.__name__.partition(".")[0], getattr(module, name)
-        _rebind(package, before, function)
-        self.on_undo(lambda: _rebind(package, function, before))
+        """Replaces a function, and the copies that `from module import name` made elsewhere."""
+        before = getattr(module, name)
+        _rebind(before, function)
+        self.on_undo(lambda: _rebind(function, before))
 
     def on_undo(self, step: Callable[[], None]) -> None:
         self._undo.append(step)
@@ -66,8 +66,9 @@ class Edits:
             self._undo.pop()()
 
 
-def _rebind(package: str, old: object, new: object) -> None:
-    for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] == package and isinstance(module, ModuleType):
-            for name in [name for name, value in list(vars(module).items()) if value is old]:
-                setattr(module, name, new)
+def _rebind(old: object, new: object) -> None:
+    for module in list(sys.modules.values()):
+        # Neither `isinstance` nor `vars`: both would wake a lazy module.
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")
+            names.update({name: new for name, value in list(names.items()) if value is old})

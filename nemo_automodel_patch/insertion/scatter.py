@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UnsupportedUpstreamError
+from . import sharding
 from .check import Placement
 from .match import Span
 from .media import Images
@@ -26,15 +27,19 @@ class Encoder(Protocol):
 
 def insert(model: nn.Module, embeds: Tensor, placements: Sequence[Placement], encoder: Encoder) -> Tensor:
     """`embeds` with every slot filled. Call it on each forward, with media or without."""
+    root = sharding.root_of(model)
     for placement in placements:
-        features = getattr(encoder, placement.method)(*placement.inputs)
+        with sharding.as_if_gathered(model, root, embeds.device):
+            features = getattr(encoder, placement.method)(*placement.inputs)
         if (features.shape[:-1].numel(), features.shape[-1]) != (placement.features, embeds.shape[-1]):
             raise UnsupportedUpstreamError(
                 f"The encoder of {placement.method} returned {list(features.shape)}, but the model's geometry gives "
                 f"{placement.features} features of width {embeds.shape[-1]}."
             )
         embeds = scatter(embeds, features, placement.spans)
-    return embeds
+    if root is None:
+        return embeds
+    return sharding.share_gradients(model, root, embeds, {placement.method for placement in placements})
 
 
 def scatter(embeds: Tensor, features: Tensor, spans: Sequence[Span]) -> Tensor:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ...activation.edits import Edits
 from ...errors import refusal
+from ...insertion import sharding
 from ...insertion.check import Shard, check, take_media
 from ...insertion.scatter import insert
 from . import shape
@@ -31,6 +32,7 @@ _inserting: ContextVar[nn.Module | None] = ContextVar("inserting", default=None)
 
 def install(module: ModuleType, edits: Edits) -> None:
     cls = shape.recognise(module)
+    edits.set(cls, "__init__", _registering(cls.__init__))
     edits.set(cls, "forward", _strict(cls.forward, module, edits))
     if (prepare := getattr(cls, "prepare_model_inputs_for_cp", None)) is None:
         return
@@ -38,6 +40,15 @@ def install(module: ModuleType, edits: Edits) -> None:
         edits.set(cls, "prepare_model_inputs_for_cp", _strict(prepare, module, edits))
     else:
         edits.set(cls, "prepare_model_inputs_for_cp", _keeping_global_ids(prepare, edits))
+
+
+def _registering(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def registering(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        sharding.register(self, opted_in=False)
+
+    return registering
 
 
 def _strict(method: Callable[..., Any], module: ModuleType, edits: Edits) -> Callable[..., Any]:

@@ -1,0 +1,100 @@
+"""Keeps an opted-in model's encoders out of FSDP units of their own. insertion/sharding.py has the other half.
+
+Every parallelizer of every AutoModel release, and a user's own loop, ends in `fully_shard`, so that is the one place
+to act. A module without our marks goes through untouched.
+"""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from itertools import takewhile
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from .. import settings
+from ..activation.edits import Edits, NotNeeded
+from ..errors import refusal
+from ..insertion import sharding
+from ..insertion.sharding import DECLINED_MARK, MODEL_MARK, PART_MARK, ROOT_MARK
+
+logger = logging.getLogger("nemo_automodel_patch")
+
+
+def install(fsdp: ModuleType, edits: Edits) -> None:
+    if not hasattr(fsdp, "fully_shard"):
+        raise NotNeeded("this PyTorch has no fully_shard")
+    original = fsdp.fully_shard
+
+    @functools.wraps(original)
+    def fully_shard(module: Any, **options: Any) -> Any:
+        given = module if isinstance(module, list) else [module]
+        inside = [each for top in given if isinstance(top, nn.Module) for each in top.modules()]
+        models = [each for each in inside if MODEL_MARK in vars(each)]
+        marks = [vars(each)[PART_MARK] for each in inside if PART_MARK in vars(each)]
+        if not edits.active or not marks or any(ROOT_MARK in vars(each) for each in inside):
+            return original(module, **options)
+        if not (any(marks) or settings.fsdp_vision()):
+            trains = any(not sharding.frozen(part) for model in models for part in sharding.parts(model).values())
+            if (trains or not models) and (options.get("mesh") is None or options["mesh"].size() > 1):
+                _warn_of_divergence()
+            return original(module, **options)
+        if models:
+            return _shard_root(original, module, models, options)
+        for top in given:
+            _decline(top, fsdp.FSDPModule)
+        return module
+
+    edits.replace_function(fsdp, "fully_shard", fully_shard)
+
+
+def _decline(module: nn.Module, unit_class: type) -> None:
+    setattr(module, DECLINED_MARK, True)
+    # Callers go on to tune what they take to be a unit, as AutoModel does with prefetching.
+    for name in vars(unit_class):
+        if name.startswith("set_"):
+            setattr(module, name, _ignore)
+
+
+def _ignore(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _shard_root(original: Callable[..., Any], module: Any, models: list[nn.Module], options: dict[str, Any]) -> Any:
+    replicated = {model: _replicable(model) for model in models}
+    replicas = [getattr(model, name) for model, names in replicated.items() for name in names]
+    if replicas:
+        if "ignored_params" not in inspect.signature(original).parameters:
+            raise refusal("a frozen encoder under FSDP", "`fully_shard` has no `ignored_params` before PyTorch 2.7")
+        ignored = {parameter for part in replicas for parameter in part.parameters()}
+        options = options | {"ignored_params": ignored | set(options.get("ignored_params") or ())}
+    sharded = original(module, **options)
+
+    # The root's own parameters say which mesh it reduces over, also where `mesh` was left to the default.
+    meshes = (getattr(parameter, "device_mesh", None) for model in models for parameter in model.parameters())
+    mesh = options.get("mesh") or next(filter(None, meshes))
+    for part in replicas:
+        if not any(parameter.is_meta for parameter in part.parameters()):
+            part.to(mesh.device_type)
+    for model, names in replicated.items():
+        dtype = getattr(options.get("mp_policy"), "param_dtype", None)
+        setattr(model, ROOT_MARK, sharding.Root(mesh, names, dtype))
+    return sharded
+
+
+def _replicable(model: nn.Module) -> tuple[str, ...]:
+    """The frozen parts that no gradient passes through."""
+    parts = sharding.parts(model)
+    chains = ([name for name in chain if name in parts] for chain in sharding.CHAINS.values())
+    return tuple(name for chain in chains for name in takewhile(lambda name: sharding.frozen(parts[name]), chain))
+
+
+@functools.cache
+def _warn_of_divergence() -> None:
+    logger.warning(
+        "This FSDP wrapping of Nemotron Omni hangs or crashes when ranks hold different numbers of images or clips. "
+        "Set %s=1 to make it safe.",
+        settings.FSDP_VISION,
+    )
