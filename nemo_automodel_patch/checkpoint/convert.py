@@ -1,0 +1,152 @@
+"""Conversion of a checkpoint folder, in a few tens of megabytes of memory whatever its size."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..errors import CheckpointError
+from . import companions, plan, validate, write
+from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint
+from .installed import layout_named
+from .layouts import HF, Layout
+from .problems import printable
+from .staging import check_destination, flush, staged
+
+_ADAPTER_FILE = "adapter_model.safetensors"  # PEFT reads this one file, and no index
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a conversion did, or would do.
+
+    Attributes:
+        tensors, nbytes: how many tensors are written, and their size, with those set aside.
+        shards: the weight files that a trainer reads.
+        set_aside: the HF names of the tensors in the side file.
+        copied, left_behind: the source's other files.
+    """
+
+    source_layout: str
+    target_layout: str
+    tensors: int
+    nbytes: int
+    shards: tuple[str, ...]
+    set_aside: tuple[str, ...]
+    copied: tuple[str, ...]
+    left_behind: tuple[str, ...]
+
+
+def convert_checkpoint(
+    source: StrPath,
+    destination: StrPath,
+    to: str,
+    *,
+    overwrite: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    shard_bytes: int = write.SHARD_BYTES,
+    progress: Callable[[int, int], object] | None = None,
+) -> Conversion:
+    """Converts a folder of any layout. `destination` appears whole or not at all, and `source` is only read.
+
+    Args:
+        to: "hf", "prime", "automodel" (as the installed release builds this checkpoint) or "automodel:TOWER".
+        overwrite: replaces a checkpoint at `destination`, once the new one is complete.
+        verify: flushes the output to the disk and compares it with the source before it appears.
+        dry_run: makes every check and writes nothing.
+        shard_bytes: the most that a shard holds, unless one tensor is larger.
+        progress: called with the bytes done and the bytes in all, from worker threads, one call at a time.
+
+    Raises:
+        CheckpointError: before anything is written, if the source is unsound or the destination is taken.
+    """
+    if shard_bytes <= 0:
+        raise ValueError(f"the shard size must be positive, not {shard_bytes}")
+    checkpoint = open_checkpoint(source)
+    target = layout_named(to, checkpoint.folder, checkpoint.config)
+    outputs = _checked_plan(checkpoint, target)
+    sizes = {o.name: sum(checkpoint.tensors[p.source].select(p).nbytes for p in o.pieces) for o in outputs}
+    placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
+    shards = {_ADAPTER_FILE: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
+    copied, left = companions.sort_files(checkpoint)
+    report = Conversion(
+        source_layout=checkpoint.layout.name,
+        target_layout=target.name,
+        tensors=len(outputs),
+        nbytes=sum(sizes.values()),
+        shards=tuple(shards),
+        set_aside=tuple(output.name for output in aside),
+        copied=tuple(map(str, copied)),
+        left_behind=tuple(map(str, left)),
+    )
+    folder = Path(destination).resolve()
+    _check_apart(checkpoint, copied, folder)
+    check_destination(folder, overwrite)
+    if dry_run:
+        _check_room(folder, report.nbytes)
+        return report
+
+    advance = _counter(progress, report.nbytes * (2 if verify else 1))
+    with staged(folder, overwrite=overwrite) as new:
+        _check_room(new, report.nbytes)  # only now: what a killed run left has just been cleared
+        companions.copy_files(checkpoint, copied, new, target)
+        for name, members in (shards | ({SIDE_FILE: aside} if aside else {})).items():
+            write.write_shard(new / name, members, checkpoint.tensors, advance)
+        if not checkpoint.is_adapter:
+            weight_map = {output.name: name for name, members in shards.items() for output in members}
+            write.write_index(new, weight_map, sum(sizes[name] for name in weight_map))
+        if target is not HF:  # HF output holds everything, and stays a plain HF folder
+            manifest = {"layout": target.name, "set_aside": report.set_aside, "hf_spellings": checkpoint.like}
+            write.write_json(new / MANIFEST, {"format_version": FORMAT_VERSION} | manifest)
+        if verify:
+            flush(new)
+            write.verify(outputs, checkpoint.tensors, open_checkpoint(new).tensors, advance)
+    return report
+
+
+def _checked_plan(checkpoint: Checkpoint, target: Layout) -> list[plan.Output]:
+    validate.check_shapes(checkpoint.groups, checkpoint.config)
+    if not checkpoint.is_adapter:
+        validate.check_complete(checkpoint.groups, checkpoint.config)
+    plan.check_values(checkpoint.groups, target, lambda name: checkpoint.tensors[name].values())
+    return plan.plan(checkpoint.groups, target, checkpoint.like)
+
+
+def _into_shards(outputs: Sequence[plan.Output], sizes: Mapping[str, int], limit: int) -> dict[str, list[plan.Output]]:
+    shards: list[list[plan.Output]] = []
+    room = 0
+    for output in outputs:
+        if sizes[output.name] > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(output)
+        room -= sizes[output.name]
+    return {write.shard_name(number, len(shards)): members for number, members in enumerate(shards)}
+
+
+def _check_apart(checkpoint: Checkpoint, copied: list[Path], destination: Path) -> None:
+    source = checkpoint.folder.resolve()
+    files = {tensor.path for tensor in checkpoint.tensors.values()} | {source / name for name in copied}
+    if destination.is_relative_to(source) or any(p.resolve().is_relative_to(destination) for p in (source, *files)):
+        raise CheckpointError(
+            f"{printable(destination)} overlaps the source, which is never changed.\nFix: choose a folder outside it."
+        )
+
+
+def _check_room(destination: Path, needed: int) -> None:
+    usage = shutil.disk_usage(next(path for path in (destination, *destination.parents) if path.exists()))
+    if usage.total and usage.free < needed:  # some network file systems report no size at all
+        raise CheckpointError(f"not enough disk space: the output needs {needed:,} bytes, and {usage.free:,} are free")
+
+
+def _counter(progress: Callable[[int, int], object] | None, total: int) -> write.Advance:
+    done = 0
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress and nbytes:
+            progress(done, total)
+
+    return advance

@@ -1,0 +1,167 @@
+"""A checkpoint folder, opened and checked from its headers. Nothing here writes or reads weights."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError
+from . import plan, validate
+from .catalogue import is_lora
+from .layouts import HF, Layout
+from .problems import printable, refuse
+from .shard import MAX_JSON_BYTES, Stored, parse_json, read_header
+
+StrPath = str | os.PathLike[str]
+
+FORMAT_VERSION = 1
+MANIFEST = "conversion.json"
+SIDE_FILE = "set-aside.tensors"  # safetensors inside; the trainers load every file that is named so
+INDEX = "model.safetensors.index.json"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".distcp")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`tensors` includes the side file's. `like` holds the HF names that were spelled unlike the released ones."""
+
+    folder: Path
+    config: dict[str, Any]
+    tensors: dict[str, Stored]
+    layout: Layout
+    groups: list[plan.Group]
+    like: list[str]
+
+    @property
+    def is_adapter(self) -> bool:
+        return all(is_lora(name) for name in self.tensors)
+
+
+def open_checkpoint(path: StrPath) -> Checkpoint:
+    folder = Path(path)
+    if not folder.is_dir():
+        state = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
+        raise CheckpointError(f"{printable(folder)} {state}")
+    config = read_json(folder / "config.json")
+    validate.check_unquantised(config)
+    validate.check_unquantised(read_json(folder / "hf_quant_config.json"))
+    tensors, manifest = _read_shards(folder), _read_manifest(folder)
+    if aside := manifest.get("set_aside"):
+        side = _read_listed(folder, SIDE_FILE, aside, MANIFEST)
+        refuse(sorted(side.keys() & tensors.keys()), "tensor", f"both in a shard and in {SIDE_FILE}")
+        tensors |= side
+    if not tensors:
+        raise CheckpointError(f"{printable(folder)} holds no tensors")
+    layout = plan.detect(tensors)
+    like = plan.spellings(tensors if layout is HF else manifest.get("hf_spellings", _like_its_config(config)))
+    return Checkpoint(folder, config, tensors, layout, plan.group(tensors, layout), like)
+
+
+def spellings_in(path: StrPath | None) -> list[str]:
+    """How the checkpoint that a model came from spells HF names. Nothing, for a Hub name or a folder of no weights."""
+    if not path or not any(Path(path).glob("*.safetensors")):
+        return []
+    folder = Path(path)
+    names = read_json(folder / INDEX).get("weight_map") or _read_shards(folder)
+    return plan.spellings(_read_manifest(folder).get("hf_spellings", names))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty when there is no such file."""
+    if not os.path.lexists(path):
+        return {}
+    require_file(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise CheckpointError(f"{printable(path)} is over {MAX_JSON_BYTES:,} bytes, too large to be what its name says")
+    return parse_json(path.read_bytes(), printable(path))
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        dangling = path.is_symlink() and not path.exists()
+        state = "is a link to a missing file" if dangling else "is not a plain file" if path.exists() else "is missing"
+        raise CheckpointError(f"{printable(path)} {state}")
+
+
+def _like_its_config(config: dict[str, Any]) -> list[str]:
+    """A config in transformers' own spelling belongs to its own class, which knows the final norm by one name only."""
+    own = "text_config" in config and "llm_config" not in config
+    return ["vision_final_layernorm.weight", "vision_final_layernorm.bias"] if own else []
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if not manifest:
+        if os.path.lexists(folder / SIDE_FILE):
+            raise CheckpointError(f"{printable(folder)} has {SIDE_FILE}, but {MANIFEST} is missing")
+        return {}
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{printable(folder / MANIFEST)} has format version {printable(version)}, and this release reads "
+            f"{FORMAT_VERSION}.\nFix: upgrade nemo-automodel-patch."
+        )
+    for field in ("set_aside", "hf_spellings"):
+        if not isinstance(names := manifest.get(field), list) or not all(isinstance(name, str) for name in names):
+            raise CheckpointError(f"{printable(folder / MANIFEST)} is damaged: {field} is not a list of names")
+    return manifest
+
+
+def _read_shards(folder: Path) -> dict[str, Stored]:
+    found = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+    if os.path.lexists(folder / INDEX):
+        shards = _read_index(folder / INDEX)
+        refuse(
+            [name for name in found if name not in shards],
+            "safetensors file",
+            f"in {printable(folder)} that {INDEX} does not list",
+            "some loaders read such files and others do not; move them away, or mend the index.",
+        )
+        headers = [_read_listed(folder, shard, names, INDEX) for shard, names in shards.items()]
+    else:
+        _check_unindexed(folder, found)
+        headers = [read_header(folder / name) for name in found]
+    tensors: dict[str, Stored] = {}
+    for header in headers:
+        twice = [f"{n} in {tensors[n].path.name} and {header[n].path.name}" for n in header if n in tensors]
+        refuse(twice, "tensor", "stored twice")
+        tensors |= header
+    return tensors
+
+
+def _read_index(path: Path) -> dict[str, list[str]]:
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise CheckpointError(f"{printable(path)} has no weight_map from tensors to file names")
+    shards: dict[str, list[str]] = {}
+    for name, shard in weight_map.items():
+        shards.setdefault(shard.removeprefix("./"), []).append(name)
+    # Judged by the name, not by where it resolves: every file of a Hub cache is a link out of its folder.
+    outside = [shard for shard in shards if Path(shard).is_absolute() or ".." in Path(shard).parts]
+    refuse(outside, "file", f"outside the folder, named by {printable(path)}")
+    _refuse_pickles([shard for shard in shards if shard.endswith(PICKLES)])
+    return shards
+
+
+def _read_listed(folder: Path, shard: str, names: list[str], lister: str) -> dict[str, Stored]:
+    require_file(folder / shard)
+    header, listed = read_header(folder / shard), set(names)
+    faults = [f"{name} is listed, but is not in the file" for name in names if name not in header]
+    faults += [f"{name} is in the file, but is not listed for it" for name in header if name not in listed]
+    refuse(faults, "tensor", f"on which {lister} and {printable(shard)} disagree")
+    return header
+
+
+def _check_unindexed(folder: Path, found: list[str]) -> None:
+    if not found:
+        _refuse_pickles(sorted(path.name for path in folder.iterdir() if path.suffix in PICKLES))
+        raise CheckpointError(f"{printable(folder)} holds no safetensors files")
+    for name in found:
+        require_file(folder / name)
+        if (total := re.fullmatch(r"model-[0-9]+-of-([0-9]+)\.safetensors", name)) and int(total[1]) > len(found):
+            raise CheckpointError(f"{printable(folder)} has no index, and only {len(found)} of {int(total[1])} shards")
+
+
+def _refuse_pickles(names: list[str]) -> None:
+    remedy = "if you trust the checkpoint, load it with its own tools and save it as safetensors."
+    refuse(names, "pickle file", "in place of safetensors (loading a pickle can run code)", remedy)

@@ -1,0 +1,215 @@
+"""Each layout, once: rules that lead from a family's released name to its name and form there, and back."""
+
+import enum
+import functools
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from .catalogue import PEFT_PREFIX, SPELLINGS, VIT, look_up
+
+Tower = Literal["legacy", "remote", "transformers"]
+
+
+class Form(enum.Enum):
+    """How a layout stores a family. `*` in a name stands for the expert's number, or for the label of q, k or v."""
+
+    WHOLE = enum.auto()
+    EXPERTS = enum.auto()  # one [out, in] tensor for each expert
+    STACKED = enum.auto()  # [experts, out, in]
+    TRANSPOSED = enum.auto()  # [experts, in, out]
+    THIRDS = enum.auto()  # the fused rows, cut into q, k and v
+    COPIES = enum.auto()  # q, k and v each have the whole: they share a LoRA's input side
+
+
+class Place(NamedTuple):
+    name: str
+    form: Form
+
+
+class Key(NamedTuple):
+    """What a stored name means. `part` is the expert, or 0 to 2 for q, k and v."""
+
+    family: str
+    form: Form
+    part: int | None
+
+
+_WILDCARDS = {
+    "n": r"[0-9]+",
+    "fp32": r"(?:A_log|D|dt_bias)",
+    "attention": r"[qkvo]_proj\..+",
+    "mamba": r"(?:A_log|D|dt_bias|(?:in_proj|conv1d|norm|out_proj)\..+)",
+    "ab": r"[AB]",
+    "rest": r".+",
+}
+_EXPERT = re.compile(r"(?<=\.experts\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
+
+
+@functools.cache
+def _pattern(template: str) -> re.Pattern[str]:
+    return re.compile(re.sub(r"\\{(\w+)\\}", lambda m: f"(?P<{m[1]}>{_WILDCARDS[m[1]]})", re.escape(template)))
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Two templates with the same wildcards. Without a `form`, the tensors are only renamed."""
+
+    hf: str
+    own: str
+    form: Form | None = None
+
+
+class Layout:
+    """The first rule that fits decides. `aside` lists what the layout's model has no place for."""
+
+    def __init__(self, name: str, rules: list[Rule], aside: tuple[str, ...] = (), qkv: tuple[str, ...] = ()) -> None:
+        self.name, self.rules, self.aside, self.qkv = name, rules, aside, qkv
+        self._label = re.compile(rf"(?<=\.attention\.)(?:{'|'.join(qkv) or '(?!)'})(?=\.)")
+        self._families: dict[str, tuple[str, Form] | None] = {}  # Super has 43,000 names, but 1,200 families
+
+    def holds(self, family: str) -> bool:
+        return not any(_pattern(template).fullmatch(family.removeprefix(PEFT_PREFIX)) for template in self.aside)
+
+    def place(self, family: str) -> Place | None:
+        prefix, bare = _split_prefix(family)
+        for rule in self.rules:
+            if found := _pattern(rule.hf).fullmatch(bare):
+                form = rule.form or (Form.EXPERTS if "*" in family else Form.WHOLE)
+                return Place(prefix + rule.own.format(**found.groupdict()), form)
+        return None
+
+    def parse(self, name: str) -> Key | None:
+        """None for a name that this layout would never write. What it sets aside may come under its HF name."""
+        if "*" in name:
+            return None
+        stem, part = name, None
+        if found := _EXPERT.search(name):
+            stem, part = _EXPERT.sub("*", name), int(found[0])
+        elif name.removeprefix(PEFT_PREFIX).startswith(("vision", "model.vision")) and (
+            found := self._label.search(name)
+        ):
+            stem, part = self._label.sub("*", name), self.qkv.index(found[0])
+        if stem not in self._families:
+            self._families[stem] = self._family(stem)
+        if known := self._families[stem]:
+            return Key(*known, part)
+        key = None if self is HF else HF.parse(name)
+        return key if key and not self.holds(key.family) else None
+
+    def _family(self, stem: str) -> tuple[str, Form] | None:
+        prefix, bare = _split_prefix(stem)
+        if self is HF:
+            bare = SPELLINGS.get(bare, bare)
+        for rule in self.rules:
+            if found := _pattern(rule.own).fullmatch(bare):
+                family = prefix + rule.hf.format(**found.groupdict())
+                # A name counts only if the rules lead back to it. That makes every table invertible.
+                if look_up(family) and (place := self.place(family)) and place.name == prefix + bare:
+                    return family, place.form
+        return None
+
+
+def _split_prefix(name: str) -> tuple[str, str]:
+    bare = name.removeprefix(PEFT_PREFIX)
+    return name[: len(name) - len(bare)], bare
+
+
+def _under(hf: str, own: str, *rules: Rule) -> list[Rule]:
+    """Rules below a pair of prefixes. Whatever they leave keeps the rest of its name."""
+    return [Rule(hf + rule.hf, own + rule.own, rule.form) for rule in (*rules, _UNCHANGED)]
+
+
+def _split_tower(prefix: str, qkv: str, output: str) -> list[Rule]:
+    return [
+        *_under(
+            f"{VIT}.blocks.{{n}}.",
+            f"{prefix}encoder.layer.{{n}}.",
+            Rule("attn.qkv.lora_A.{rest}", f"{qkv}.lora_A.{{rest}}", Form.COPIES),
+            Rule("attn.qkv.{rest}", f"{qkv}.{{rest}}", Form.THIRDS),
+            Rule("attn.proj.{rest}", f"{output}.{{rest}}"),
+        ),
+        *_under(
+            f"{VIT}.patch_generator.",
+            f"{prefix}embeddings.",
+            Rule("embedder.{rest}", "patch_projection.{rest}"),
+            Rule("video_embedder.{rest}", "video_patch_projection.{rest}"),
+            Rule("pos_embed", "position_embedding"),
+            Rule("cls_token.token", "cls_register_token"),
+        ),
+        *_under("vision_model.radio_model.", prefix),
+    ]
+
+
+def _projector(own: str) -> list[Rule]:
+    modules = {0: "norm", 1: "linear1", 3: "linear2"}
+    return [Rule(f"mlp1.{index}.{{rest}}", f"{own}{module}.{{rest}}") for index, module in modules.items()]
+
+
+_UNCHANGED = Rule("{rest}", "{rest}")
+_ENDS = (Rule("embeddings.{rest}", "embed_tokens.{rest}"), Rule("norm_f.{rest}", "norm.{rest}"))
+_REMOTE_QKV = ("query", "key", "value")
+_NEVER_HELD = ("vision_model.radio_model.input_conditioner.{rest}", f"{VIT}.blocks.{{n}}.layer_scale{{rest}}")
+
+HF = Layout("hf", [_UNCHANGED])
+
+PRIME = Layout(
+    "prime",
+    [
+        *_under(
+            "language_model.backbone.layers.{n}.",
+            "model.language_model.layers.{n}.",
+            Rule("mixer.{mamba}", "mamba.{mamba}"),
+            Rule("mixer.{attention}", "self_attn.{attention}"),
+            Rule("mixer.gate.e_score_correction_bias", "mlp.router.selection_bias"),
+            Rule("mixer.gate.{rest}", "mlp.router.gate.{rest}"),
+            Rule("mixer.experts.*.up_proj.weight", "mlp.experts.up_proj", Form.STACKED),
+            Rule("mixer.experts.*.down_proj.weight", "mlp.experts.down_proj", Form.STACKED),
+            Rule("mixer.shared_experts.{rest}", "mlp.shared_expert.{rest}"),
+            Rule("mixer.{rest}", "mlp.{rest}"),
+        ),
+        *_under("language_model.backbone.", "model.language_model.", *_ENDS),
+        *_under("language_model.lm_head.", "lm_head."),
+        *_split_tower("model.vision_model.", "attention.attention.*", "attention.output.dense"),
+        *_projector("model.vision_projector.mlp1."),
+        *_under("vision_projector.", "model.vision_projector."),
+    ],
+    aside=(*_NEVER_HELD, "language_model.mtp.{rest}", "sound_{rest}"),
+    qkv=_REMOTE_QKV,
+)
+
+# A tower's rules and its labels for q, k and v. AutoModel builds whichever tower the checkpoint's code names.
+_TOWERS: dict[Tower, tuple[list[Rule], tuple[str, ...]]] = {
+    "legacy": (_under("vision_model.", "vision_model."), ()),
+    "remote": (_split_tower("vision_model.", "attention.attention.*", "attention.output.dense"), _REMOTE_QKV),
+    "transformers": (_split_tower("vision_model.", "attention.*", "attention.o_proj"), ("q_proj", "k_proj", "v_proj")),
+}
+TOWERS = tuple(_TOWERS)
+
+
+@functools.cache
+def automodel(*, tower: Tower, fp32_holder: bool) -> Layout:
+    """`fp32_holder`: whether Mamba's float32 parameters stand in a module of their own, as they do from 0.6 on."""
+    layer = [
+        Rule("mixer.experts.*.up_proj.weight", "mixer.experts.gate_and_up_projs", Form.TRANSPOSED),
+        Rule("mixer.experts.*.down_proj.weight", "mixer.experts.down_projs", Form.TRANSPOSED),
+        Rule("mixer.experts.*.up_proj.lora_{ab}.weight", "mixer.experts.lora_gate_and_up_{ab}", Form.TRANSPOSED),
+        Rule("mixer.experts.*.down_proj.lora_{ab}.weight", "mixer.experts.lora_down_{ab}", Form.TRANSPOSED),
+        *([Rule("mixer.{fp32}", "mixer._fp32_params.{fp32}")] if fp32_holder else []),
+    ]
+    tower_rules, qkv = _TOWERS[tower]
+    rules = [
+        *_under("language_model.backbone.layers.{n}.", "language_model.model.layers.{n}.", *layer),
+        *_under("language_model.mtp.layers.{n}.", "language_model.mtp.layers.{n}.", *layer),
+        *_under("language_model.backbone.", "language_model.model.", *_ENDS),
+        *tower_rules,
+        *_projector("vision_projector."),
+        *_under("sound_encoder.encoder.", "sound_encoder."),
+        _UNCHANGED,
+    ]
+    aside = (*_NEVER_HELD, "vision_model.radio_model.summary_idxs", "sound_encoder.encoder.feature_extractor.{rest}")
+    return Layout("automodel", rules, aside, qkv)
+
+
+AUTOMODELS = tuple(automodel(tower=tower, fp32_holder=holder) for tower in TOWERS for holder in (True, False))
+ALL = (HF, *AUTOMODELS, PRIME)

@@ -1,0 +1,20 @@
+"""One error for a list of faults."""
+
+from collections.abc import Sequence
+
+from ..errors import MAX_LISTED, CheckpointError, count
+
+
+def refuse(faults: Sequence[str], noun: str, verdict: str, remedy: str = "") -> None:
+    """Raises, say, "2 tensors missing:" over the first few faults. Does nothing when there are none."""
+    if not faults:
+        return
+    lines = [f"{count(len(faults), noun)} {verdict}:", *(f"  {printable(fault)}" for fault in faults[:MAX_LISTED])]
+    if len(faults) > MAX_LISTED:
+        lines.append(f"  ... and {len(faults) - MAX_LISTED} more")
+    raise CheckpointError("\n".join([*lines, f"Fix: {remedy}"] if remedy else lines))
+
+
+def printable(text: object) -> str:
+    """Names come from other people's files, and must not drive a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

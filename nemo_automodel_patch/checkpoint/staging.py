@@ -1,0 +1,92 @@
+"""A folder that appears whole or not at all."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import CheckpointError
+from .folder import StrPath
+from .problems import printable
+
+
+def check_destination(destination: Path, overwrite: bool) -> None:
+    shown = printable(destination)
+    if not destination.exists():
+        return
+    if not destination.is_dir():
+        raise CheckpointError(f"{shown} exists and is not a folder")
+    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
+        raise CheckpointError(f"{shown} is a mount point or the working folder; name a new folder inside it")
+    if not any(destination.iterdir()):
+        return
+    if not overwrite:
+        raise CheckpointError(f"{shown} already exists.\nFix: choose another folder, or ask for --overwrite.")
+    if not any(destination.glob("*.safetensors")):
+        raise CheckpointError(f"{shown} holds files but no checkpoint, so it is not replaced")
+
+
+@contextlib.contextmanager
+def staged(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `path` by a rename when the block ends well.
+
+    It stands in a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
+    """
+    destination = Path(path).resolve()
+    check_destination(destination, overwrite)
+    workshop = destination.with_name(f".{destination.name}.partial")
+    new, old = workshop / "new", workshop / "old"
+    with _locked(workshop, destination):
+        _restore(old, destination)
+        for leftover in (new, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            new.mkdir()
+            yield new
+            check_destination(destination, overwrite)
+            if destination.exists() and any(destination.iterdir()):
+                flush(new)  # a power cut must not take both copies
+                destination.rename(old)
+            new.rename(destination)
+        finally:
+            _restore(old, destination)
+            shutil.rmtree(workshop, ignore_errors=True)
+
+
+def flush(folder: Path) -> None:
+    """Waits until the files are on the disk, and drops them from the cache so that the next read comes from there."""
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            os.close(descriptor)
+
+
+def _restore(old: Path, destination: Path) -> None:
+    """Puts a checkpoint back if its replacement stopped between the two renames."""
+    if old.exists() and not destination.exists():
+        old.rename(destination)
+
+
+@contextlib.contextmanager
+def _locked(workshop: Path, destination: Path) -> Iterator[None]:
+    if workshop.is_symlink():
+        raise CheckpointError(f"{printable(workshop)} is a link, and its name is needed for a temporary folder")
+    workshop.mkdir(parents=True, exist_ok=True)
+    with open(workshop / "lock", "a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"another process is writing {printable(destination)}") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without `flock`
+                raise
+        yield
+    with contextlib.suppress(OSError):
+        workshop.rmdir()  # NFS keeps the folder until the lock file is closed

@@ -1,0 +1,175 @@
+"""Checks a checkpoint's families against the catalogue, its config and each other."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import CheckpointError
+from . import catalogue
+from .catalogue import ENTRIES, Entry
+from .layouts import Form
+from .plan import STACKS, UNQUANTISED, Group, absent_parts
+from .problems import printable, refuse
+
+Config = Mapping[str, Any]
+
+MAX_COUNT = 2**16  # of layers or experts; a config that claims more is damaged
+_KINDS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
+_KINDS |= {"linear_attention": "mamba", "full_attention": "attention"} | {kind: kind for kind in _KINDS.values()}
+_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
+_COUNTERS = (".summary_idxs", ".num_batches_tracked")
+_BACKBONE = "language_model.backbone.layers."
+
+
+def check_unquantised(config: Config) -> None:
+    for part in (config, _section(config, "llm_config", "text_config")):
+        if settings := part.get("quantization_config") or part.get("quantization"):
+            fields = settings if isinstance(settings, Mapping) else {}
+            method = " ".join(str(fields[key]) for key in ("quant_method", "quant_algo") if fields.get(key))
+            raise CheckpointError(
+                f"this checkpoint is quantised ({printable(method or 'unnamed')}).\nFix: {UNQUANTISED}"
+            )
+
+
+def check_unquantised_dtypes(groups: Sequence[Group]) -> None:
+    narrow = [g for g in groups if str(g.dtype) not in _FLOATS and not g.family.endswith(_COUNTERS)]
+    refuse([f"{g.name} is {g.dtype}" for g in narrow], "tensor", "quantised or not floating-point", UNQUANTISED)
+
+
+def check_shapes(groups: Sequence[Group], config: Config) -> None:
+    """A size that the config does not state is the one that most tensors agree on."""
+    check_unquantised_dtypes(groups)
+    sizes = _agreed_sizes(groups) | _stated_sizes(config)
+    faults = []
+    for found in groups:
+        wanted = [_size(dimension, sizes) for dimension in _entry(found).shape]
+        fits = len(wanted) == len(found.shape) and all(w in (None, n) for w, n in zip(wanted, found.shape, strict=True))
+        if not fits or 0 in found.shape:
+            shown = ", ".join("any" if size is None else str(size) for size in wanted)
+            note = "" if found.form in (Form.WHOLE, Form.EXPERTS) else " in the HF layout"
+            faults.append(f"{found.name} is {list(found.shape)}{note}, not [{shown}]")
+        elif found.experts > sizes["experts"] or (found.form in STACKS and found.experts < sizes["experts"]):
+            faults.append(f"{found.name} is one of {found.experts} experts, not of {sizes['experts']}")
+    refuse(faults, "tensor", "of the wrong shape")
+    # A LoRA may adapt only some experts; stacking it, which needs them all, has its own check.
+    whole = [found for found in groups if not catalogue.is_lora(found.family)]
+    refuse([name for found in whole for name in absent_parts(found, sizes["experts"])], "tensor", "missing")
+
+
+def check_complete(groups: Sequence[Group], config: Config) -> None:
+    """Every layer has all that its kind needs, and all that its siblings have. The MTP head may be left out."""
+    weights = [found for found in groups if not catalogue.is_lora(found.family)]
+    present = {found.family.removeprefix(catalogue.PEFT_PREFIX) for found in weights}
+    rows = {row: entry for row, entry in ENTRIES.items() if entry.required}
+    numbers: dict[tuple[str, str], set[int]] = defaultdict(set)  # (path up to the number, section) -> layers
+    for found in weights:
+        row, entry = catalogue.row(found.family), _entry(found)
+        if (number := catalogue.layer_number(found.family)) is not None:
+            numbers[row.partition("#")[0], entry.section].add(number)
+            if entry.section != "layer":  # only an MTP head's first and last layers have extras
+                rows[row] = entry
+
+    expected = numbers | _stated_layers(config)
+    strays = [
+        found.name
+        for found in weights
+        if (number := catalogue.layer_number(found.family)) is not None
+        and number not in expected[catalogue.row(found.family).partition("#")[0], _entry(found).section]
+    ]
+    refuse(strays, "tensor", "in a layer that config.json does not have, or has as another kind")
+
+    sections = {"core"} | ({"sound"} if any(name.startswith("sound_") for name in present) else set())
+    needed = [row for row, entry in rows.items() if "#" not in row and entry.section in sections]
+    for row, entry in rows.items():
+        needed += [row.replace("#", str(n)) for n in sorted(expected.get((row.partition("#")[0], entry.section), ()))]
+    refuse([name for name in needed if name not in present], "tensor", "missing (under HF names)")
+
+
+def _entry(found: Group) -> Entry:
+    entry = catalogue.look_up(found.family)
+    assert entry is not None
+    return entry
+
+
+def _size(dimension: str, sizes: Mapping[str, int]) -> int | None:
+    factor, _, name = dimension.rpartition("*")
+    size = int(name) if name.isdecimal() else sizes.get(name)
+    return size and size * int(factor or 1)
+
+
+def _agreed_sizes(groups: Sequence[Group]) -> dict[str, int]:
+    votes: dict[str, Counter[int]] = defaultdict(Counter)
+    for found in groups:
+        if len(_entry(found).shape) == len(found.shape):
+            for dimension, size in zip(_entry(found).shape, found.shape, strict=True):
+                if dimension.isidentifier():
+                    votes[dimension][size] += 1
+    most_experts = max((found.experts for found in groups), default=0)
+    return {"experts": most_experts} | {name: tally.most_common(1)[0][0] for name, tally in votes.items()}
+
+
+def _stated_sizes(config: Config) -> dict[str, int]:
+    """Zero stands for "not stated", so that it spreads through products."""
+    lm, tower = _Numbers(config, "llm_config", "text_config"), _Numbers(config, "vision_config")
+    top, sound = _Numbers(config), _Numbers(config, "sound_config", "audio_config")
+    inner, state = lm["mamba_num_heads"] * lm["mamba_head_dim"], 2 * lm["n_groups"] * lm["ssm_state_size"]
+    vit = tower["hidden_size"] or top["vit_hidden_size"] or top["vision_hidden_size"]
+    patch = (tower["num_channels"] or 3) * tower["patch_size"] ** 2
+    sizes = {
+        "vocab": lm["vocab_size"],
+        "hidden": lm["hidden_size"],
+        "queries": lm["num_attention_heads"] * lm["head_dim"],
+        "keys": lm["num_key_value_heads"] * lm["head_dim"],
+        "mamba_heads": lm["mamba_num_heads"],
+        "mamba_inner": inner,
+        "mamba_conv": inner and state and inner + state,
+        "mamba_in": inner and state and 2 * inner + state + lm["mamba_num_heads"],
+        "mamba_kernel": lm["conv_kernel"],
+        "mlp_inner": lm["intermediate_size"],
+        "experts": min(lm["n_routed_experts"], MAX_COUNT),
+        "expert_inner": lm["moe_intermediate_size"],
+        "shared_inner": lm["moe_shared_expert_intermediate_size"],
+        "latent": lm["moe_latent_size"] or lm["hidden_size"],
+        "vit": vit,
+        "patch": patch,
+        "tubelet": patch * top["video_temporal_patch_size"],
+        "positions": tower["patch_size"] and (tower["max_img_size"] // tower["patch_size"]) ** 2,
+        "prefix": tower["num_cls_tokens"]
+        and tower["num_registers"]
+        and tower["num_cls_tokens"] + tower["num_registers"],
+        "projector": top["projector_hidden_size"],
+        "shuffled": 4 * vit if config.get("downsample_ratio") == 0.5 else 0,
+        "sound": sound["hidden_size"],
+        "sound_inner": sound["intermediate_size"],
+        "sound_projector": sound["projection_hidden_size"],
+    }
+    return {name: size for name, size in sizes.items() if size}
+
+
+def _stated_layers(config: Config) -> dict[tuple[str, str], set[int]]:
+    layers = {}
+    lm = _section(config, "llm_config", "text_config")
+    if pattern := lm.get("layers_block_type") or lm.get("hybrid_override_pattern"):
+        if not isinstance(pattern, str | list) or any(str(kind) not in _KINDS for kind in pattern):
+            raise CheckpointError(f"config.json lists layers of unknown kinds: {printable(pattern)[:200]}")
+        layers[_BACKBONE, "layer"] = set(range(len(pattern)))
+        for section in set(_KINDS.values()):
+            layers[_BACKBONE, section] = {n for n, kind in enumerate(pattern) if _KINDS[kind] == section}
+    if blocks := _Numbers(config, "vision_config")["num_hidden_layers"]:
+        layers[f"{catalogue.VIT}.blocks.", "block"] = set(range(min(blocks, MAX_COUNT)))
+    return layers
+
+
+def _section(config: Config, *names: str) -> Config:
+    return next((config[name] for name in names if isinstance(config.get(name), Mapping)), {})
+
+
+class _Numbers:
+    """The positive whole numbers of a config, or of the first of its sections that is there; 0 for the rest."""
+
+    def __init__(self, config: Config, *names: str) -> None:
+        self._fields = _section(config, *names) if names else config
+
+    def __getitem__(self, name: str) -> int:
+        value = self._fields.get(name)
+        return value if type(value) is int and value > 0 else 0
