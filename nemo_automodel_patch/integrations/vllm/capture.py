@@ -1,0 +1,182 @@
+"""Records what vLLM used for each request's images, in the process that holds the `LLM` or the server.
+
+The processor sees the pixels but not the request's id, and the input processor sees the id but, on a cache hit,
+no pixels. The object that marks an image's place in the prompt passes from one to the other, and links them.
+"""
+
+import dataclasses
+import functools
+import importlib
+import logging
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from ...activation.edits import Edits
+from ...errors import UnsupportedUpstreamError
+from ...rollout.record import ImageRecord, Record
+from ...rollout.settings import ImageSettings
+from .items import PIXELS, RAW_PIXELS, read_item
+
+PROCESSOR = "NanoNemotronVLMultiModalProcessor"
+MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
+MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its images
+
+logger = logging.getLogger("nemo_automodel_patch")
+
+T = TypeVar("T")
+
+
+class Recent(Generic[T]):
+    """Keeps the most recently used values, up to a total weight."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit, self.weight = limit, 0
+        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> T | None:
+        with self._lock:
+            if key not in self._values:
+                return None
+            self._values.move_to_end(key)
+            return self._values[key][0]
+
+    def put(self, key: Hashable, value: T, weight: int = 1) -> None:
+        with self._lock:
+            self.weight += weight - self._values.pop(key, (None, 0))[1]
+            self._values[key] = value, weight
+            while self.weight > self.limit:
+                self.weight -= self._values.popitem(last=False)[1][1]
+
+
+class _Seen(NamedTuple):
+    image: ImageRecord
+    pixels: Callable[[], object]  # a weak reference: one kind of cache returns the same tensor on every hit
+
+
+_requests: Recent[Record | None] = Recent(MAX_ENTRIES)
+_images: "weakref.WeakKeyDictionary[Any, Recent[_Seen]]" = weakref.WeakKeyDictionary()  # by processor
+_places: dict[int, ImageRecord] = {}  # by the id of a live placeholder range
+_reported: set[type] = set()
+
+
+def captured_record(output: Any) -> Record | None:
+    """The record of a `RequestOutput` from `LLM` or `AsyncLLM`, finished or not.
+
+    It is empty for a request without images, and None for one that was not captured or is long past.
+    """
+    return _requests.get(_key(output.request_id, output.prompt_token_ids))
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    processor = getattr(module, PROCESSOR, None)
+    intake = getattr(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor", None)
+    if not hasattr(processor, "apply") or not hasattr(intake, "assign_request_id"):
+        raise UnsupportedUpstreamError(f"this vLLM lacks `{PROCESSOR}.apply` or `InputProcessor.assign_request_id`")
+    edits.set(processor, "apply", _observing_apply(processor.apply, edits))  # type: ignore[union-attr]
+    edits.set(intake, "assign_request_id", _observing_intake(intake.assign_request_id, edits))  # type: ignore[union-attr]
+
+
+def _observing_apply(apply: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
+    @functools.wraps(apply)
+    def observed(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        result = apply(self, inputs, *args, **kwargs)
+        if edits.active:
+            with _harmless():
+                _note_images(self, inputs, result)
+        return result
+
+    return observed
+
+
+def _observing_intake(assign: Callable[..., Any], edits: Edits) -> staticmethod:
+    @functools.wraps(assign)
+    def observed(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if edits.active:
+            with _harmless():
+                _note_request(request)  # before its id gets a random suffix, which outputs do not show
+        return assign(request, *args, **kwargs)
+
+    return staticmethod(observed)
+
+
+def _note_images(processor: Any, inputs: Any, result: Any) -> None:
+    known = _images.setdefault(processor, Recent(MAX_IMAGES))
+    settings = functools.cache(lambda: _settings(processor.info, inputs.hf_processor_mm_kwargs))
+    columns = (result[name].get("image", ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
+    for index, (name, item, place) in enumerate(zip(*columns, strict=True)):
+        fields = {} if item is None else item.get_data()
+        # An image that left vLLM's cache may come back at another size, under the same name.
+        key = name, place.get_num_embeds()
+        seen, pixels = known.get(key), fields.get(PIXELS, fields.get(RAW_PIXELS))
+        if pixels is not None and (seen is None or seen.pixels() is not pixels):
+            image, _ = read_item(index, fields, settings(), _picture(inputs.mm_data_items["image"][index]))
+            known.put(key, seen := _Seen(image, weakref.ref(pixels)))
+        if seen is not None:
+            _places[id(place)] = seen.image
+            weakref.finalize(place, _places.pop, id(place), None).atexit = False
+
+
+def _note_request(request: Any) -> None:
+    places = [feature.mm_position for feature in request.mm_features or () if feature.modality == "image"]
+    record = None
+    if all(id(place) in _places for place in places):
+        record = Record(dataclasses.replace(_places[id(place)], index=index) for index, place in enumerate(places))
+    _requests.put(_key(request.request_id, request.prompt_token_ids), record, 1 + len(places))
+
+
+def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
+    """Every `LLM` counts its requests from 0, so an id alone could name another engine's request."""
+    return request_id, hash(tuple(prompt_token_ids or ()))
+
+
+def _settings(info: Any, overrides: Any) -> ImageSettings:
+    processor = info.get_hf_processor(**overrides)
+    config = processor.config
+    limits = config.vision_config.args if processor.dynamic_tiler else {}
+    return ImageSettings(
+        max_model_len=info.ctx.model_config.max_model_len,
+        patch_size=config.patch_size,
+        dynamic=processor.dynamic_tiler is not None,
+        tile_size=processor.image_size,
+        max_tiles=processor.max_num_tiles,
+        thumbnail=bool(processor.use_thumbnail),
+        color_key=_honours_color_key(),
+        mean=config.norm_mean,
+        std=config.norm_std,
+        **{name: limits[name] for name in ("min_num_patches", "max_num_patches") if name in limits},
+    )
+
+
+@functools.cache
+def _honours_color_key() -> bool:
+    clear = Image.new("RGB", (1, 1))
+    clear.info["transparency"] = (0, 0, 0)
+    converted = importlib.import_module("vllm.multimodal.image").convert_image_mode(clear, "RGB")
+    return converted.getpixel((0, 0)) != (0, 0, 0)
+
+
+def _picture(source: Any) -> np.ndarray | None:
+    """The source as vLLM's tiler takes it. vLLM has already turned it upright and made it opaque."""
+    if isinstance(source, Image.Image):
+        return np.asarray(source if source.mode == "RGB" else source.convert("RGB"))
+    return None
+
+
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """Watching must never fail a request. The learner finds no record, and says so in its levels."""
+    try:
+        yield
+    except Exception as error:
+        if type(error) not in _reported:
+            _reported.add(type(error))
+            logger.exception("nemo-automodel-patch could not record a request's images")

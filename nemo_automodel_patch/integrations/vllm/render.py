@@ -1,0 +1,77 @@
+"""Reads the reply of vLLM's `/v1/chat/completions/render`, without vLLM."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from ...rollout import sources
+from ...rollout.batch import ImageBatch, assemble
+from ...rollout.record import Record
+from ...rollout.settings import ImageSettings
+from .items import PIXELS, read_item
+
+_DTYPES = {name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32")}
+
+
+def read_render_reply(
+    reply: Mapping[str, Any] | str | bytes, settings: ImageSettings, images: Iterable[sources.Source] | None = None
+) -> ImageBatch:
+    """The pixels that the server made of a request's images, and their record.
+
+    The reply holds no source. Pass the request's `images` to record their digests; tiled images need them.
+    """
+    content = reply if isinstance(reply, Mapping) else json.loads(reply)
+    if not isinstance(content, Mapping) or "token_ids" not in content:
+        raise ValueError(f"this is not a reply of vLLM's render endpoint, which has `token_ids`: {str(content)[:200]}")
+    features = content.get("features") or {}
+    places = features.get("mm_placeholders", {}).get("image", [])
+    encoded = (features.get("kwargs_data") or {}).get("image") or [None] * len(places)
+    given = None if images is None else sources.listed(images)
+    if len(encoded) != len(places) or (given is not None and len(given) != len(places)):
+        raise ValueError(f"the reply has placeholders for {len(places)} images, not {len(given or encoded)}")
+
+    entries, pixels = [], []
+    for index, (item, place) in enumerate(zip(encoded, places, strict=True)):
+        fields = _decode(index, item)
+        picture = None if given is None else sources.load(index, given[index], settings.color_key)
+        if settings.dynamic != ("imgs_sizes" in fields):
+            raise ValueError(f"the server and the settings disagree on tiling: pass dynamic={not settings.dynamic}")
+        entry, tiles = read_item(index, fields, settings, picture)
+        if entry.grid.tokens != place["length"] - 2:  # the range includes the two tokens of the frame
+            raise ValueError(
+                f"image {index} has {place['length'] - 2} placeholders in the reply, but with these settings its "
+                f"pixels give {entry.grid.tokens}"
+            )
+        assert tiles is not None
+        entries.append(entry)
+        pixels.append(tiles)
+    return assemble(pixels, Record(entries))
+
+
+def _decode(index: int, item: str | None) -> dict[str, Any]:
+    import msgpack  # here, so that capturing works in an install without dependencies
+
+    try:
+        packed = msgpack.unpackb(base64.b64decode(item), strict_map_key=False) if item else {}
+        fields = {name: _value(field["data"]) for name, field in packed.items()}
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"image {index} of the reply is damaged: {type(error).__name__}: {error}") from None
+    if PIXELS not in fields:
+        raise ValueError(
+            f"the reply holds no pixels for image {index}: the server left them in its cache, sent a reference, "
+            "or resizes on the GPU"
+        )
+    return fields
+
+
+def _value(data: Any) -> Any:
+    """A tensor is [dtype, shape, bytes]; anything else is a number or a list."""
+    if not isinstance(data, list):
+        return data
+    if data and isinstance(data[0], str):
+        dtype, shape, raw = data
+        return torch.frombuffer(bytearray(raw.data), dtype=_DTYPES[dtype]).reshape(shape)
+    return list(map(_value, data))

@@ -1,0 +1,177 @@
+"""The sizes that the generator gives to images. Plain integers only.
+
+Floating-point expressions keep the generator's order of operations: a last-bit difference can move a floor.
+"""
+
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from .settings import MERGE, ImageSettings
+
+Size = tuple[int, int]  # height, then width
+
+RESERVED_TOKENS = 4  # of the context, which the generator never gives to images
+ROUNDS = 10
+_UNLIMITED = 2**40
+
+
+class Grid(NamedTuple):
+    """One processed image. `height` and `width` are in patches; with tiles, they span all but the thumbnail."""
+
+    height: int
+    width: int
+    tokens: int
+    tiles: int = 1
+
+    def entry_size(self, settings: ImageSettings) -> Size:
+        """The size in pixels of each of this image's entries in `pixel_values`."""
+        if settings.dynamic:
+            return self.height * settings.patch_size, self.width * settings.patch_size
+        return settings.tile_size, settings.tile_size
+
+
+def plan(sizes_hw: Iterable[Sequence[int]], settings: ImageSettings, text_tokens: int = 0) -> list[Grid]:
+    """The grid of each image of one request, from its upright (height, width) in pixels.
+
+    This predicts a request that misses the generator's cache. A cached image keeps the grid that it first had.
+    Raises `ValueError` for a request that the generator refuses.
+    """
+    sizes = [_size(index, size) for index, size in enumerate(sizes_hw)]
+    if not settings.dynamic:
+        return [_tiled(size, settings) for size in sizes]
+
+    least = settings.min_num_patches
+    shared = shared_budget(len(sizes), settings, text_tokens)
+    budgets = [_clamped(shared, settings)] * len(sizes)
+    for _ in range(ROUNDS):
+        grids = [_fitted(size, budget, settings) for size, budget in zip(sizes, budgets, strict=True)]
+        areas = [grid.height * grid.width for grid in grids]
+        if (total := sum(areas)) <= shared:
+            return grids
+        shares = [max(least, int(area * (shared / total))) for area in areas]
+        budgets = shares if any(map(operator.lt, shares, budgets)) else [least] * len(sizes)
+    raise ValueError(f"these images need at least {total} patches, and the generator's context leaves them {shared}")
+
+
+def plan_unshared(sizes_hw: Sequence[Size], settings: ImageSettings) -> list[Grid]:
+    """The grids of the checkpoint's own processor, which gives every image the whole budget."""
+    if not settings.dynamic:
+        return plan(sizes_hw, settings)
+    budget = _clamped(shared_budget(len(sizes_hw), settings), settings)
+    return [_fitted(size, budget, settings) for size in sizes_hw]
+
+
+def shared_budget(images: int, settings: ImageSettings, text_tokens: int = 0) -> int:
+    """How many patches a request's images may have together."""
+    return max(MERGE**2 * (settings.max_model_len - text_tokens - RESERVED_TOKENS), images * settings.min_num_patches)
+
+
+def candidates(size: Size, tokens: int, settings: ImageSettings) -> list[Grid]:
+    """Every grid of `tokens` tokens that the generator could have given this image, in any request.
+
+    Neither the context nor the other images narrow it down, because the size may come from the generator's cache.
+    """
+    return list(reachable(size, settings).get(tokens, ()))
+
+
+@functools.lru_cache(maxsize=256)
+def reachable(size: Size, settings: ImageSettings) -> Mapping[int, Sequence[Grid]]:
+    """The grids that any budget leads to, by token count."""
+    if not settings.dynamic:
+        return {(grid := _tiled(size, settings)).tokens: [grid]}
+
+    # Each choice in `_fit` is monotonic in the budget, given the choices before it. Where two budgets lead to the
+    # same choices, so does every budget between them, and bisection finds them all.
+    @functools.cache
+    def choices(budget: int) -> tuple[Size, bool, Size | None]:
+        scaled = _scaled(size, budget, settings.patch_size)
+        return scaled, budget > settings.min_num_patches, _fit(scaled, budget, settings.min_num_patches)
+
+    found = set()
+    spans = [(settings.min_num_patches, _clamped(_UNLIMITED, settings))]
+    while spans:
+        low, high = spans.pop()
+        if high - low > 1 and choices(low) != choices(high):
+            spans += [(low, middle := (low + high) // 2), (middle, high)]
+        else:
+            found |= {choices(low)[2], choices(high)[2]}
+
+    by_tokens = defaultdict(list)
+    for sides in sorted(sides for sides in found if sides and min(sides)):
+        by_tokens[(grid := dynamic_grid(*sides)).tokens].append(grid)
+    return dict(by_tokens)
+
+
+def dynamic_grid(height: int, width: int) -> Grid:
+    return Grid(height, width, height * width // MERGE**2)
+
+
+def _clamped(budget: int, settings: ImageSettings) -> int:
+    return max(min(budget, settings.max_num_patches or budget), settings.min_num_patches)
+
+
+def _fitted(size: Size, budget: int, settings: ImageSettings) -> Grid:
+    sides = _fit(_scaled(size, budget, settings.patch_size), budget, settings.min_num_patches)
+    if sides is None:
+        raise ValueError("an image of {}x{} pixels is too thin for the generator to resize".format(*size))
+    return dynamic_grid(*sides)
+
+
+def _scaled(size: Size, budget: int, patch: int) -> Size:
+    height, width = round(size[0] / patch + 0.5), round(size[1] / patch + 0.5)
+    scale = min(math.sqrt(budget / (height * width)), 1.0)
+    return math.floor(scale * height), math.floor(scale * width)
+
+
+def _fit(scaled: Size, budget: int, least: int) -> Size | None:
+    height, width = scaled
+    if budget > least > height * width:
+        if not height * width:
+            return None
+        growth = math.sqrt(least / (height * width))
+        height, width = math.ceil(growth * height), math.ceil(growth * width)
+    height = _even(height, width, budget)
+    return height, _even(width, height, budget)
+
+
+def _even(side: int, other: int, budget: int) -> int:
+    if side % MERGE == 0:
+        return side
+    return side + 1 if (side + 1) * other <= budget else max(MERGE, side - 1)
+
+
+def _tiled(size: Size, settings: ImageSettings) -> Grid:
+    """The mosaic closest in shape. Among equals, a larger one wins if the image covers over half of it."""
+    height, width = size
+    closest, rows, columns = math.inf, 1, 1
+    for across, down in _mosaics(settings.max_tiles):
+        distance = abs(width / height - across / down)
+        if distance < closest or (distance == closest and 2 * height * width > settings.tile_size**2 * across * down):
+            closest, rows, columns = distance, down, across
+    side = settings.tile_size // settings.patch_size
+    tiles = rows * columns + (settings.thumbnail and rows * columns > 1)
+    return Grid(rows * side, columns * side, tiles * (side // MERGE) ** 2, tiles)
+
+
+@functools.cache
+def _mosaics(most: int) -> list[tuple[int, int]]:
+    """(across, down) by area. The generator leaves equal areas in the order of a set, which decides exact ties."""
+    shapes: set[tuple[int, int]] = set()
+    for longest in range(1, most + 1):
+        sides = range(1, longest + 1)
+        shapes.update((across, down) for across in sides for down in sides if across * down <= most)
+    return sorted(shapes, key=math.prod)
+
+
+def _size(index: int, size: Sequence[int]) -> Size:
+    try:
+        height, width = map(operator.index, size)
+    except (TypeError, ValueError):
+        height = width = 0
+    if min(height, width) < 1:
+        raise ValueError(f"image {index}: a size is two positive whole numbers, height then width, not {size!r}")
+    return height, width

@@ -1,0 +1,66 @@
+"""Resizes a request's images once, before generation, to sizes that no processor will change."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from PIL import Image
+
+from ..errors import count
+from . import sources
+from .geometry import RESERVED_TOKENS, Grid, Size, dynamic_grid, plan
+from .settings import MERGE, ImageSettings
+from .sources import Source
+
+
+def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0) -> list[Image.Image]:
+    """Upright, opaque RGB images that the generator and the learner both take as they are, cached or not.
+
+    Pass all the images of a request. `text_tokens` of the context are kept free, for the prompt and the response.
+    """
+    if not settings.dynamic:
+        raise ValueError("only dynamic resolution can be pinned: tiles do not depend on the context")
+    given = sources.listed(images)
+    loaded = [sources.load(index, source, settings.color_key) for index, source in enumerate(given)]
+    grids = stable_grids([(picture.shape[0], picture.shape[1]) for picture in loaded], settings, text_tokens)
+    return [
+        Image.fromarray(picture).resize(grid.entry_size(settings)[::-1], Image.Resampling.BICUBIC)
+        for picture, grid in zip(loaded, grids, strict=True)
+    ]
+
+
+def stable_grids(sizes: Sequence[Size], settings: ImageSettings, text_tokens: int = 0) -> list[Grid]:
+    """A processor leaves a grid alone if it is even and within the limits, and all of them fit the context."""
+    room = settings.max_model_len - text_tokens - RESERVED_TOKENS
+    smallest = [_smallest(size, settings) for size in sizes]
+    if (needed := sum(grid.tokens for grid in smallest)) > room and sizes:
+        raise ValueError(
+            f"{count(len(sizes), 'image')} cannot be pinned in under {needed} tokens, and the context leaves "
+            f"{max(room, 0)}; raise max_model_len to {settings.max_model_len + needed - room}"
+        )
+    # The generator may plan grids below the minimum, which it would enlarge on a second pass. Raising those
+    # takes room from the others.
+    held_back = 0
+    while held_back < room:
+        planned = plan(sizes, settings, text_tokens + held_back)
+        grids = [
+            grid if _within_limits(grid, settings) else floor for grid, floor in zip(planned, smallest, strict=True)
+        ]
+        if (excess := sum(grid.tokens for grid in grids) - room) <= 0:
+            return grids
+        held_back += excess
+    return smallest
+
+
+def _within_limits(grid: Grid, settings: ImageSettings) -> bool:
+    most = max(settings.max_num_patches or math.inf, settings.min_num_patches)
+    return settings.min_num_patches <= grid.height * grid.width <= most
+
+
+def _smallest(size: Size, settings: ImageSettings) -> Grid:
+    """The grid just above the minimum that is closest to the image in shape."""
+    least = -(-settings.min_num_patches // MERGE**2)
+    shapes = (dynamic_grid(MERGE * rows, MERGE * -(-least // rows)) for rows in range(1, least + 1))
+    allowed = [grid for grid in shapes if _within_limits(grid, settings)]
+    if not allowed:
+        raise ValueError(f"no even grid has {settings.min_num_patches} to {settings.max_num_patches} patches")
+    return min(allowed, key=lambda grid: abs(math.log(grid.height * size[1] / (grid.width * size[0]))))

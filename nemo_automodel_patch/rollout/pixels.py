@@ -1,0 +1,47 @@
+"""The generator's resize and normalisation, operation for operation, so that the result is equal bit for bit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .geometry import Grid, Size
+from .settings import ImageSettings
+
+
+def resized(picture: np.ndarray, grid: Grid, settings: ImageSettings) -> Tensor:
+    """[tiles, 3, height, width] on the scale 0 to 255. In float32 the bicubic overshoot is kept."""
+    source = torch.from_numpy(picture)[None].permute(0, 3, 1, 2)
+    if settings.resize == "float32":
+        source = source.float()
+    whole = _bicubic(source, (grid.height * settings.patch_size, grid.width * settings.patch_size))
+    if settings.dynamic:
+        return whole
+    side = settings.tile_size
+    tiles = whole[0].unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4).flatten(0, 1)
+    return torch.cat([tiles, _bicubic(source, (side, side))]) if grid.tiles > len(tiles) else tiles
+
+
+def normalise(tiles: Tensor, settings: ImageSettings, out: Tensor | None = None) -> Tensor:
+    """Float32 from what `resized` returns. The generator's two paths round differently, so both are kept."""
+    out = torch.empty(tiles.shape, dtype=torch.float32, device=tiles.device) if out is None else out
+    mean, std = (out.new_tensor(values).view(3, 1, 1) for values in (settings.mean, settings.std))
+    out.copy_(tiles)
+    if tiles.dtype == torch.uint8:
+        return out.mul_(1 / 255 / std).add_(-mean / std)
+    return out.div_(255.0).sub_(mean).div_(std)
+
+
+def canvas(sizes: Sequence[Size]) -> Tensor:
+    """Room for entries of these sizes, [entries, 3, height, width], with zeros in the padding and nothing else set."""
+    height, width = (max((size[axis] for size in sizes), default=0) for axis in (0, 1))
+    entries = torch.empty(len(sizes), 3, height, width, dtype=torch.float32, device="cpu")
+    for entry, (rows, columns) in zip(entries, sizes, strict=True):
+        entry[:, rows:] = 0
+        entry[:, :rows, columns:] = 0
+    return entries
+
+
+def _bicubic(source: Tensor, size: Size) -> Tensor:
+    return torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)

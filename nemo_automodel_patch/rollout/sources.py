@@ -1,0 +1,113 @@
+"""Opens source images, and makes them upright and opaque as the generator does. Nothing is ever downloaded."""
+
+import base64
+import binascii
+import contextlib
+import hashlib
+import io
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+import numpy as np
+from PIL import Image, ImageOps
+
+Source = Image.Image | bytes | str | os.PathLike[str]  # a string is a path, or a data: or file: URL
+
+ORIENTATION = 0x0112  # the EXIF tag
+# Pillow's readers raise all of these on damaged files.
+UNREADABLE = (OSError, SyntaxError, ValueError, RuntimeError, EOFError, Image.DecompressionBombError)
+
+
+@contextlib.contextmanager
+def opened(source: Source, folder: Path = Path()) -> Iterator[Image.Image]:
+    """The image, with only its header read if it was not open already. Relative paths start from `folder`."""
+    if isinstance(source, Image.Image):
+        yield source
+        return
+    Image.init()
+    formats = [name for name in Image.ID if name != "EPS"]  # opening EPS runs a program
+    try:
+        image = Image.open(_locate(source, folder), formats=formats)
+    except Image.UnidentifiedImageError:
+        raise ValueError("it is not in an image format that Pillow reads") from None
+    with image:
+        yield image
+
+
+def listed(images: Iterable[Source]) -> list[Source]:
+    if isinstance(images, Image.Image | bytes | str | os.PathLike):
+        raise ValueError("images must be a list, even of one image")
+    return list(images)
+
+
+def load(index: int, source: Source, color_key: bool) -> np.ndarray:
+    """The picture that the generator resizes: uint8 [height, width, 3]."""
+    try:
+        with opened(source) as image:
+            return np.array(opaque(upright(image), color_key))
+    except UNREADABLE as error:
+        raise ValueError(f"image {index} cannot be read: {error}") from error
+
+
+def upright(image: Image.Image) -> Image.Image:
+    image.load()  # a PNG may keep its EXIF after the pixels, and a TIFF turns itself as it loads
+    with contextlib.suppress(Exception):  # the generator, too, takes any damaged EXIF as none
+        if image.getexif().get(ORIENTATION, 1) != 1:
+            return ImageOps.exif_transpose(image)
+    return image
+
+
+def has_transparency(image: Image.Image, color_key: bool) -> bool:
+    if image.mode == "RGB" and not color_key:
+        return False
+    return image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
+
+
+def opaque(image: Image.Image, color_key: bool) -> Image.Image:
+    """RGB, with whatever is transparent laid over white."""
+    if not has_transparency(image, color_key):
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image.convert("RGBA")
+    white = Image.new("RGB", layer.size, "white")
+    white.paste(layer, mask=layer.getchannel("A"))
+    return white
+
+
+def digest(picture: np.ndarray) -> str:
+    """Names a picture by its decoded pixels, so that neither its file format nor its metadata matter."""
+    hashed = hashlib.sha256("{}x{}".format(*picture.shape).encode())
+    hashed.update(np.ascontiguousarray(picture).data)
+    return hashed.hexdigest()[:16]
+
+
+def is_remote(source: str) -> bool:
+    return source[:8].lower().startswith(("http://", "https://", "s3://", "gs://", "ftp://"))
+
+
+def _locate(source: bytes | str | os.PathLike[str], folder: Path) -> io.BytesIO | Path:
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"it is a {type(source).__name__}; pass a PIL image, a path, a data URL or a file's bytes")
+    if isinstance(source, str):
+        if source[:5].lower() == "data:":
+            return io.BytesIO(_data(source))
+        if source[:5].lower() == "file:":
+            source = url2pathname(urlsplit(source).path)
+        elif is_remote(source):
+            raise ValueError("it is a remote URL, and nothing is downloaded")
+    return folder / os.path.expanduser(source)
+
+
+def _data(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    content = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+    if not header.lower().endswith(";base64"):
+        return content
+    try:
+        return base64.b64decode(content + b"==")  # surplus padding is ignored, and missing padding is common
+    except binascii.Error as error:
+        raise ValueError(f"its data URL is not valid base64: {error}") from None

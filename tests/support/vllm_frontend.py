@@ -1,0 +1,156 @@
+"""vLLM's real front end (`LLM`, `AsyncLLM`, renderer, processor, cache) without weights.
+
+Only the engine core, which needs a GPU build, is a stand-in: it keeps each request and answers it with one token.
+"""
+
+import asyncio
+import json
+import os
+from unittest import mock
+
+import torch
+
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+IMAGE, IMAGE_START, IMAGE_END = 18, 19, 20
+MEAN, STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
+TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
+)
+
+
+def write_checkpoint(folder, *, dynamic=True, dtype="float32"):
+    """A config with the released checkpoints' image settings, and a tokenizer with their special tokens."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<image>", "<img>", "</img>", "<video>"]
+    words = ["<unk>", "</s>", *(f"w{number}" for number in range(2, IMAGE)), *special]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(special)
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, unk_token="<unk>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+    limits = {"min_num_patches": 1024, "max_num_patches": 13312} if dynamic else {}
+    config = {
+        "architectures": ["NemotronH_Nano_Omni_Reasoning_V3"],
+        "model_type": _register_config(),
+        "dtype": dtype,
+        "force_image_size": 512,
+        "patch_size": 16,
+        "downsample_ratio": 0.5,
+        "use_thumbnail": True,
+        "norm_mean": MEAN,
+        "norm_std": STD,
+        "vision_config": {"args": limits},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _register_config():
+    """Stands in for the checkpoint's own config class, which is remote code."""
+    from transformers import AutoConfig, NemotronHConfig, PretrainedConfig
+
+    class ToyOmniConfig(PretrainedConfig):
+        model_type = "toy_omni"
+
+        def __init__(self, vision_config=None, text_config=None, **fields):
+            self.vision_config = PretrainedConfig(**(vision_config or {}))
+            self.text_config = NemotronHConfig(vocab_size=64, max_position_embeddings=2**18)
+            super().__init__(**fields)
+
+    AutoConfig.register(ToyOmniConfig.model_type, ToyOmniConfig, exist_ok=True)
+    return ToyOmniConfig.model_type
+
+
+class Core:
+    """`requests` holds everything that the front end sent."""
+
+    def __init__(self):
+        self.requests, self._waiting = [], asyncio.Queue()
+        self.resources = mock.Mock(engine_dead=False)
+        self.engine_ranks_managed = [0]
+
+    def add_request(self, request):
+        self.requests.append(request)
+        self._waiting.put_nowait(request)
+
+    def get_output(self):
+        return self._answer(self._waiting.get_nowait())
+
+    def get_supported_tasks(self):
+        return ("generate",)
+
+    async def add_request_async(self, request):
+        self.add_request(request)
+
+    async def get_output_async(self):
+        return self._answer(await self._waiting.get())
+
+    async def get_supported_tasks_async(self):
+        return ("generate",)
+
+    def __getattr__(self, name):
+        return mock.AsyncMock() if name.endswith("_async") else mock.Mock(return_value=False)
+
+    def _answer(self, request):
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+
+        return EngineCoreOutputs(outputs=[EngineCoreOutput(request.request_id, [5], finish_reason=FinishReason.LENGTH)])
+
+
+def start(folder, *, asynchronous=False, **options):
+    """An `LLM` or an `AsyncLLM`, and its core."""
+    import vllm.platforms
+    from vllm.platforms.cpu import CpuPlatform
+
+    class NoWorkers(CpuPlatform):
+        @classmethod
+        def check_and_update_config(cls, config):
+            """vLLM prepares its CPU workers here, and none will start."""
+
+    vllm.platforms._current_platform = NoWorkers()
+    from vllm import LLM, AsyncEngineArgs
+    from vllm.model_executor.models import registry
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.core_client import EngineCoreClient
+
+    _register_config()
+    core = Core()
+    defaults = {"dtype": "float32", "max_model_len": 8192, "disable_log_stats": True, "enforce_eager": True}
+    options = {"model": str(folder), **defaults, **options}
+    with (
+        mock.patch.object(EngineCoreClient, "make_client", return_value=core),
+        mock.patch.object(EngineCoreClient, "make_async_mp_client", return_value=core),
+        mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()),
+        mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(folder / "cache")),
+    ):
+        return AsyncLLM.from_engine_args(AsyncEngineArgs(**options)) if asynchronous else LLM(**options), core
+
+
+def prompt(images):
+    return {
+        "prompt_token_ids": [2, *[IMAGE, 3] * len(images)],
+        "multi_modal_data": {"image": images} if images else None,
+    }
+
+
+def tower_input(item):
+    """[tiles, 3, height, width] as vLLM's model hands an item to its tower, by vLLM's own normalisation."""
+    fields = item.get_data()
+    pixels = fields["pixel_values_flat"]
+    if pixels.dim() == 2:
+        height, width = map(int, fields["imgs_sizes"])
+        pixels = torch.nn.functional.fold(pixels.T.float(), (height, width), 16, stride=16).to(pixels.dtype)
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
+    if pixels.dtype != torch.uint8:
+        return pixels
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.model_executor.layers.fusion.mm_input_norm import FusedMMInputNorm
+
+    with set_current_vllm_config(VllmConfig()):
+        return FusedMMInputNorm(MEAN, STD, 1 / 255, layout="bchw").forward_native(pixels, torch.float32)
