@@ -4,7 +4,7 @@ An opted-in encoder is never an FSDP unit, so calling it or not issues no collec
 A trainable one belongs to the root unit, whose one reduce-scatter needs the same gradients present on every rank.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,7 @@ class Root:
     mesh: Any
     replicated: tuple[str, ...]  # attributes of the model
     compute_dtype: torch.dtype | None
+    expect_gradients: Callable[[list[Tensor]], None]  # told, during backward, which gathered weights will get one
 
 
 def register(model: nn.Module, *, opted_in: bool) -> None:
@@ -103,7 +104,7 @@ def share_gradients(model: nn.Module, root: Root, embeds: Tensor, used: Collecti
     if not trainable or not torch.is_grad_enabled():
         return embeds
     parameters, methods = zip(*trainable, strict=True)
-    return _ZeroGradients.apply(embeds, root.mesh, used, methods, *parameters)
+    return _ZeroGradients.apply(embeds, root, used, methods, *parameters)
 
 
 def _methods(part: str, parameter: str) -> set[str]:
@@ -125,19 +126,17 @@ class _ZeroGradients(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, embeds: Tensor, mesh: Any, used: Collection[str], methods: Any, *weights: Tensor) -> Tensor:
-        ctx.mesh, ctx.used, ctx.methods = mesh, used, methods
-        ctx.layouts = [(weight.shape, weight.dtype) for weight in weights]
+    def forward(ctx: Any, embeds: Tensor, root: Root, used: Collection[str], methods: Any, *weights: Tensor) -> Tensor:
+        ctx.root, ctx.used, ctx.methods, ctx.weights = root, used, methods, weights
         return embeds.clone()  # a view could not be changed in place by what follows
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ranks = torch.tensor([method in ctx.used for method in METHODS], dtype=torch.int32, device=gradient.device)
-        for group in ctx.mesh.get_all_groups():
+        for group in ctx.root.mesh.get_all_groups():
             torch.distributed.all_reduce(ranks, group=group)
         anywhere = {method for method, count in zip(METHODS, ranks.tolist(), strict=True) if count}
-        zeros = [
-            gradient.new_zeros((), dtype=dtype).expand(shape) if methods & anywhere else None
-            for methods, (shape, dtype) in zip(ctx.methods, ctx.layouts, strict=True)
-        ]
+        due = [weight if methods & anywhere else None for weight, methods in zip(ctx.weights, ctx.methods, strict=True)]
+        ctx.root.expect_gradients([weight for weight in due if weight is not None])
+        zeros = [None if weight is None else weight.new_zeros(()).expand(weight.shape) for weight in due]
         return gradient, None, None, None, *zeros

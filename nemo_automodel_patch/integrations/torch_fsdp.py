@@ -12,7 +12,8 @@ from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import settings
 from ..activation.edits import Edits, NotNeeded
@@ -63,6 +64,9 @@ def _ignore(*args: object, **kwargs: object) -> None:
 
 
 def _shard_root(original: Callable[..., Any], module: Any, models: list[nn.Module], options: dict[str, Any]) -> Any:
+    for name, part in (item for model in models for item in sharding.parts(model).items()):
+        if any(hasattr(each, "unshard") for each in part.modules()):
+            raise RuntimeError(f"`{name}` already has FSDP units. Call enable_fsdp_vision(model) before sharding it.")
     replicated = {model: _replicable(model) for model in models}
     replicas = [getattr(model, name) for model, names in replicated.items() for name in names]
     if replicas:
@@ -78,10 +82,24 @@ def _shard_root(original: Callable[..., Any], module: Any, models: list[nn.Modul
     for part in replicas:
         if not any(parameter.is_meta for parameter in part.parameters()):
             part.to(mesh.device_type)
+    dtype = getattr(options.get("mp_policy"), "param_dtype", None)
+    state = (module[0] if isinstance(module, list) else module)._get_fsdp_state()
     for model, names in replicated.items():
-        dtype = getattr(options.get("mp_policy"), "param_dtype", None)
-        setattr(model, ROOT_MARK, sharding.Root(mesh, names, dtype))
+        setattr(model, ROOT_MARK, sharding.Root(mesh, names, dtype, functools.partial(_open_accumulators, state)))
     return sharded
+
+
+def _open_accumulators(state: Any, weights: list[Tensor]) -> None:
+    """Lets a step's first image arrive in its last microbatch.
+
+    FSDP accumulates in `reduce_dtype` but leaves a first gradient in the compute dtype, and then refuses the mixture.
+    """
+    due = set(map(id, weights))
+    for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+        if any(each.unsharded_accumulated_grad is not None for each in group.fsdp_params):
+            for each in group.fsdp_params:
+                if each.unsharded_accumulated_grad is None and id(each.unsharded_param) in due:
+                    each.unsharded_accumulated_grad = torch.zeros_like(each.unsharded_param, dtype=each.reduce_dtype)
 
 
 def _replicable(model: nn.Module) -> tuple[str, ...]:

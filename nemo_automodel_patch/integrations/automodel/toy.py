@@ -6,8 +6,7 @@ Only the vision tower is a stand-in: the real one is remote code that ships with
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +20,10 @@ PATCH, TOWER_WIDTH, WIDTH = 16, 16, 32
 
 class ToyTowerConfig(PretrainedConfig):
     model_type = "nemo_automodel_patch_toy_tower"
+
+
+class _Output(NamedTuple):
+    features: Tensor
 
 
 class _Patches(nn.Module):
@@ -64,9 +67,9 @@ class ToyTower(PreTrainedModel):
         super().__init__(config)
         self.radio_model = _Radio()
 
-    def forward(self, pixels: Tensor) -> SimpleNamespace:
+    def forward(self, pixels: Tensor) -> _Output:
         vit = self.radio_model.model
-        return SimpleNamespace(features=vit.blocks(vit.patch_generator(pixels)))
+        return _Output(features=vit.blocks(vit.patch_generator(pixels)))
 
 
 def build(*, layers: str = "*-", sound: bool = False, seed: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Context parallelism in one process. test_ranks.py has it on real ranks."""
+"""Context parallelism in one process. test_torch_fsdp.py has it on real ranks."""
 
 import inspect
 import sys

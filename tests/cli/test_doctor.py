@@ -1,0 +1,51 @@
+import json
+import sys
+
+import pytest
+
+from nemo_automodel_patch.activation.table import PATCHES
+from nemo_automodel_patch.cli.main import main
+from tests.support import stand_in
+from tests.support.omni import stock
+from tests.support.processes import run
+
+DOCTOR = [sys.executable, "-m", "nemo_automodel_patch", "doctor"]
+
+
+@pytest.mark.automodel
+def test_a_new_process_is_protected():
+    import nemo_automodel
+
+    report = json.loads(run([*DOCTOR, "--json"]).stdout)
+    assert report["protected"] and "4 placeholders" in report["proof"]["outcome"]
+    assert nemo_automodel.__version__.startswith(report["versions"]["nemo-automodel"])
+    assert [patch["name"] for patch in report["patches"]] == [patch.name for patch in PATCHES]
+
+
+@pytest.mark.automodel
+def test_stock_fails_the_proof(capsys):
+    with stock():
+        assert main(["doctor"]) == 1
+    output = capsys.readouterr().out
+    assert "the model returned logits" in output and "NOT PROTECTED" in output
+
+
+@pytest.mark.automodel
+def test_the_proof_does_not_trust_the_patchs_own_account(monkeypatch, capsys):
+    from nemo_automodel.components.models.nemotron_omni.model import ModelClass
+
+    monkeypatch.setattr(ModelClass, "forward", ModelClass.forward.__wrapped__)
+    assert main(["doctor", "--json"]) == 1
+    assert json.loads(capsys.readouterr().out)["patches"][0]["state"] == "live"
+
+
+@pytest.mark.automodel
+def test_it_works_without_timm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm.layers.config", None)
+    assert main(["doctor"]) == 0
+
+
+def test_an_automodel_that_cannot_be_imported_is_a_finding(tmp_path):
+    stand_in.write(tmp_path, "raise OSError('no CUDA here')")
+    done = run(DOCTOR, env={"PYTHONPATH": str(tmp_path)}, check=False)
+    assert done.returncode == 1 and "OSError: no CUDA here" in done.stdout
