@@ -1,0 +1,113 @@
+"""Runs real images through AutoModel's toy Omni model, stock and patched, and reports what each did."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import rollout, settings
+from ...activation.control import apply, revert
+from ...errors import AlignmentError
+from . import toy
+
+# Two processors that disagree, as a generator with a tight context and a learner do.
+SMALL = rollout.ImageSettings(min_num_patches=300, max_num_patches=400)
+LARGE = rollout.ImageSettings(min_num_patches=1400, max_num_patches=1600)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    placeholders: list[int]
+    features: list[int]
+    stock: str
+    patched: str
+
+
+def compare(first: Path, second: Path) -> Iterator[Comparison]:
+    if not settings.enabled():
+        raise ValueError(f"{settings.SWITCH}=0 switches the patch off, so there is nothing to compare")
+    a, b = ({size: _processed(path, size) for size in (SMALL, LARGE)} for path in (first, second))
+    model = toy.build().eval()
+    # name, the images that the prompt was made for, the images that the learner has
+    for name, prompted, given in (
+        ("a match", [a[SMALL]], [a[SMALL]]),
+        ("excess features", [a[SMALL]], [a[LARGE]]),
+        ("too few features", [a[LARGE]], [a[SMALL]]),
+        ("two images", [a[SMALL], b[SMALL]], [a[LARGE], b[LARGE]]),
+        ("swapped sizes", [b[SMALL], a[LARGE]], [a[LARGE], b[SMALL]]),
+    ):
+        placeholders, features = _counts(prompted), _counts(given)
+        inputs = {"input_ids": toy.prompt(placeholders), **_batch(given)}
+        stock, logits = _run_stock(model, inputs, placeholders, features)
+        yield Comparison(name, placeholders, features, stock, _run_patched(model, inputs, logits))
+
+
+def _processed(path: Path, how: rollout.ImageSettings) -> Tensor:
+    try:
+        (image,) = rollout.pin([path], how)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    (grid,) = rollout.plan([(image.height, image.width)], how)
+    return rollout.reproduce([image], [grid.tokens], how).pixel_values[0]
+
+
+def _counts(images: Sequence[Tensor]) -> list[int]:
+    return [image[0].numel() // (2 * toy.PATCH) ** 2 for image in images]
+
+
+def _batch(images: Sequence[Tensor]) -> dict[str, Tensor]:
+    sizes = torch.tensor([image.shape[1:] for image in images])
+    pixels = torch.zeros(len(images), 3, *sizes.amax(dim=0).tolist())
+    for canvas, image in zip(pixels, images, strict=True):
+        canvas[:, : image.shape[1], : image.shape[2]] = image
+    return {"pixel_values": pixels, "imgs_sizes": sizes}
+
+
+@torch.no_grad()
+def _run_stock(
+    model: Any, inputs: dict[str, Tensor], placeholders: list[int], features: list[int]
+) -> tuple[str, Tensor | None]:
+    seen: dict[str, Tensor] = {}
+    revert()
+    logging.disable(logging.WARNING)  # stock's own warning would land in the middle of the report
+    try:
+        with (
+            model.vision_projector.register_forward_hook(lambda _, args, out: seen.update(features=out[0])),
+            model.language_model.register_forward_pre_hook(lambda _, args, kw: seen.update(kw), with_kwargs=True),
+        ):
+            logits = model(**inputs).logits
+    except RuntimeError as error:
+        return f"{type(error).__name__}: {error}", None
+    finally:
+        logging.disable(logging.NOTSET)
+        apply()
+    slots = seen["inputs_embeds"][inputs["input_ids"] == toy.IMAGE]
+    if not torch.equal(slots, seen["features"][: len(slots)]):
+        return "returns logits", logits
+    return "\n".join(["returns logits", *_contents(placeholders, features)]), logits
+
+
+def _contents(placeholders: list[int], features: list[int]) -> Iterator[str]:
+    """What each run holds, once the slots are known to have taken the leading features in order."""
+    owners = [image for image, size in enumerate(features) for _ in range(size)]
+    for run, (start, stop) in enumerate(pairwise(accumulate(placeholders, initial=0))):
+        shares = Counter(owners[start:stop]).items()
+        held = (f"{share} of image {image}'s {features[image]} features" for image, share in shares)
+        yield f"run {run} holds {' and '.join(held)}"
+
+
+@torch.no_grad()
+def _run_patched(model: Any, inputs: dict[str, Tensor], stock: Tensor | None) -> str:
+    try:
+        logits = model(**inputs).logits
+    except AlignmentError as error:
+        return f"AlignmentError: {error}"
+    same = stock is not None and torch.equal(logits, stock)
+    return "returns the same logits, bit for bit" if same else "returns other logits"
