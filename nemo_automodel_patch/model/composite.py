@@ -1,0 +1,270 @@
+"""Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
+
+import copy
+import os
+from typing import Any, Self
+
+import torch
+from accelerate import init_empty_weights
+from nemo_automodel.components.models.common import BackendConfig, HFCheckpointingMixin
+from nemo_automodel.components.models.nemotron_omni import model as omni
+from nemo_automodel.components.moe.fsdp_mixin import MoEFSDPSyncMixin
+from nemo_automodel.shared.utils import dtype_from_str
+from torch import Tensor, nn
+from transformers import ParakeetEncoder, PretrainedConfig
+from transformers.modeling_utils import local_torch_dtype
+
+from ..checkpoint.catalogue import stays_float32
+from ..checkpoint.load import load_into
+from ..insertion import sharding
+from ..insertion.check import Shard, check, take_media
+from ..insertion.scatter import insert
+from . import backbone, pretrained
+from .config import NemotronHOmniConfig
+from .encoder import MediaEncoder
+from .logprobs import IGNORE
+from .projector import VisionProjector
+from .state_dict_adapter import NemotronHOmniStateDictAdapter
+from .tower import RadioTower
+
+_Omni = omni.NemotronOmniForConditionalGeneration
+_GLOBAL_IDS = "_nemotron_omni_global_input_ids"
+
+
+class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin):
+    """Its attributes are those of AutoModel's Omni class, so AutoModel and NeMo-RL treat the two alike.
+
+    Args:
+        backend: AutoModel's `BackendConfig`, or its fields.
+        freeze_tower: freezes the vision tower, and leaves the projector trainable.
+        options: for AutoModel's backbone, such as `num_nextn_predict_layers=0` to leave out the MTP head.
+    """
+
+    ModelCapabilities = _Omni.ModelCapabilities
+    tie_word_embeddings_support = getattr(_Omni, "tie_word_embeddings_support", None)
+    _keep_in_fp32_modules_strict = omni.NemotronV3ForCausalLM._keep_in_fp32_modules_strict
+    cp_mesh: Any = None  # AutoModel's parallelizer sets it
+
+    def __init__(
+        self, config: PretrainedConfig, backend: Any = None, *, freeze_tower: bool = False, **options: Any
+    ) -> None:
+        super().__init__()
+        self.config = config = NemotronHOmniConfig.of(config)
+        self.backend = BackendConfig(**backend) if isinstance(backend, dict) else backend or BackendConfig()
+        options = pretrained.follow_tensors(config, options)
+        dtype = dtype_from_str(config.dtype or config.llm_config.dtype, torch.bfloat16)
+        config.dtype = config.llm_config.dtype = dtype
+
+        self.patch_size = config.patch_size
+        self.downsample_ratio = config.downsample_ratio
+        self.video_temporal_patch_dim = config.video_temporal_patch_size
+        self.img_context_token_id = config.img_context_token_id
+        self.sound_context_token_id = config.sound_context_token_id
+
+        with local_torch_dtype(dtype):
+            self.language_model = backbone.build(config.llm_config, self.backend, **options)
+            self.vision_model = RadioTower(config.vision_config).requires_grad_(not freeze_tower)
+            self.vision_projector = VisionProjector(config)
+            self.sound_encoder = self.sound_projection = None
+            if (sound := copy.copy(config.sound_config)) is not None:
+                sound._attn_implementation = "sdpa"  # its relative positions rule out flash attention
+                self.sound_encoder = ParakeetEncoder(sound).eval()
+                self.sound_projection = omni.SoundProjection(
+                    sound.hidden_size,
+                    sound.projection_hidden_size,
+                    config.llm_config.hidden_size,
+                    sound.projection_bias,
+                )
+        self.model = omni._ModelProxy(self.language_model)  # where the MoE parallelizer looks for the layers
+        if self.backend.enable_hf_state_dict_adapter:
+            self.state_dict_adapter = NemotronHOmniStateDictAdapter(self)
+        sharding.register(self, opted_in=True)
+
+    @classmethod
+    def from_config(cls, config: PretrainedConfig, backend: Any = None, **options: Any) -> Self:
+        """A model whose weights are still to be loaded, or set by `initialize_weights`."""
+        return cls(config, backend, **options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str = "cpu",
+        revision: str | None = None,
+        **options: Any,
+    ) -> Self:
+        """Loads a folder or a hub name, in evaluation mode. `dtype` defaults to the config's."""
+        folder = pretrained.locate(path, revision)
+        config = pretrained.read_config(folder)
+        if (dtype := options.pop("torch_dtype", dtype)) not in (None, "auto"):
+            config.dtype = dtype_from_str(dtype)
+        if torch.device(device).type == "cpu":  # the defaults go by what the machine has
+            options.setdefault(
+                "backend", {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}
+            )
+        with init_empty_weights(include_buffers=False):
+            model = cls(config, **options)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(torch.float32 if stays_float32(name) else config.dtype)
+        load_into(model, folder, device=device, unused=(pretrained.MTP,) if model.mtp is None else ())
+        return model.to(device).eval()
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], checkpointer: Any = None, **options: Any) -> None:
+        """Writes a folder that transformers loads, or hands over to AutoModel's `checkpointer` when given one."""
+        if checkpointer is not None:
+            super().save_pretrained(save_directory, checkpointer, **options)
+        else:
+            pretrained.save(self, save_directory, **options)
+
+    def forward(
+        self,
+        pixel_values: Tensor | list[Tensor] | None = None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        image_flags: Tensor | None = None,
+        imgs_sizes: Tensor | None = None,
+        *,
+        pixel_values_videos: Tensor | list[Tensor] | None = None,
+        sound_features: Tensor | None = None,
+        sound_attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        return_logprobs: bool = False,
+        temperature: float | Tensor = 1.0,
+        sampling_mask: Tensor | None = None,
+        routed_experts: Tensor | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Takes what AutoModel's Omni class takes, and raises `AlignmentError` where media and ids disagree.
+
+        Args:
+            labels: [batch, length], not shifted; -100 is skipped.
+            return_logprobs: returns `.logprobs` of the labels (by default, of `input_ids`) in place of `.logits`.
+            temperature: a number, [batch, 1] or [batch, length].
+            sampling_mask: [batch, length, k], the ids that each token was sampled from, padded with -1.
+            routed_experts: [batch, length, layers, top-k], the generator's choice; -1 leaves it to the router.
+        """
+        arguments |= {
+            "pixel_values": pixel_values,
+            "image_flags": image_flags,
+            "imgs_sizes": imgs_sizes,
+            "pixel_values_videos": pixel_values_videos,
+            "sound_features": sound_features,
+            "sound_attention_mask": sound_attention_mask,
+            "attention_mask": attention_mask,
+            "position_ids": position_ids,
+            "logits_to_keep": logits_to_keep,
+        }
+        if arguments.pop("past_key_values", None) is not None:
+            raise ValueError("This model is for training, and takes no `past_key_values`.")
+        if not return_logprobs and (sampling_mask is not None or isinstance(temperature, Tensor) or temperature != 1):
+            raise ValueError("`temperature` and `sampling_mask` apply to log-probs only: pass `return_logprobs=True`.")
+
+        embeds, whole = self._embed(input_ids, inputs_embeds, arguments)
+        if arguments.pop("_pre_embed_only", False):  # AutoModel 0.5 shards the embeddings itself
+            return {"inputs_embeds": embeds}
+        if backbone.is_context_parallel(self, arguments):
+            if return_logprobs or routed_experts is not None or labels is not None:
+                raise ValueError(
+                    "`labels`, `return_logprobs` and `routed_experts` do not work with context parallelism."
+                )
+            return backbone.run_shard(self.language_model, embeds, arguments, self.cp_mesh if whole else None)
+
+        if return_logprobs and labels is None:
+            if input_ids is None:
+                raise ValueError("`return_logprobs` needs `input_ids` or `labels`.")
+            real = attention_mask is None or attention_mask.dim() > 2
+            labels = input_ids if real else input_ids.where(attention_mask.view_as(input_ids) != 0, IGNORE)
+        return backbone.run(
+            self.language_model,
+            embeds.reshape(-1, *embeds.shape[-2:]),
+            arguments,
+            labels=labels,
+            sampling=(temperature, sampling_mask) if return_logprobs else None,
+            routed_experts=routed_experts,
+        )
+
+    def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any]) -> tuple[Tensor, bool]:
+        """The embeddings with their media in place, and whether context parallelism has yet to shard them."""
+        global_ids = arguments.pop(_GLOBAL_IDS, None)
+        if embeds is not None:
+            take_media(arguments)  # as in AutoModel: ready embeddings hold the media already
+            return embeds, False
+        if ids is None:
+            raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
+        ranks = int(arguments.get("cp_size") or 1)
+        shard = Shard(global_ids, ranks, int(arguments["cp_rank"])) if global_ids is not None and ranks > 1 else None
+        encoder = MediaEncoder(self)
+        placements = check(ids, arguments, encoder.spec(), shard)
+        return insert(self, self.get_input_embeddings()(ids), placements, encoder), ranks == 1
+
+    def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
+        """From 0.6 on, AutoModel asks how to shard a `batch`. 0.5 asks for the embeddings of keyword arguments."""
+        if batch is None:
+            return self(_pre_embed_only=True, **options)
+        prepared = _Omni.prepare_model_inputs_for_cp(self, batch, **options)
+        if not prepared or "cp_sharder" in prepared:
+            return prepared
+        return {_GLOBAL_IDS: batch["input_ids"].reshape(-1)}  # packed ids are sharded before `forward` sees them
+
+    def train(self, mode: bool = True) -> Self:
+        """The sound encoder stays as the generator runs it: no dropout, no dropped layers, fixed batch statistics."""
+        super().train(mode)
+        if self.sound_encoder is not None:
+            self.sound_encoder.eval()
+        return self
+
+    @torch.no_grad()
+    def initialize_weights(self, buffer_device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
+        """Random weights. AutoModel calls this before it loads a checkpoint, too."""
+        self.language_model.initialize_weights(buffer_device or self.device, dtype or self.config.dtype)
+        for part in self.children():
+            for module in () if part is self.language_model else part.modules():
+                if hasattr(module, "reset_parameters"):
+                    module.reset_parameters()
+                elif isinstance(module, omni.RMSNorm):
+                    nn.init.ones_(module.weight)
+        if self.sound_encoder is not None:
+            self.sound_encoder.initialize_weights()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.get_input_embeddings()
+
+    def set_input_embeddings(self, embeddings: nn.Module) -> None:
+        self.language_model.set_input_embeddings(embeddings)
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.language_model.get_output_embeddings()
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        self.language_model.set_output_embeddings(head)
+
+    def gradient_checkpointing_enable(self, gradient_checkpointing_kwargs: dict[str, Any] | None = None) -> None:
+        self.language_model.gradient_checkpointing_enable(gradient_checkpointing_kwargs)
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.language_model.gradient_checkpointing_disable()
+
+    def prepare_mtp_inputs_for_cp(self, batch: dict[str, Any], **options: Any) -> Any:
+        return self.language_model.prepare_mtp_inputs_for_cp(batch, **options)
+
+    @property
+    def device(self) -> torch.device:
+        return self.language_model.device
+
+    @property
+    def lm_head(self) -> nn.Module:
+        return self.language_model.lm_head
+
+    @property
+    def mtp(self) -> nn.Module | None:
+        return self.language_model.mtp
+
+    @property
+    def mtp_config(self) -> Any:
+        return self.language_model.mtp_config

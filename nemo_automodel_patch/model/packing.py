@@ -1,0 +1,103 @@
+"""Keeps packed documents apart, however the trainer describes them.
+
+AutoModel's backbone does so only on Transformer Engine, given `cu_seqlens`, or with a mask of every pair of tokens.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from nemo_automodel.components.models.nemotron_v3.layers import NemotronV3Attention
+from torch import Tensor
+
+from ..insertion.check import read
+from ..insertion.packing import describe_documents, document_starts
+from .attention import attend_within
+
+# What trainers say about packing. `Documents.describe` replaces all of it.
+_DESCRIPTIONS = (
+    *("cu_seqlens", "cu_seqlens_padded", "cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_kv", "max_seqlen"),
+    *("seq_lens", "seq_lens_padded", "seq_idx", "_packed_seq_ids", "qkv_format", "flash_attn_kwargs", "padding_mask"),
+)
+
+
+class Documents:
+    """Where documents start in a [batch, length] of tokens. Left padding counts as a document, so nothing sees it."""
+
+    def __init__(self, arguments: Mapping[str, Any], shape: tuple[int, int]) -> None:
+        self.shape = shape
+        tokens = shape[0] * shape[1]
+        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        if isinstance(positions, Tensor) and positions.numel() == shape[1]:  # one row may stand for all
+            arguments = {**arguments, "position_ids": positions.reshape(1, -1).expand(shape)}
+        wanted = describe_documents(arguments, tokens)
+        host = read(wanted | ({"mask": mask} if mask is not None and mask.dim() <= 2 else {}))
+
+        starts = np.zeros(tokens, dtype=bool)
+        starts[document_starts(host, shape)] = True
+        if "position_ids" in host:  # after a document of one token, positions do not fall
+            starts |= host["position_ids"].reshape(-1) == 0
+        starts[:: shape[1]] = True
+        self.has_holes = False
+        if "mask" in host:
+            if host["mask"].size != tokens:
+                raise ValueError(f"`attention_mask` is shaped {list(host['mask'].shape)}, but the ids {list(shape)}.")
+            starts, self.has_holes = _with_mask(starts, host["mask"].reshape(-1), shape[1])
+        self.starts = np.flatnonzero(starts)
+        self.packed = len(self.starts) > shape[0]
+
+    def describe(self, arguments: Mapping[str, Any], attention: str, device: torch.device) -> dict[str, Any]:
+        """`arguments` as the backbone needs them. When `packed`, they are for all the rows laid end to end."""
+        described = {name: value for name, value in arguments.items() if name not in _DESCRIPTIONS}
+        mask = described.pop("attention_mask", None)
+        if not self.packed:
+            # Padding on the right is out of a causal model's sight, and without a mask SDPA may use flash attention.
+            needed = mask is not None and (self.has_holes or mask.dim() > 2)
+            return described | {"attention_mask": (mask if mask.dim() > 2 else mask.bool()) if needed else None}
+        if self.has_holes:
+            raise ValueError(
+                "`attention_mask` hides tokens inside a document, which needs right-padded, unpacked rows."
+            )
+        if attention not in ("sdpa", "te"):
+            raise ValueError(
+                f"Packed or left-padded rows need the attention backend 'sdpa' or 'te', not {attention!r}."
+            )
+        bounds = np.append(self.starts, self.shape[0] * self.shape[1])
+        described["cu_seqlens"] = torch.tensor(bounds, dtype=torch.int32, device=device)
+        described["position_ids"] = torch.tensor(
+            np.arange(bounds[-1]) - self.starts.repeat(np.diff(bounds)), device=device
+        )[None]
+        if attention == "te":
+            described |= {"qkv_format": "thd", "max_seqlen": int(np.diff(bounds).max())}
+        return described
+
+    def targets(self, labels: Tensor, ignore: int) -> Tensor:
+        """`labels`, flat, without each document's first token: nothing predicts it."""
+        return labels.reshape(-1).long().index_fill(0, torch.as_tensor(self.starts, device=labels.device), ignore)
+
+
+def _with_mask(starts: np.ndarray, mask: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
+    """The starts among real tokens, and whether the mask hides any inside a document. It may number the documents."""
+    real = np.flatnonzero(mask)
+    opens = np.diff(starts.cumsum()[real], prepend=0) != 0
+    opens[1:] |= np.diff(mask[real]) != 0
+    merged = np.zeros_like(starts)
+    merged[real[opens]] = merged[::width] = True
+    return merged, bool((np.diff(real) > 1)[~opens[1:]].any())
+
+
+class DocumentAttention(NemotronV3Attention):
+    """AutoModel's attention, whose SDPA backend would ignore `cu_seqlens`."""
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        bounds = kwargs.get("cu_seqlens")
+        if bounds is None or self.backend.attn != "sdpa" or int(bounds[-1]) != hidden_states.shape[:-1].numel():
+            return super().forward(hidden_states, *args, **kwargs)
+        q, k, v = (
+            projection(hidden_states).flatten(end_dim=-2).unflatten(1, (-1, self.head_dim))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        output = attend_within(partial(self.attn_func, is_causal=True), q, k, v, bounds.diff().tolist())
+        return self.o_proj(output.reshape(*hidden_states.shape[:-1], -1))

@@ -1,0 +1,112 @@
+"""The files of a pretrained model. None of a checkpoint's code is run."""
+
+import json
+import logging
+import os
+import shutil
+from collections import deque
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from torch.distributed.tensor import DTensor
+
+from ..checkpoint import refit_stream
+from ..checkpoint.folder import MANIFEST
+from ..checkpoint.load import stored_shapes
+from ..checkpoint.save import save_weights
+from ..checkpoint.staging import check_destination, staged
+from ..errors import CheckpointError
+from .config import NemotronHOmniConfig
+
+MTP = "language_model.mtp."
+_FINAL_NORM = "vision_projector.vision_final_layernorm."
+# vLLM and AutoModel read the first name. transformers reads the second, and quietly resets the norm without it.
+_FINAL_NORM_NAMES = [name + leaf for name in (_FINAL_NORM, "vision_final_layernorm.") for leaf in ("weight", "bias")]
+# The tokenizer, the processors and the chat template. Their code is copied along, for those who choose to run it.
+_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.txt")
+
+logger = logging.getLogger("nemo_automodel_patch")
+
+
+def locate(path: str | os.PathLike[str], revision: str | None) -> Path:
+    """The folder itself, or the hub's copy of a repository."""
+    if Path(path).is_dir():
+        return Path(path)
+    if not isinstance(path, str) or Path(path).exists():
+        raise CheckpointError(f"{os.fspath(path)!r} is not a folder.")
+    try:
+        return Path(snapshot_download(path, revision=revision, allow_patterns=["*.safetensors", *_COMPANIONS]))
+    except (HFValidationError, OSError) as error:
+        raise CheckpointError(f"{path!r} is not a folder, and the hub cannot provide it: {error}") from error
+
+
+def read_config(folder: Path) -> NemotronHOmniConfig:
+    file = folder / "config.json"
+    try:
+        fields = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {file}: {error}") from error
+    if not isinstance(fields, dict) or not fields.keys() & {"llm_config", "text_config"}:
+        raise CheckpointError(f"{file} is not a Nemotron Omni config: it has no `llm_config` or `text_config`.")
+    try:
+        config = NemotronHOmniConfig(**fields)
+    except Exception as error:  # transformers' validators raise types of their own
+        raise CheckpointError(f"{file}: {error}") from error
+    config.name_or_path = str(folder)
+    return config
+
+
+def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict[str, Any]:
+    """Fits `config`, and the backbone's `options` that it returns, to the checkpoint that the config came from.
+
+    AutoModel builds a model before it opens the weights, so this belongs to construction.
+    """
+    folder = _local_copy(config)
+    if folder is None or not any(folder.glob("*.safetensors")):
+        return options
+    names = stored_shapes(folder)
+    # A norm that the config implies stays, and is then reported missing: the generator would apply it.
+    config.vision_final_layernorm |= any(name.startswith(_FINAL_NORM) for name in names)
+    expected = config.llm_config.num_nextn_predict_layers and "num_nextn_predict_layers" not in options
+    if expected and not any(name.startswith(MTP) for name in names):
+        logger.warning("%s has no MTP tensors, so the model is built with that head off.", config.name_or_path)
+        return options | {"num_nextn_predict_layers": 0}
+    return options
+
+
+def save(model: Any, destination: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False) -> None:
+    """Every rank of a sharded model must call this. The first one writes."""
+    check_destination(Path(destination).resolve(), overwrite)
+    tensors = refit_stream(model, like=_FINAL_NORM_NAMES)
+    if any(isinstance(weight, DTensor) for weight in model.parameters()) and torch.distributed.get_rank():
+        deque(tensors, maxlen=0)  # takes part in the gathering
+        return
+    with staged(destination, overwrite=overwrite) as folder:
+        if source := _local_copy(model.config):
+            for file in (file for pattern in _COMPANIONS for file in source.glob(pattern)):
+                if file.is_file() and file.name != MANIFEST and not file.name.endswith(".index.json"):
+                    shutil.copyfile(file, folder / file.name)
+        # Nothing uses the tower's summary, but transformers reports its indices missing.
+        summary = torch.tensor(getattr(model.config.vision_config, "summary_idxs", None) or [0, 1])
+        save_weights(chain(tensors, [("vision_model.radio_model.summary_idxs", summary)]), folder)
+        model.config.save_pretrained(folder)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+
+
+def _local_copy(config: NemotronHOmniConfig) -> Path | None:
+    if not config.name_or_path:
+        return None
+    if Path(config.name_or_path).is_dir():
+        return Path(config.name_or_path)
+    try:
+        file = try_to_load_from_cache(
+            config.name_or_path, "config.json", revision=getattr(config, "_commit_hash", None)
+        )
+    except HFValidationError:
+        return None
+    return Path(file).parent if isinstance(file, str) else None

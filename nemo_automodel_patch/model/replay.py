@@ -1,0 +1,82 @@
+"""Routes each token to the experts that the generator chose, through the replay handle of AutoModel's routers.
+
+AutoModel's `RouterReplay.replay` drives every model in the process, and must stay open until the backward pass has
+recomputed its activations. Here the routes belong to one forward pass, and follow it into its own backward pass.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UnsupportedUpstreamError
+
+
+class _Routes:
+    """One layer's experts for one pass, [tokens, top-k]. It stands in for the router's `RouterReplay`."""
+
+    def __init__(self, gate: Any, experts: Tensor) -> None:
+        self._gate = gate
+        self._experts = experts
+        self._displaced = gate.router_replay
+
+    def apply(self, chosen: Tensor) -> Tensor:
+        experts = self._experts.to(chosen)
+        return experts.where((experts >= 0).all(-1, keepdim=True), chosen)
+
+    def attach(self) -> None:
+        self._gate.router_replay = self
+
+    def detach(self) -> None:
+        if self._gate.router_replay is self:
+            self._gate.router_replay = self._displaced
+
+    def follow(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        """Attaches again while the gradient passes through `layer`, which is when activations are recomputed."""
+
+        def enter(gradient: Tensor) -> None:
+            self.attach()
+            # The lowest layer that trains has no gradient to hand on.
+            torch.autograd.Variable._execution_engine.queue_callback(self.detach)
+
+        if output.requires_grad:
+            output.register_hook(enter)
+        if inputs[0].requires_grad:
+            inputs[0].register_hook(lambda gradient: self.detach())
+
+
+@contextmanager
+def replaying(backbone: Any, routed_experts: Tensor, shape: tuple[int, int]) -> Iterator[None]:
+    """`routed_experts` is [batch, length, layers, top-k], over all layers or over those with experts."""
+    layers = list(backbone.layers.values())
+    routed = {index: layer for index, layer in enumerate(layers) if layer.block_type == "moe"}
+    if not all(hasattr(layer.mixer.gate, "router_replay") for layer in routed.values()):
+        raise UnsupportedUpstreamError(
+            "`routed_experts` needs AutoModel's router replay, which this model's routers lack. It came with 0.6.0."
+        )
+    top_k, experts = backbone.config.num_experts_per_tok, backbone.config.n_routed_experts
+    shapes = [(*shape, len(layers), top_k), (*shape, len(routed), top_k)]
+    if routed_experts.shape not in shapes or routed_experts.is_floating_point():
+        raise ValueError(
+            f"`routed_experts` must be integers shaped {list(shapes[0])} (all layers) or {list(shapes[1])} (layers with "
+            f"experts), not {routed_experts.dtype} {list(routed_experts.shape)}."
+        )
+    routes = routed_experts.flatten(end_dim=1)
+    routes = (routes[:, list(routed)] if routes.shape[1] == len(layers) else routes).int()
+    if routes.numel() and (highest := int(routes.max())) >= experts:
+        raise ValueError(f"`routed_experts` names expert {highest}, but the model has {experts}.")
+
+    with ExitStack() as stack:
+        for layer, chosen in zip(routed.values(), routes.unbind(1), strict=True):
+            handle = _Routes(_unwrapped(layer.mixer.gate), chosen)
+            handle.attach()
+            stack.callback(handle.detach)
+            stack.enter_context(layer.register_forward_hook(handle.follow))
+        yield
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """A checkpoint wrapper forwards the reading of attributes, but not their setting."""
+    return getattr(module, "_checkpoint_wrapped_module", module)
