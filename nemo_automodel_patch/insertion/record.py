@@ -101,7 +101,7 @@ def fingerprints(pixel_values: Pixels, imgs_sizes: Tensor | None = None) -> Tens
     with torch.autocast(device.type, enabled=False):
         for entry, size in zip(entries, sizes, strict=True):  # one at a time, to bound the float32 copy
             down, across = (_signs(axis, entry.shape[1 + axis], size[axis]) for axis in (0, 1))
-            sums.append((entry.to(device, torch.float32) @ across * down).sum(dim=1))
+            sums.append((down @ entry.to(device, torch.float32) * across).sum(dim=2))
     scaled = torch.stack(sums).flatten(1) * (UNIT * sizes.prod(dim=1, keepdim=True).float().rsqrt())
     return scaled.nan_to_num(2.0**40).clamp(-(2.0**40), 2.0**40).round().long()
 
@@ -238,15 +238,15 @@ def _extents(entries: Sequence[Tensor]) -> Tensor:
 
 
 def _signs(axis: int, length: int, real: Tensor) -> Tensor:
-    """[channels, length, sums] of ±1 up to position `real`, a number on the device, and 0 from there on."""
+    """[channels, sums, length] of ±1 up to position `real`, a number on the device, and 0 from there on."""
     table = _sign_table(axis, max(length - 1, 4095).bit_length(), real.device)
-    return table[:, :length] * (torch.arange(length, device=real.device) < real)[:, None]
+    return table[:, :, :length] * (torch.arange(length, device=real.device) < real)
 
 
 @functools.lru_cache(maxsize=64)
 def _sign_table(axis: int, bits: int, device: torch.device) -> Tensor:
     signs = _sign_bits((b"down", b"across")[axis], 2**bits).reshape(-1, CHANNELS, SUMS)
-    return torch.from_numpy(signs).permute(1, 0, 2).to(device, torch.float32).contiguous()
+    return torch.from_numpy(signs).permute(1, 2, 0).to(device, torch.float32).contiguous()
 
 
 def _sign_bits(label: bytes, rows: int) -> np.ndarray:

@@ -6,8 +6,7 @@ Floating-point expressions keep the generator's order of operations: a last-bit 
 import functools
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .settings import MERGE, ImageSettings
@@ -75,35 +74,38 @@ def candidates(size: Size, tokens: int, settings: ImageSettings) -> list[Grid]:
 
     Neither the context nor the other images narrow it down, because the size may come from the generator's cache.
     """
-    return list(reachable(size, settings).get(tokens, ()))
+    return reachable(size, settings, tokens, tokens)
 
 
-@functools.lru_cache(maxsize=256)
-def reachable(size: Size, settings: ImageSettings) -> Mapping[int, Sequence[Grid]]:
-    """The grids that any budget leads to, by token count."""
-    if not settings.dynamic:
-        return {(grid := _tiled(size, settings)).tokens: [grid]}
+def reachable(size: Size, settings: ImageSettings, fewest: int = 1, most: int = _UNLIMITED) -> list[Grid]:
+    """The grids of `fewest` to `most` tokens that any budget leads to."""
+    grids = _by_budget(size, settings, fewest, most) if settings.dynamic else [_tiled(size, settings)]
+    return sorted({grid for grid in grids if max(fewest, 1) <= grid.tokens <= most})
 
-    # Each choice in `_fit` is monotonic in the budget, given the choices before it. Where two budgets lead to the
-    # same choices, so does every budget between them, and bisection finds them all.
-    @functools.cache
+
+def _by_budget(size: Size, settings: ImageSettings, fewest: int, most: int) -> Iterator[Grid]:
+    """Bisects the budgets. Each choice is monotonic in the budget, given the choices before it, so where two
+    budgets lead to the same choices, so does every budget between them."""
+    least = settings.min_num_patches
+
     def choices(budget: int) -> tuple[Size, bool, Size | None]:
         scaled = _scaled(size, budget, settings.patch_size)
-        return scaled, budget > settings.min_num_patches, _fit(scaled, budget, settings.min_num_patches)
+        return scaled, budget > least, _fit(scaled, budget, least)
 
-    found = set()
-    spans = [(settings.min_num_patches, _clamped(_UNLIMITED, settings))]
+    top = _clamped(_UNLIMITED, settings)
+    spans = [(least, choices(least), top, choices(top))]
     while spans:
-        low, high = spans.pop()
-        if high - low > 1 and choices(low) != choices(high):
-            spans += [(low, middle := (low + high) // 2), (middle, high)]
+        low, at_low, high, at_high = spans.pop()
+        # Making a side even moves it by one patch at most, and only an image below the minimum grows further.
+        too_large = math.prod(max(side - 1, 0) for side in at_low[0]) > most * MERGE**2
+        too_small = math.prod(at_low[0]) >= least and math.prod(side + 1 for side in at_high[0]) < fewest * MERGE**2
+        if too_large or too_small:
+            continue
+        if high - low > 1 and at_low != at_high:
+            at_middle = choices(middle := (low + high) // 2)
+            spans += [(low, at_low, middle, at_middle), (middle, at_middle, high, at_high)]
         else:
-            found |= {choices(low)[2], choices(high)[2]}
-
-    by_tokens = defaultdict(list)
-    for sides in sorted(sides for sides in found if sides and min(sides)):
-        by_tokens[(grid := dynamic_grid(*sides)).tokens].append(grid)
-    return dict(by_tokens)
+            yield from (dynamic_grid(*sides) for sides in (at_low[2], at_high[2]) if sides)
 
 
 def dynamic_grid(height: int, width: int) -> Grid:

@@ -79,7 +79,8 @@ def possible_grids(loaded: Sequence[np.ndarray], counts: Sequence[int], settings
     misfits = []
     for index, (size, tokens, grids) in enumerate(zip(sizes, counts, options, strict=True)):
         if not grids:
-            nearest = sorted(sorted(reachable(size, settings), key=lambda other: abs(other - tokens))[:2])
+            possible = {grid.tokens for grid in reachable(size, settings)}
+            nearest = sorted(sorted(possible, key=lambda other: abs(other - tokens))[:2])
             gets = f"only counts such as {' or '.join(map(str, nearest))}" if nearest else "none"
             detail = f"{count(tokens, 'placeholder')}, but the generator gives {size[0]}x{size[1]} pixels {gets}"
             misfits.append(Misfit(item=index, placeholders=tokens, size=size, detail=detail))

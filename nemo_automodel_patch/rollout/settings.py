@@ -84,6 +84,11 @@ def learner_settings(folder: str | os.PathLike[str]) -> ImageSettings:
     return _from_sections([section.get for section in processor + model], {}, f"{folder}")
 
 
+def image_token(folder: str | os.PathLike[str]) -> int:
+    config = _read(Path(folder) / "config.json")
+    return next((config[name] for name in ("img_context_token_id", "image_token_id") if config.get(name)), 18)
+
+
 def _from_sections(sections: Sequence[Callable[[str], Any]], overrides: Mapping[str, Any], where: str) -> ImageSettings:
     def find(*names: str) -> Any:
         return next((value for get in sections for name in names if (value := get(name)) is not None), None)

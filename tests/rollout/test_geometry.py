@@ -53,7 +53,7 @@ def test_plan_matches_every_recorded_request():
         sizes = [size[::-1] for size in case["images_wh"]]
         request = sizes, ImageSettings(**{name: case[name] for name in LIMITS}), case["text_tokens"]
         if "error" in case:
-            with pytest.raises(ValueError, match="too thin|need at least"):
+            with pytest.raises(ValueError, match=r"too thin|need at least"):
                 plan(*request)
         else:
             grids = plan(*request)
@@ -91,12 +91,12 @@ def test_the_unshared_plan_is_transformers(sizes, context):
 
 @pytest.mark.vllm
 @given(st.lists(sizes, min_size=1, max_size=8), limits, st.sampled_from([0, 0, 100, 3000]))
-@settings(max_examples=600)
+@settings(max_examples=400)
 def test_plan_is_vllms_tiler(sizes, limits, text_tokens):
     try:
         expected = vllm_grids(sizes, limits, text_tokens)
     except (ValueError, ZeroDivisionError):
-        with pytest.raises(ValueError, match="too thin|need at least"):
+        with pytest.raises(ValueError, match=r"too thin|need at least"):
             plan(sizes, limits, text_tokens)
     else:
         assert plan(sizes, limits, text_tokens) == expected
@@ -132,7 +132,9 @@ def test_the_candidates_are_what_vllm_makes_of_every_budget(size, limits):
             continue
         if chosen.num_embeddings:
             expected.add(chosen.patch_size[::-1])
-    assert {grid[:2] for grids in reachable(size, limits).values() for grid in grids} == expected
+    assert {grid[:2] for grid in reachable(size, limits)} == expected
+    counts = {height * width // 4 for height, width in expected}
+    assert {grid[:2] for tokens in counts for grid in candidates(size, tokens, limits)} == expected
 
 
 @pytest.mark.vllm

@@ -113,7 +113,7 @@ def start(folder, *, asynchronous=False, **options):
         def check_and_update_config(cls, config):
             """vLLM prepares its CPU workers here, and none will start."""
 
-    vllm.platforms._current_platform = NoWorkers()
+    vllm.platforms.current_platform.__class__ = NoWorkers  # in place: modules imported earlier hold this object
     from vllm import LLM, AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.v1.engine.async_llm import AsyncLLM

@@ -52,8 +52,10 @@ def read_render_reply(
 
 
 def _decode(index: int, item: str | None) -> dict[str, Any]:
-    import msgpack  # here, so that capturing works in an install without dependencies
-
+    try:
+        import msgpack
+    except ImportError:
+        raise ImportError("reading a render reply needs msgpack: install nemo-automodel-patch[render]") from None
     try:
         packed = msgpack.unpackb(base64.b64decode(item), strict_map_key=False) if item else {}
         fields = {name: _value(field["data"]) for name, field in packed.items()}

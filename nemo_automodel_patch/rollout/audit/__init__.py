@@ -1,0 +1,1 @@
+"""Finds the rows of a dataset that the generator and the learner will see differently."""

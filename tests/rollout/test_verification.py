@@ -1,0 +1,130 @@
+import dataclasses
+import io
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.rollout import ImageSettings, Level, Record, plan, reproduce, verify
+from tests.support.vllm_images import encoded, logo, page, phone_photo, photo
+
+RELEASED = ImageSettings()
+IMAGENET = ImageSettings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+
+
+def generated(images, counts, settings=RELEASED):
+    """A batch whose record counts as the generator's. tests/integrations/vllm has the real one."""
+    batch = reproduce(images, counts, settings)
+    return batch, Record(dataclasses.replace(image, captured=True) for image in batch.record)
+
+
+def code(*arguments, **options):
+    with pytest.raises(AlignmentError) as caught:
+        verify(*arguments, **options)
+    return caught.value.code
+
+
+def transformers_pixels(content):
+    """What the learner's own processor makes of a file, as [1, 3, height, width]."""
+    module = pytest.importorskip("transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni")
+    made = module.NemotronH_Omni_Reasoning_V3ImageProcessor()([Image.open(io.BytesIO(content))], return_tensors="pt")
+    size = (made["image_grid_hw"][0] * 16).tolist()
+    return torch.nn.functional.fold(made["pixel_values"].T, size, 16, stride=16)[None]
+
+
+def test_each_level_takes_its_own_evidence():
+    images, counts = [photo(480, 640), page(640, 480)], [300, 300]
+    batch, record = generated(images, counts)
+    learner = batch.pixel_values.bfloat16(), batch.imgs_sizes.int(), counts, RELEASED
+    assert verify(*learner) == [Level.COUNT] * 2
+    assert verify(*learner, images=images) == [Level.GEOMETRY] * 2
+    assert verify(*learner, record=batch.record) == [Level.GEOMETRY] * 2  # a reproduction cannot vouch for itself
+    assert verify(*learner, record=record) == verify(*learner, images=images, record=record) == [Level.PIXELS] * 2
+    assert [f"{level}" for level in Level] == ["count matched", "geometry reproduced", "pixels verified"]
+
+
+def test_one_of_twin_grids_earns_only_the_count():
+    image = photo(1024, 1024)
+    twin = reproduce([image.resize((992, 1024), Image.BICUBIC)], [992], RELEASED)
+    assert verify(twin.pixel_values, twin.imgs_sizes, [992], RELEASED, images=[image]) == [Level.COUNT]
+
+
+@pytest.mark.parametrize("evidence", ["images", "record"])
+def test_each_cause_is_named(evidence):
+    images, counts = [photo(480, 640), page(480, 640)], [300, 300]
+    batch, record = generated(images, counts)
+    known = {"images": images} if evidence == "images" else {"record": record}
+    wrong = {
+        "swapped": batch.pixel_values.flip(0),
+        "transposed": batch.pixel_values.transpose(2, 3),
+        "normalisation": reproduce(images, counts, IMAGENET).pixel_values,
+        "substituted": reproduce([images[0], page(480, 640, "Another headline")], counts, RELEASED).pixel_values,
+        "resized": batch.pixel_values[:, :, :448],
+        "image-count": batch.pixel_values[:1],
+    }
+    assert {name: code(pixels, None, counts, RELEASED, **known) for name, pixels in wrong.items()} == {
+        name: name for name in wrong
+    }
+
+
+def test_the_learners_own_processor_passes_only_on_plain_images():
+    plain = encoded(page(700, 900))
+    _, record = generated([plain], [plan([(700, 900)], RELEASED)[0].tokens])
+    assert verify(transformers_pixels(plain), None, record.token_counts, RELEASED, record=record) == [Level.PIXELS]
+    for content, tokens, expected in ((phone_photo(), 300, "transposed"), (logo(), 256, "processed-differently")):
+        _, record = generated([content], [tokens])
+        stock = transformers_pixels(content)
+        assert verify(stock, None, [tokens], RELEASED) == [Level.COUNT]  # a count cannot tell
+        assert code(stock, None, [tokens], RELEASED, images=[content], record=record) == expected
+
+
+def test_a_blank_picture_is_not_taken_for_a_rescaled_one():
+    _, record = generated([Image.new("RGB", (512, 512), "white")], [256])
+    gray = reproduce([Image.new("RGB", (512, 512), "gray")], [256], RELEASED).pixel_values
+    assert code(gray, None, [256], RELEASED, record=record) == "substituted"
+    assert code(gray * torch.nan, None, [256], RELEASED, record=record) == "substituted"
+
+
+def test_tiles_are_checked_in_their_order():
+    tiled = ImageSettings(dynamic=False, tile_size=64, max_tiles=2)
+    batch, record = generated([photo(100, 200), photo(64, 64)], [12, 4], tiled)
+    assert verify(batch.pixel_values, None, [12, 4], tiled) == [Level.COUNT] * 2
+    assert verify(batch.pixel_values, None, [12, 4], tiled, record=record) == [Level.PIXELS] * 2
+    assert code(batch.pixel_values[[1, 0, 2, 3]], None, [12, 4], tiled, record=record) == "substituted"
+    assert code(batch.pixel_values, None, [12, 4], tiled, record=record, num_patches=[2, 2]) == "grouping"
+    assert code(batch.pixel_values[:3], None, [12, 4], tiled, record=record) == "grouping"
+
+
+def test_counts_that_do_not_fit_are_refused():
+    assert code(torch.zeros(1, 3, 640, 640), [(640, 640)], [100], RELEASED) == "resized"
+    assert code(torch.zeros(1, 3, 64, 64), [(640, 640)], [400], RELEASED) == "malformed"
+
+
+@given(
+    height=st.integers(1, 6),
+    width=st.integers(1, 6),
+    colour=st.tuples(*[st.integers(0, 255)] * 3),
+    kind=st.sampled_from(["flat", "photo", "page"]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+)
+@settings(max_examples=300)
+def test_rounding_and_padding_never_raise_a_false_alarm(height, width, colour, kind, dtype):
+    size = 32 * height, 32 * width
+    makers = {"flat": lambda: Image.new("RGB", size[::-1], colour), "photo": lambda: photo(*size, seed=sum(colour))}
+    image = makers.get(kind, lambda: page(*size, str(colour)))()
+    batch, record = generated([image], [height * width], ImageSettings(min_num_patches=4))
+    nudged = torch.nextafter(batch.pixel_values, torch.tensor(9.0))
+    padded = torch.nn.functional.pad(nudged, (0, 32, 0, 64), value=7.0).to(dtype)
+    assert verify(padded, [size], [height * width], RELEASED, record=record) == [Level.PIXELS]
+
+
+@given(st.integers(0, 1070), st.integers(0, 1890))
+@settings(max_examples=15)
+def test_one_changed_word_on_a_1080p_screen_is_caught(top, left):
+    white = (1 - torch.tensor(RELEASED.mean).view(3, 1, 1)) / torch.tensor(RELEASED.std).view(3, 1, 1)
+    batch, record = generated([Image.new("RGB", (1920, 1088), "white")], [2040])
+    batch.pixel_values[0, :, top : top + 10, left : left + 30] = -white
+    assert code(batch.pixel_values, None, [2040], RELEASED, record=record) == "substituted"
