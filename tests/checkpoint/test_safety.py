@@ -1,0 +1,187 @@
+"""The source never changes, and the destination is whole or absent."""
+
+import os
+import shutil
+import signal
+import sys
+import tracemalloc
+
+import pytest
+import torch
+
+from nemo_automodel_patch.checkpoint import CheckpointError, convert, convert_checkpoint, staging
+from tests.support import checkpoints
+from tests.support.checkpoints import LAYERS, bits, read, snapshot
+from tests.support.processes import run, run_python
+
+
+@pytest.fixture
+def source(tmp_path):
+    return checkpoints.released_folder(tmp_path / "hf")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def test_the_source_is_untouched_and_its_other_files_come_along(source, out):
+    files = {"tokenizer.json": "{}", "modeling.py": "raise SystemExit", "templates/tools.jinja": "{{ ü }}"}
+    for name, text in (files | {"training_args.bin": "", "prime/model.safetensors": "", ".git/HEAD": ""}).items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text)
+    before = snapshot(source)
+    report = convert_checkpoint(source, out, "prime", verify=True)
+    assert snapshot(source) == before
+    assert set(report.copied) == {"config.json", *files}
+    assert all((out / name).read_bytes() == (source / name).read_bytes() for name in report.copied)
+    assert report.left_behind == ("training_args.bin", "prime/model.safetensors")
+    assert not any((out / name).exists() for name in (*report.left_behind, ".git"))
+
+
+def test_a_hub_cache_of_links_becomes_plain_files(source, tmp_path, out):
+    snapshot_folder, blobs = tmp_path / "cache/snapshots/main", tmp_path / "cache/blobs"
+    snapshot_folder.mkdir(parents=True)
+    blobs.mkdir()
+    for number, file in enumerate(source.iterdir()):
+        shutil.copy(file, blobs / str(number))
+        (snapshot_folder / file.name).symlink_to(f"../../blobs/{number}")
+    convert_checkpoint(snapshot_folder, out, "hf")
+    with pytest.raises(CheckpointError, match="overlaps the source"):
+        convert_checkpoint(snapshot_folder, blobs, "hf", overwrite=True)
+    shutil.rmtree(blobs)
+    assert bits(read(out)) == bits(read(source))
+    assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
+    with pytest.raises(CheckpointError, match="is a link to a missing file"):
+        convert_checkpoint(snapshot_folder, tmp_path / "again", "hf")
+
+
+@pytest.mark.parametrize("place", ["hf", "hf/inside", ".", "link"])
+def test_the_destination_may_not_overlap_the_source(source, tmp_path, place):
+    (tmp_path / "link").symlink_to(source)
+    before = snapshot(source)
+    with pytest.raises(CheckpointError, match="overlaps the source"):
+        convert_checkpoint(source, tmp_path / place, "prime", overwrite=True)
+    assert snapshot(source) == before
+
+
+def test_only_a_checkpoint_is_overwritten_and_only_when_asked(source, out, tmp_path):
+    out.mkdir()
+    convert_checkpoint(source, out, "prime")
+    before = snapshot(out)
+    with pytest.raises(CheckpointError, match="already exists"):
+        convert_checkpoint(source, out, "hf")
+    assert snapshot(out) == before
+    convert_checkpoint(source, out, "hf", overwrite=True)
+    assert bits(read(out)) == bits(read(source)) and not (out / "set-aside.tensors").exists()
+    assert sorted(os.listdir(tmp_path)) == ["hf", "out"]
+
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/thesis.tex").touch()
+    for place, words in (("home", "no checkpoint"), ("home/thesis.tex", "not a folder")):
+        with pytest.raises(CheckpointError, match=words):
+            convert_checkpoint(source, tmp_path / place, "hf", overwrite=True)
+
+
+def test_a_dry_run_reports_the_same_and_writes_nothing(source, tmp_path):
+    planned = convert_checkpoint(source, tmp_path / "deep/out", "prime", dry_run=True)
+    assert os.listdir(tmp_path) == ["hf"]
+    assert planned == convert_checkpoint(source, tmp_path / "deep/out", "prime")
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_kill_leaves_the_destination_as_it_was_and_the_next_run_tidies_up(source, out, tmp_path, replacing):
+    if replacing:
+        convert_checkpoint(source, out, "prime")
+    before = snapshot(out)
+    killed = run_python(
+        f"""
+        import os, signal
+        from nemo_automodel_patch.checkpoint import convert_checkpoint
+        def die(done, total):
+            if done > total / 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+        convert_checkpoint({str(source)!r}, {str(out)!r}, "hf", overwrite=True, shard_bytes=50_000, progress=die)
+        """,
+        check=False,
+    )
+    assert killed.returncode == -signal.SIGKILL
+    assert out.exists() == replacing and snapshot(out) == before
+    assert list((tmp_path / ".out.partial").rglob("*.safetensors"))
+    convert_checkpoint(source, out, "hf", overwrite=True)
+    assert bits(read(out)) == bits(read(source))
+    assert sorted(os.listdir(tmp_path)) == ["hf", "out"]
+
+
+def test_a_checkpoint_caught_between_the_two_renames_is_put_back(source, out, tmp_path):
+    shutil.copytree(source, tmp_path / ".out.partial/old")
+    with pytest.raises(CheckpointError, match="already exists"):
+        convert_checkpoint(source, out, "prime")
+    assert bits(read(out)) == bits(read(source))
+
+
+def test_a_write_that_the_system_refuses_leaves_nothing(source, out, tmp_path):
+    # A limit on file size fails a write half way, as a full disk does.
+    command = ["bash", "-c", 'ulimit -f 100; exec "$@"', "-", sys.executable, "-B", "-m", "nemo_automodel_patch"]
+    done = run([*command, "convert", source, out, "--to", "automodel"], check=False)
+    assert done.returncode == 2 and "File too large" in done.stderr and "Traceback" not in done.stderr
+    assert os.listdir(tmp_path) == ["hf"]
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_too_little_room_is_seen_beforehand(source, out, tmp_path, monkeypatch, dry_run):
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(CheckpointError, match=r"not enough disk space.*1,000 are free"):
+        convert_checkpoint(source, out, "prime", dry_run=dry_run)
+    assert os.listdir(tmp_path) == ["hf"]
+
+
+def test_a_second_writer_is_turned_away(source, out):
+    with staging.staged(out) as folder:
+        (folder / "first").touch()
+        with pytest.raises(CheckpointError, match="another process is writing"):
+            convert_checkpoint(source, out, "prime")
+    assert os.listdir(out) == ["first"]
+
+
+def test_a_source_that_shrinks_meanwhile_is_an_error(source, out, tmp_path):
+    def shrink(done, total):
+        for shard in source.glob("*.safetensors"):
+            os.truncate(shard, 0)
+
+    with pytest.raises(CheckpointError, match="became shorter"):
+        convert_checkpoint(source, out, "automodel", progress=shrink)
+    assert os.listdir(tmp_path) == ["hf"]
+
+
+@pytest.mark.parametrize("file", ["model-00001-of-00001.safetensors", "set-aside.tensors"])
+def test_verify_catches_one_flipped_bit(source, out, tmp_path, monkeypatch, file):
+    def faulty_disk(folder):
+        data = bytearray((folder / file).read_bytes())
+        data[-1] ^= 1
+        (folder / file).write_bytes(data)
+
+    monkeypatch.setattr(convert, "flush", faulty_disk)
+    with pytest.raises(CheckpointError, match=r"verification failed: \S+ differs"):
+        convert_checkpoint(source, out, "prime", verify=True)
+    assert os.listdir(tmp_path) == ["hf"]
+
+
+def test_memory_is_far_below_one_stacked_tensor_and_torch_stays_out(tmp_path, out):
+    expert = torch.zeros(1024, 512, dtype=torch.bfloat16)
+    names = [f"{LAYERS}.0.mixer.experts.{number}.up_proj.lora_B.weight" for number in range(64)]
+    source = checkpoints.write(tmp_path / "hf", dict.fromkeys(names, expert))
+    tracemalloc.start()
+    report = convert_checkpoint(source, out, "automodel", verify=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert report.tensors == 1 and peak < report.nbytes / 3
+    run_python(
+        f"""
+        import sys
+        from nemo_automodel_patch.cli.main import main
+        assert main(["convert", {str(out)!r}, {str(tmp_path / "back")!r}, "--to", "automodel"]) == 0
+        assert "torch" not in sys.modules
+        """
+    )

@@ -1,0 +1,74 @@
+"""What each rank does in the sharded checkpoint tests."""
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from nemo_automodel_patch.checkpoint import refit_stream
+from nemo_automodel_patch.checkpoint.load import load_into
+from tests.support.checkpoints import checkpointer, composite, read
+from tests.support.ranks import Collectives
+
+
+def sharded(folder, device, ep):
+    """The composite under AutoModel's MoE parallelizer, with its weights wiped. Returns it and the experts' mesh."""
+    from nemo_automodel.components.moe.parallelizer import parallelize_model
+
+    model, world = composite(folder).to(device), dist.get_world_size()
+    # As AutoModel's loader does, for the index of a consolidated save.
+    model._pre_shard_hf_state_dict_keys = model.state_dict_adapter.get_hf_state_dict_keys(model.state_dict())
+    mesh = init_device_mesh(device.type, (world,), mesh_dim_names=("dp_shard_cp",))
+    options, experts = {"activation_checkpointing": True}, None
+    if ep > 1:
+        experts = init_device_mesh(device.type, (world // ep, ep), mesh_dim_names=("ep_shard", "ep"))
+        options |= {"ep_axis_name": "ep", "ep_shard_axis_names": ("ep_shard",)}
+    parallelize_model(model, mesh, experts, dp_axis_names=("dp_shard_cp",), **options)
+    assert all(isinstance(p, DTensor) for name, p in model.named_parameters() if name.endswith("_projs"))
+    wipe(model)
+    return model, experts
+
+
+@torch.no_grad()
+def wipe(model):
+    for tensor in model.state_dict().values():
+        tensor.zero_()
+
+
+def exported(model):
+    return {name: tensor.cpu().clone() for name, tensor in refit_stream(model)}
+
+
+def load_save_and_resume(device, folder, out, ep):
+    model, experts = sharded(folder, device, ep)
+    keeper = checkpointer(out, experts, model_repo_id=str(folder))
+    keeper.load_model(model, str(folder), is_init_step=True)
+    results = {"loaded": exported(model)}
+    keeper.save_model(model, str(out))
+    dist.barrier()
+    wipe(model)
+    keeper.load_model(model, str(out / "model"))
+    results["resumed"] = exported(model)
+    wipe(model)
+    load_into(model, folder)
+    results["filled"] = exported(model)
+    if experts is not None:
+        wipe(model)
+        converted = model.state_dict_adapter.from_hf(read(folder), device_mesh=experts)
+        stacks = {name: tensor for name, tensor in converted.items() if name.endswith("_projs")}
+        model.load_state_dict(stacks, strict=False)
+        results["from_hf"] = {name: tensor for name, tensor in exported(model).items() if ".experts." in name}
+    return results
+
+
+def refit(device, folder, ep):
+    """The stream, and the most elements that were gathered between one tensor and the next."""
+    model, _ = sharded(folder, device, ep)
+    load_into(model, folder)
+    tensors, most = {}, 0
+    with Collectives() as seen:
+        for name, tensor in refit_stream(model):
+            gathered = dist.get_world_size() * sum(size for call, size in seen.calls if "all_gather" in call)
+            tensors[name], most = tensor.cpu().clone(), max(most, gathered)
+            seen.calls.clear()
+    return {"tensors": tensors, "most": most}
