@@ -65,6 +65,7 @@ class _Seen(NamedTuple):
 _requests: Recent[Record | None] = Recent(MAX_ENTRIES)
 _images: "weakref.WeakKeyDictionary[Any, Recent[_Seen]]" = weakref.WeakKeyDictionary()  # by processor
 _places: dict[int, ImageRecord] = {}  # by the id of a live placeholder range
+_thread = threading.local()  # `fresh`: the items that the running `apply` has just made, by name
 _reported: set[type] = set()
 
 
@@ -77,22 +78,44 @@ def captured_record(output: Any) -> Record | None:
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    processor = getattr(module, PROCESSOR, None)
-    intake = getattr(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor", None)
+    processor: Any = getattr(module, PROCESSOR, None)
+    intake: Any = getattr(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor", None)
     if not hasattr(processor, "apply") or not hasattr(intake, "assign_request_id"):
         raise UnsupportedUpstreamError(f"this vLLM lacks `{PROCESSOR}.apply` or `InputProcessor.assign_request_id`")
-    edits.set(processor, "apply", _observing_apply(processor.apply, edits))  # type: ignore[union-attr]
-    edits.set(intake, "assign_request_id", _observing_intake(intake.assign_request_id, edits))  # type: ignore[union-attr]
+    edits.set(processor, "apply", _observing_apply(processor.apply, edits))
+    edits.set(intake, "assign_request_id", _observing_intake(intake.assign_request_id, edits))
+    if hasattr(processor, "_merge_mm_kwargs"):
+        edits.set(processor, "_merge_mm_kwargs", _observing_merge(processor._merge_mm_kwargs))
 
 
 def _observing_apply(apply: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
     @functools.wraps(apply)
     def observed(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        result = apply(self, inputs, *args, **kwargs)
+        fresh: dict[str, Any] = {}
+        _thread.fresh = fresh
+        try:
+            result = apply(self, inputs, *args, **kwargs)
+        finally:
+            _thread.fresh = None
         if edits.active:
             with _harmless():
-                _note_images(self, inputs, result)
+                _note_images(self, inputs, result, fresh)
         return result
+
+    return observed
+
+
+def _observing_merge(merge: Callable[..., Any]) -> Callable[..., Any]:
+    """The shared-memory cache swaps even a new item for its address, so new items are taken on their way in."""
+
+    @functools.wraps(merge)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        if (fresh := getattr(_thread, "fresh", None)) is not None:
+            with _harmless():
+                images = zip(*(kwargs[name].get("image", ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
+                missed = [name for name, cached in images if not cached]
+                fresh.update(zip(missed, kwargs["mm_missing_kwargs"].get("image", ()), strict=True))
+        return merge(*args, **kwargs)
 
     return observed
 
@@ -108,11 +131,12 @@ def _observing_intake(assign: Callable[..., Any], edits: Edits) -> staticmethod:
     return staticmethod(observed)
 
 
-def _note_images(processor: Any, inputs: Any, result: Any) -> None:
+def _note_images(processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
     known = _images.setdefault(processor, Recent(MAX_IMAGES))
     settings = functools.cache(lambda: _settings(processor.info, inputs.hf_processor_mm_kwargs))
     columns = (result[name].get("image", ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
     for index, (name, item, place) in enumerate(zip(*columns, strict=True)):
+        item = fresh.get(name, item)
         fields = {} if item is None else item.get_data()
         # An image that left vLLM's cache may come back at another size, under the same name.
         key = name, place.get_num_embeds()

@@ -148,6 +148,22 @@ def test_a_bfloat16_generator_without_caches(folder):
 
 
 @needs_vllm
+@pytest.mark.parametrize("kind", ["shm", "processor_only"])
+def test_the_other_kinds_of_cache(folder, kind):
+    options = {"mm_processor_cache_type": "shm"} if kind == "shm" else {"_api_process_count": 2}
+    engine = start(folder, mm_processor_cache_gb=0.02, **options)
+    images = [photo(64, 64, seed) for seed in range(2)]
+    try:
+        for request in (images[:1], images):
+            output = generate(engine, request)
+            assert [("address" in item) for item in sent(engine)] == [kind == "shm"] * len(request)
+            batch = rollout.reproduce(request, counts(output), ImageSettings(), captured_record(output))
+            assert batch.levels == [Level.PIXELS] * len(request)
+    finally:
+        engine[0].renderer.shutdown()
+
+
+@needs_vllm
 def test_concurrent_requests_with_equal_ids_keep_their_own_records(folder):
     images = [photo(64, 64, seed % 3) for seed in range(6)]
 
