@@ -8,10 +8,11 @@ import torch
 
 import nemo_automodel_patch
 from tests.support import fsdp_jobs as jobs
-from tests.support.fsdp_jobs import Job
+from tests.support.fsdp_jobs import SCHEDULE, Job
 from tests.support.omni import assert_same_bits
 from tests.support.processes import ROOT, run
 from tests.support.ranks import RanksFailed, on_ranks
+from tests.support.reference import toy_checkpoint
 
 pytestmark = pytest.mark.automodel
 
@@ -50,6 +51,22 @@ def test_uneven_media_train_as_in_one_process(wrapping, frozen):
 def test_with_the_setting_recomputation_meta_loading_and_a_resume(wrapping, frozen, tmp_path):
     job = Job(wrapping, FROZEN[frozen], opt_in="setting", recompute=True, from_meta=True, resume_in=str(tmp_path))
     assert_matches_one_process(job)
+
+
+@pytest.mark.parametrize("frozen", ["all trains", "frozen tower"])
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_the_composite_opts_in_by_itself(wrapping, frozen):
+    job = Job(wrapping, FROZEN[frozen], opt_in=None, checkpoint=str(toy_checkpoint("nano")), compute=torch.float32)
+    assert_matches_one_process(replace(job, recompute=frozen == "all trains"))
+
+
+@pytest.mark.parametrize("opt_in", ["call", None])
+def test_the_feature_cache_changes_no_collective(opt_in):
+    """Without the opt-in the tower is sharded, so the cache must stay off."""
+    job = Job("plain", FROZEN["frozen tower"], opt_in=opt_in, schedule=SCHEDULE if opt_in else ([(2, 2)],) * 2)
+    cached, plain = (on_ranks(jobs.train_on_ranks, job=replace(job, cache_megabytes=size))[0] for size in (1, 0))
+    assert (cached["collectives"], cached["losses"]) == (plain["collectives"], plain["losses"])
+    assert (len(cached["tower calls"]) < len(plain["tower calls"])) == bool(opt_in)
 
 
 @pytest.mark.parametrize("frozen", [("language_model", "vision_model"), ("vision_projector",)], ids="+".join)

@@ -1,4 +1,4 @@
-"""Small training jobs, run on FSDP ranks and in one process: float32 weights, bfloat16 compute, AdamW."""
+"""Small training jobs, run on FSDP ranks and in one process: float32 weights, mixed precision, AdamW."""
 
 import logging
 import os
@@ -16,7 +16,6 @@ import nemo_automodel_patch
 from tests.support.omni import SOUND, WORD, framed, noise, padded, rows
 from tests.support.ranks import Collectives
 
-POLICY = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 SIZES = [(64, 64), (32, 96), (96, 64)]
 
 # Steps of microbatches. For each rank: a number of images, "video" or "sound".
@@ -41,6 +40,8 @@ class Job:
     from_meta: bool = False
     resume_in: str | None = None  # save there after the second step, and go on with a new model
     replicas: int = 1
+    compute: torch.dtype = torch.bfloat16
+    cache_megabytes: int = 0
 
 
 def build(job, seed=0):
@@ -56,7 +57,7 @@ def build(job, seed=0):
     if model.sound_encoder is not None:
         model.sound_encoder.eval()  # its dropout and batch statistics differ from rank to rank by design
         for buffer in model.sound_encoder.buffers():  # FSDP casts no buffer, and batch norm wants one dtype
-            buffer.data = buffer.data.bfloat16() if buffer.is_floating_point() else buffer.data
+            buffer.data = buffer.data.to(job.compute) if buffer.is_floating_point() else buffer.data
     return model
 
 
@@ -97,7 +98,8 @@ def wrap(model, job, device):
     shape = job.replicas, dist.get_world_size() // job.replicas, 1, 1
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp_replicate", "dp_shard", "cp", "tp"))
     mesh["dp_shard", "cp"]._flatten("dp_shard_cp")
-    options = {"mp_policy": POLICY, "activation_checkpointing": job.recompute}
+    policy = MixedPrecisionPolicy(param_dtype=job.compute, reduce_dtype=torch.float32)
+    options = {"mp_policy": policy, "activation_checkpointing": job.recompute}
     if job.wrapping == "dense":
         fsdp2_strategy_parallelize(model, mesh, **options)
     elif job.wrapping == "moe":
@@ -105,7 +107,7 @@ def wrap(model, job, device):
     else:
         tower = model.vision_model
         for unit in (*tower.radio_model.model.blocks, tower, *model.language_model.model.layers.values(), model):
-            torch.distributed.fsdp.fully_shard(unit, mesh=mesh["dp_shard"], mp_policy=POLICY)
+            torch.distributed.fsdp.fully_shard(unit, mesh=mesh["dp_shard"], mp_policy=policy)
     return model
 
 
@@ -114,6 +116,7 @@ def sharded(job, device, seed=0):
     if job.opt_in == "call":
         nemo_automodel_patch.enable_fsdp_vision(model)
     os.environ["NEMO_AUTOMODEL_PATCH_FSDP_VISION"] = str(int(job.opt_in == "setting"))
+    os.environ["NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"] = str(job.cache_megabytes)
     if not job.from_meta:
         return wrap(model.to(device), job, device)
     weights, buffers = model.state_dict(), dict(model.named_buffers())
@@ -139,7 +142,8 @@ def resumed(job, device, model, optimiser):
 def train_on_ranks(device, job):
     model, rank = sharded(job, device), dist.get_rank()
     optimiser, collectives = optimiser_of(model), Collectives()
-    result = {"losses": [], "scores": [], "gradients": []}
+    result = {"losses": [], "scores": [], "gradients": [], "tower calls": []}
+    model.vision_model.register_forward_pre_hook(lambda *_: result["tower calls"].append(1))
     for step, microbatches in enumerate(job.schedule):
         with collectives:
             with torch.no_grad():  # a log-prob pass, with the ranks' media the other way round
@@ -159,10 +163,10 @@ def train_on_ranks(device, job):
 
 
 def train_in_one_process(device, job):
-    """The same job with no FSDP: a bfloat16 copy computes, and the float32 weights take the mean gradient."""
+    """The same job with no FSDP: a copy in the compute dtype runs, and the float32 weights take the mean gradient."""
     weights, model = build(job).to(device), build(job).to(device)
     for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
+        parameter.data = parameter.data.to(job.compute)
     pairs = list(zip(weights.parameters(), model.parameters(), strict=True))
     optimiser, world = optimiser_of(weights), len(job.schedule[0][0])
     losses, scores, gradients = [[] for _ in range(world)], [[] for _ in range(world)], []

@@ -1,0 +1,56 @@
+"""Ways to get the images wrong, so that the mismatch KL is seen to fail. Each changes a packed microbatch."""
+
+import inspect
+from types import SimpleNamespace
+from typing import Any
+
+import task
+import torch
+from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration
+from packing import SETTINGS, Sample
+from PIL import Image
+
+from nemo_automodel_patch import rollout
+from nemo_automodel_patch.insertion.media import read_images
+from nemo_automodel_patch.model.encoder import MediaEncoder
+
+STOCK_FORWARD = inspect.unwrap(NemotronOmniForConditionalGeneration.forward)
+
+
+def unshrunk_counts(paths: list[str]) -> list[int]:
+    """The learner's own processor sizes each image as if it were alone."""
+    return [rollout.plan([Image.open(path).size[::-1]], SETTINGS)[0].tokens for path in paths]
+
+
+def truncated(model: Any, samples: list[Sample], inputs: dict[str, Any]) -> dict[str, Any]:
+    """Stock AutoModel's own `forward` inserts the unshrunk images, with our model's encoder and embedding."""
+    images = {}
+    if paths := [path for each in samples for path in each.images]:
+        batch = rollout.reproduce(paths, unshrunk_counts(paths), SETTINGS)
+        images = {"pixel_values": batch.pixel_values, "imgs_sizes": batch.imgs_sizes}
+
+    def language_model(inputs_embeds: torch.Tensor, **_: Any) -> torch.Tensor:
+        return inputs_embeds
+
+    vars(language_model)["get_input_embeddings"] = model.get_input_embeddings
+    stock = SimpleNamespace(
+        language_model=language_model,
+        extract_feature_dynamic=lambda pixels, sizes: MediaEncoder(model).images(read_images(pixels, sizes.tolist())),
+        img_context_token_id=task.IMAGE,
+        cp_mesh=None,
+    )
+    prompts_only = inputs["input_ids"].where(inputs["media_token_validity_mask"], task.END)
+    model.unshard()
+    embeds = STOCK_FORWARD(stock, input_ids=prompts_only, **images)
+    text = model.get_input_embeddings()(inputs["input_ids"])
+    return inputs | {"inputs_embeds": embeds.where(inputs["media_token_validity_mask"][..., None], text)}
+
+
+def swapped(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Each image gives way to the next one, stretched to its size: every count fits. Only the record would tell."""
+    if "pixel_values" not in inputs:
+        return inputs
+    crops = read_images(inputs["pixel_values"], inputs["imgs_sizes"].tolist()).crops()
+    others = zip(crops[1:] + crops[:1], crops, strict=True)
+    pixels = [torch.nn.functional.interpolate(other[None], own.shape[1:]) for other, own in others]
+    return inputs | {"pixel_values": pixels, "image_record": None}

@@ -1,0 +1,168 @@
+"""The learner: our composite on FSDP ranks. Rank 0 owns the generator, and reports each step as a line of JSON."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import mean, pstdev
+from typing import Any
+
+import controls
+import task
+import torch
+import torch.distributed as dist
+from nemo_automodel.components.moe.parallelizer import parallelize_model
+from packing import IGNORE, SETTINGS, Sample, pack
+from PIL import Image
+from safetensors.torch import save_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
+from nemo_automodel_patch.checkpoint import refit_stream
+
+SAMPLING = {"group": 8, "top_k": 4, "temperature": 0.9}
+# Pictures in each request of a step. A microbatch packs two requests' groups, so rank 0's first has no image.
+PICTURES = [0, 0, 3, 1, 2, 3, 1, 2, 3, 2, 0, 3, 1, 1, 2, 3]
+WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 4e-3
+
+
+class Generator:
+    """The other process, as every rank sees it."""
+
+    def __init__(self, folder: Path, seed: int, dtype: str) -> None:
+        self._folder = folder
+        self.policy = folder / "policy"
+        if dist.get_rank() == 0:
+            scripts = Path(__file__).parents[1]
+            command = [scripts / "with", "vllm-0.25.1", "python", scripts / "grpo" / "generator.py"]
+            apart = os.environ | {"NEMO_AUTOMODEL_PATCH": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+            self._process: Any = subprocess.Popen(
+                [*command, self.policy, str(seed), dtype], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=apart
+            )
+            self._read()
+        dist.barrier()
+
+    def refit(self, model: Any, version: int) -> None:
+        weights = {name: tensor.clone() for name, tensor in refit_stream(model)}  # every rank takes part in the gathers
+        if dist.get_rank() == 0:
+            (self.policy / "model.safetensors").unlink()  # the generator may still have it mapped
+            save_file(weights, self.policy / "model.safetensors", {"format": "pt", "version": str(version)})
+
+    def sample(self, problems: list[task.Problem], version: int) -> list[list[dict[str, Any]]]:
+        path = self._folder / f"rollouts-{version}.json"
+        if dist.get_rank() == 0:
+            request = {"images": [problem.images for problem in problems], "sampling": SAMPLING}
+            self._process.stdin.write(f"{json.dumps(request)}\n".encode())
+            self._process.stdin.flush()
+            path.write_bytes(self._read())
+        dist.barrier()
+        reply = json.loads(path.read_bytes())
+        if reply["version"] != version:
+            raise RuntimeError(f"these rollouts are from policy {reply['version']}, and the learner is at {version}")
+        return reply["groups"]
+
+    def _read(self) -> bytes:
+        for line in self._process.stdout:  # vLLM logs there too
+            if line.startswith(b"REPLY "):
+                return line.removeprefix(b"REPLY ")
+        raise RuntimeError("the generator ended")
+
+
+def logprobs(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    output = model(**inputs, return_logprobs=True, temperature=SAMPLING["temperature"])
+    return output.logprobs[inputs["labels"] != IGNORE]
+
+
+def warm_up(model: Any, folder: Path, rng: random.Random) -> None:
+    """Imitates a teacher who guesses every other colour: the policy learns to see, and leaves RL room to improve."""
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], WARM_UP_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, WARM_UP_STEPS)
+    for _ in range(WARM_UP_STEPS):
+        samples = []
+        for problem in [task.pose(pictures, folder, rng) for pictures in PICTURES]:
+            grids = rollout.plan([Image.open(path).size[::-1] for path in problem.images], SETTINGS, task.TEXT_TOKENS)
+            said = [rng.choice([right, rng.choice(list(task.COLOURS))]) for right in problem.answer[:-1]]
+            samples.append(Sample(problem.images, task.prompt([grid.tokens for grid in grids]), [*said, task.END]))
+        logprobs(model, pack(samples)).mean().neg().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        for path in folder.iterdir():
+            path.unlink()
+
+
+def scored(problem: task.Problem, group: list[dict[str, Any]]) -> tuple[list[Sample], list[float]]:
+    """GRPO's advantage: how a rollout's reward stands among its group's."""
+    rewards = [task.reward(problem, each["response"]) for each in group]
+    advantages = [(reward - mean(rewards)) / (pstdev(rewards) + 1e-6) for reward in rewards]
+    return [Sample(problem.images, advantage=a, **each) for each, a in zip(group, advantages, strict=True)], rewards
+
+
+def train_step(model: Any, optimiser: Any, microbatches: list[list[Sample]]) -> dict[str, list[float]]:
+    """One update. Returns this rank's mismatch KL for each sampled token, and the same under each control."""
+    kl: dict[str, list[float]] = defaultdict(list)
+
+    def log_ratio(name: str, samples: list[Sample], inputs: dict[str, Any]) -> torch.Tensor:
+        d = logprobs(model, inputs).double() - torch.tensor([value for each in samples for value in each.logprobs])
+        kl[name] += (d.expm1() - d).tolist()
+        return d
+
+    packed = [(samples, pack(samples)) for samples in microbatches]
+    for samples, inputs in packed:
+        ratio = log_ratio("mismatch_kl", samples, inputs).exp()
+        advantages = torch.tensor([each.advantage for each in samples for _ in each.response])
+        objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+        (-objective.mean() / len(packed)).backward()
+        with torch.no_grad():
+            log_ratio("kl_truncated", samples, controls.truncated(model, samples, inputs))
+            log_ratio("kl_swapped", samples, controls.swapped(inputs))
+    model.reshard()
+    optimiser.step()
+    optimiser.zero_grad()
+    with torch.no_grad():
+        for samples, inputs in packed:  # the learner is now a version ahead, as after a refit that never arrived
+            log_ratio("kl_stale", samples, inputs)
+    return kl
+
+
+def main(folder: Path, steps: int, seed: int, dtype: str) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/ranks", world_size=2, rank=(rank := int(os.environ["RANK"])))
+    generator = Generator(folder, seed, dtype)
+    model = NemotronHOmniForCausalLM.from_pretrained(generator.policy, dtype=torch.float32, freeze_tower=True).train()
+    mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("dp",))
+    precision = MixedPrecisionPolicy(getattr(torch, dtype), torch.float32, cast_forward_inputs=False)
+    parallelize_model(model, mesh, None, dp_axis_names=("dp",), mp_policy=precision)
+
+    (images := folder / f"images-{rank}").mkdir()
+    warm_up(model, images, random.Random(f"{seed} {rank}"))
+    optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0)
+    rng = random.Random(seed)
+    generator.refit(model, 0)
+    for version in range(steps):
+        problems = [task.pose(pictures, images, rng) for pictures in PICTURES]
+        groups, rewards = zip(*map(scored, problems, generator.sample(problems, version)), strict=True)
+        microbatches = [first + second for first, second in zip(groups[::2], groups[1::2], strict=True)]
+        kl = train_step(model, optimiser, microbatches[rank::2])
+        generator.refit(model, version + 1)
+
+        totals = torch.tensor([[sum(values), len(values)] for values in kl.values()], dtype=torch.float64)
+        dist.all_reduce(totals)
+        samples = [each for group in groups for each in group]
+        counts = [(each.token_counts, controls.unshrunk_counts(each.images)) for each in samples]
+        report = {"step": version + 1, "policy_version": version, "reward": mean(map(mean, rewards))}
+        report |= dict(zip(kl, (totals[:, 0] / totals[:, 1]).tolist(), strict=True))
+        report["trainable"] = float(totals[0, 1]) / sum(len(each.response) for each in samples)
+        report["rollouts"] = len(samples)
+        report["images"] = [[sum(len(each.images) for each in batch) for batch in microbatches[r::2]] for r in (0, 1)]
+        report["shrunk"] = mean(given < alone for pair in counts for given, alone in zip(*pair, strict=True))
+        if rank == 0:
+            print("STEP", json.dumps(report), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

@@ -1,0 +1,95 @@
+"""GRPO on a toy Nemotron 3.5 Super, on the CPU: shows that the learner sees what the generator saw."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+
+Step = dict[str, Any]
+
+CURVES = {
+    "mismatch_kl": "this package",
+    "kl_truncated": "stock truncation",
+    "kl_swapped": "swapped images",
+    "kl_stale": "stale refit",
+}
+# The ranks meet through files, and talk over loopback.
+ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def train(steps: int, seed: int, dtype: str) -> Iterator[Step]:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
+        command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype]
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | ENVIRONMENT
+        ) as job:
+            yield from (json.loads(line.removeprefix("STEP")) for line in job.stdout or () if line.startswith("STEP "))
+        if job.returncode:
+            log.seek(0)
+            sys.exit(f"{log.read()}\nThe run failed.")
+
+
+def table(steps: list[Step]) -> Table:
+    caption = "mismatch KL; the last three are controls" if steps else "starting and warming up (two minutes or so)"
+    result = Table("step", "reward", "trainable", "shrunk", *CURVES.values(), caption=caption, box=None)
+    for step in steps:
+        shares = f"{step['reward']:.2f}", f"{step['trainable']:.0%}", f"{step['shrunk']:.0%}"
+        result.add_row(str(step["step"]), *shares, *(f"{step[name]:.1e}" for name in CURVES))
+    return result
+
+
+def plot(steps: list[Step], dtype: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure.suptitle(f"GRPO on a toy Nemotron 3.5 Super ({dtype}, CPU)")
+    kl, reward = figure.subplots(1, 2, width_ratios=(3, 2))
+    numbers = [step["step"] for step in steps]
+    for name, label in CURVES.items():
+        kl.semilogy(numbers, [step[name] for step in steps], "o-" if name == "mismatch_kl" else ".--", label=label)
+    kl.set(xlabel="step", ylabel="mismatch KL, learner to generator")
+    kl.legend(loc="center right")
+    reward.plot(numbers, [step["reward"] for step in steps], "o-")
+    reward.set(xlabel="step", ylabel="reward", ylim=(0, 1))
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/train-grpo", description=__doc__)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--json", action="store_true", help="print the steps as JSON, and no table")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the run, as .png, .svg or .pdf")
+    options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.plot and not (options.plot.suffix in (".png", ".svg", ".pdf") and options.plot.parent.is_dir()):
+        parser.error("--plot takes a .png, .svg or .pdf file in a folder that exists")
+
+    steps: list[Step] = []
+    with Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live:
+        live.refresh()
+        for step in train(options.steps, options.seed, options.dtype):
+            steps.append(step)
+            live.update(table(steps), refresh=True)
+    if options.json:
+        print(json.dumps({"seed": options.seed, "dtype": options.dtype, "steps": steps}))
+    if options.plot:
+        plot(steps, options.dtype, options.plot)
+
+
+if __name__ == "__main__":
+    main()
