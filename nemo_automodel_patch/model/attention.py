@@ -18,6 +18,8 @@ def attend_within(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor
     pieces = (tensor.split([length * count for length, count in groups]) for tensor in (q, k, v))
     outputs = []
     for (length, _), *qkv in zip(groups, *pieces, strict=True):
-        output = attend(*(rearrange(tensor, "(b n) h d -> b h n d", n=length) for tensor in qkv))
+        heads = [rearrange(tensor, "(b n) h d -> b h n d", n=length) for tensor in qkv]
+        # The CPU's kernel reads each head many times, and is faster for a copy that lies together.
+        output = attend(*(tensor.contiguous() if tensor.is_cpu else tensor for tensor in heads))
         outputs.append(rearrange(output, "b h n d -> (b n) h d"))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

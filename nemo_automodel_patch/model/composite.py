@@ -1,6 +1,5 @@
 """Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
 
-import copy
 import os
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from nemo_automodel.components.models.nemotron_omni import model as omni
 from nemo_automodel.components.moe.fsdp_mixin import MoEFSDPSyncMixin
 from nemo_automodel.shared.utils import dtype_from_str
 from torch import Tensor, nn
-from transformers import ParakeetEncoder, PretrainedConfig
+from transformers import PretrainedConfig
 from transformers.modeling_utils import local_torch_dtype
 
 from ..checkpoint.catalogue import stays_float32
@@ -19,7 +18,7 @@ from ..checkpoint.load import load_into
 from ..insertion import sharding
 from ..insertion.check import Shard, check, take_media
 from ..insertion.scatter import insert
-from . import backbone, pretrained
+from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
 from .encoder import MediaEncoder
 from .logprobs import IGNORE
@@ -53,6 +52,8 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         self.backend = BackendConfig(**backend) if isinstance(backend, dict) else backend or BackendConfig()
         options = pretrained.follow_tensors(config, options)
         dtype = dtype_from_str(config.dtype or config.llm_config.dtype, torch.bfloat16)
+        if not dtype.is_floating_point:
+            raise ValueError(f"`dtype` must be a floating-point type, not {dtype}.")
         config.dtype = config.llm_config.dtype = dtype
 
         self.patch_size = config.patch_size
@@ -66,15 +67,8 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             self.vision_model = RadioTower(config.vision_config).requires_grad_(not freeze_tower)
             self.vision_projector = VisionProjector(config)
             self.sound_encoder = self.sound_projection = None
-            if (sound := copy.copy(config.sound_config)) is not None:
-                sound._attn_implementation = "sdpa"  # its relative positions rule out flash attention
-                self.sound_encoder = ParakeetEncoder(sound).eval()
-                self.sound_projection = omni.SoundProjection(
-                    sound.hidden_size,
-                    sound.projection_hidden_size,
-                    config.llm_config.hidden_size,
-                    sound.projection_bias,
-                )
+            if config.sound_config is not None:
+                self.sound_encoder, self.sound_projection = sound.build(config)
         self.model = omni._ModelProxy(self.language_model)  # where the MoE parallelizer looks for the layers
         if self.backend.enable_hf_state_dict_adapter:
             self.state_dict_adapter = NemotronHOmniStateDictAdapter(self)
@@ -108,7 +102,8 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             model = cls(config, **options)
         for name, tensor in model.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor) and tensor.is_floating_point():
-                tensor.data = tensor.data.to(torch.float32 if stays_float32(name) else config.dtype)
+                exact = stays_float32(name.replace("._fp32_params", ""))
+                tensor.data = tensor.data.to(torch.float32 if exact else config.dtype)
         load_into(model, folder, device=device, unused=(pretrained.MTP,) if model.mtp is None else ())
         return model.to(device).eval()
 

@@ -78,8 +78,8 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, documents: Tensor) 
     decayed = rearrange(chunked(log_decay), "b k t g h -> b k g h t").double().cumsum(-1)
     spans = (decayed[..., :, None] - decayed[..., None, :]).to(x.dtype)
     visible = (documents[..., :, None] == documents[..., None, :]).tril()[:, :, None, None]
-    # Masking after the exponential keeps infinities, which are slow, out of it.
-    decay = spans.clamp(max=0).exp() * visible
+    # Masking twice keeps infinities, which are slow, out of the exponential.
+    decay = (spans * visible).exp() * visible
     scores = einsum(c, b, "b k t g n, b k s g n -> b k g t s")[:, :, :, None]
     within = einsum(decay * scores, x, "b k g h t s, b k s g h p -> b k t g h p")
 

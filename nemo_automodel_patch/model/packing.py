@@ -75,6 +75,8 @@ class Documents:
 
     def targets(self, labels: Tensor, ignore: int) -> Tensor:
         """`labels`, flat, without each document's first token: nothing predicts it."""
+        if labels.reshape(-1, labels.shape[-1]).shape != self.shape:
+            raise ValueError(f"`labels` is shaped {list(labels.shape)}, but the ids {list(self.shape)}.")
         return labels.reshape(-1).long().index_fill(0, torch.as_tensor(self.starts, device=labels.device), ignore)
 
 

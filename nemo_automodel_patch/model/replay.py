@@ -60,7 +60,7 @@ def replaying(backbone: Any, routed_experts: Tensor, shape: tuple[int, int]) -> 
     shapes = [(*shape, len(layers), top_k), (*shape, len(routed), top_k)]
     if routed_experts.shape not in shapes or routed_experts.is_floating_point():
         raise ValueError(
-            f"`routed_experts` must be integers shaped {list(shapes[0])} (all layers) or {list(shapes[1])} (layers with "
+            f"`routed_experts` must be integers shaped {list(shapes[0])} (all layers) or {list(shapes[1])} (those with "
             f"experts), not {routed_experts.dtype} {list(routed_experts.shape)}."
         )
     routes = routed_experts.flatten(end_dim=1)

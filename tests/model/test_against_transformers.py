@@ -8,7 +8,7 @@ import torch
 from einops import rearrange
 
 from tests.support import reference
-from tests.support.composite import gradients, load, padded, pictures, prompt, slots
+from tests.support.composite import assert_same_gradients, gradients, load, padded, pictures, prompt, slots
 from tests.support.reference import FIRST_WORD, SOUND, SOUND_END, SOUND_START
 
 pytestmark = pytest.mark.automodel
@@ -74,15 +74,20 @@ def test_logits_loss_and_gradients(kind, case):
     zeros = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
     ours = with_saved_names(zeros | gradients(model, output.loss))
     theirs = {key[5:]: value for key, value in expected.items() if key.startswith("grad.") and "layer_scale" not in key}
-    assert theirs.keys() <= ours.keys()
-    for name, gradient in theirs.items():
-        torch.testing.assert_close(
-            ours[name], gradient, atol=1e-6 + 1e-4 * gradient.abs().max().item(), rtol=0, msg=name
-        )
+    assert_same_gradients(ours, theirs)
     reached = {name.split(".")[0] for name, gradient in ours.items() if gradient.any()}
     assert reached >= {"text": set(), "sound": {"sound_encoder", "sound_projection"}}.get(
         case, {"vision_model", "mlp1"}
     )
+
+
+def test_sound_runs_with_bfloat16_weights_and_float32_buffers_as_under_fsdp():
+    ids, sound, _ = sound_case()
+    model = load("nano")
+    expected = model(input_ids=ids, **sound).logits
+    for parameter in (*model.sound_encoder.parameters(), *model.sound_projection.parameters()):
+        parameter.data = parameter.data.bfloat16()
+    assert (model(input_ids=ids, **sound).logits - expected).abs().median() < 0.03
 
 
 @pytest.mark.parametrize("kind", CASES)

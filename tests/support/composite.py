@@ -1,5 +1,6 @@
 """The composite model at toy size, and inputs for it."""
 
+import importlib.util
 from itertools import chain
 
 import torch
@@ -61,3 +62,34 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def backbone_input(model, **arguments):
+    """The keyword arguments that the backbone would get. It is not run."""
+
+    def stop(module, args, kwargs):
+        raise StopIteration(kwargs)
+
+    with model.language_model.register_forward_pre_hook(stop, with_kwargs=True):
+        try:
+            model(**arguments)
+        except StopIteration as stopped:
+            return stopped.value
+    raise AssertionError("the backbone was not called")
+
+
+def has_replay():
+    return importlib.util.find_spec("nemo_automodel.components.moe.router_replay") is not None
+
+
+def random_routes(length):
+    return torch.rand(1, length, 5, 4).argsort(-1)[..., :2]
+
+
+def assert_same_gradients(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        tolerance = 1e-6 + 1e-4 * expected.abs().max().item()
+        torch.testing.assert_close(
+            ours[name], expected, atol=tolerance, rtol=0, msg=lambda text, n=name: f"{n}: {text}"
+        )

@@ -1,9 +1,10 @@
 """The independent reference: checkpoints and results from transformers' own `NemotronH_Omni_Reasoning_V3`.
 
-Older releases of transformers lack that class. There, each call runs this file in the newest environment.
+Older releases of transformers lack that class. There, this file runs in the newest environment and takes calls.
 """
 
 import atexit
+import contextlib
 import copy
 import functools
 import importlib.util
@@ -12,11 +13,12 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.processes import ROOT, python_in, run
+from tests.support.processes import ROOT, python_in
 
 IMAGE, IMAGE_START, IMAGE_END = 18, 19, 20
 SOUND, SOUND_START, SOUND_END = 27, 28, 29
@@ -240,8 +242,21 @@ def _call(function, *arguments):
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             globals()[function](out, *arguments)
     else:
-        run([*python_in("automodel-0.7.0"), "-m", "tests.support.reference", function, out, *arguments], cwd=ROOT)
+        worker, log = _worker()
+        print(json.dumps([function, *map(str, (out, *arguments))]), file=worker.stdin, flush=True)
+        if not worker.stdout.readline():
+            _worker.cache_clear()
+            raise AssertionError(f"the reference failed:\n{log.read_text()}")
     return out
+
+
+@functools.cache
+def _worker():
+    """One process serves every call, because its imports take longer than its work. It ends with its input."""
+    log = _scratch() / "log"
+    command = [*python_in("automodel-0.7.0"), "-m", "tests.support.reference"]
+    with log.open("w") as errors:
+        return Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=errors, text=True), log
 
 
 def _scratch():
@@ -251,4 +266,7 @@ def _scratch():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
+    for name, *paths in map(json.loads, sys.stdin):
+        with contextlib.redirect_stdout(sys.stderr):
+            globals()[name](*map(Path, paths))
+        print("done", flush=True)

@@ -1,4 +1,4 @@
-"""Lets AutoModel's loaders find the composite model. Every job imports the registry, so the model loads on first use."""
+"""Lets AutoModel's loaders find the composite model. Every job imports the registry, so the model loads on use."""
 
 import logging
 from types import ModuleType
