@@ -44,6 +44,7 @@ def staged(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
+            check_destination(destination, overwrite)  # one may just have been put back
             new.mkdir()
             yield new
             check_destination(destination, overwrite)

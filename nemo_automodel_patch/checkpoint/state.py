@@ -62,8 +62,8 @@ def gathered(tensor: Any) -> "Tensor":
 
 
 def unwrapped(name: str) -> str:
-    """A name without what activation checkpointing and compilation add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    """A name without what activation checkpointing, compilation and DDP add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix("module.")
 
 
 def weights_of(state_dict: Mapping[str, Any]) -> "dict[str, Tensor]":

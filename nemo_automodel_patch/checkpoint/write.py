@@ -47,11 +47,13 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_shard(path: Path, outputs: Sequence[Output], tensors: Mapping[str, Stored], advance: Advance) -> None:
     header, places = lay_out(path, {o.name: (tensors[o.pieces[0].source].dtype, o.shape) for o in outputs})
+    turn = threading.Lock()  # the kernel takes one writer of a file at a time, and lets the others spin
     with open(path, "xb", buffering=0) as file:
 
         def write(data: memoryview, offset: int) -> None:
             while data:
-                done = os.pwrite(file.fileno(), data, offset)
+                with turn:
+                    done = os.pwrite(file.fileno(), data, offset)
                 data, offset = data[done:], offset + done
 
         write(memoryview(header), 0)

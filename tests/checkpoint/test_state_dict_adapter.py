@@ -33,6 +33,7 @@ def test_the_checkpointer_loads_saves_and_resumes(tmp_path, released, kind):
     folder = released if kind == "released" else reference.toy_checkpoint(kind)
     model = composite(folder)
     expected, keeper = bits(model.state_dict()), checkpoints.checkpointer(tmp_path, model_repo_id=str(folder))
+    checkpoint_jobs.note_keys(model)
     checkpoint_jobs.wipe(model)
     keeper.load_model(model, str(folder), is_init_step=True)
     assert bits(model.state_dict()) == expected
@@ -86,7 +87,16 @@ def test_the_adapter_survives_copying_and_pickling(released):
         assert bits(adapter.to_hf(model.state_dict())) == bits(held(released))
 
 
-def test_a_lora_is_saved_under_hf_names_and_comes_back(tmp_path, released):
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    """Before 0.7, AutoModel loads a LoRA only inside a process group."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_a_lora_is_saved_under_hf_names_and_comes_back(tmp_path, released, one_rank):
     from nemo_automodel.components._peft.lora import PeftConfig, apply_lora_to_linear_modules
 
     model, lora = composite(released), PeftConfig(target_modules=["*mixer.q_proj", "*.experts", "*.linear1"], dim=2)

@@ -16,8 +16,7 @@ def sharded(folder, device, ep):
     from nemo_automodel.components.moe.parallelizer import parallelize_model
 
     model, world = composite(folder).to(device), dist.get_world_size()
-    # As AutoModel's loader does, for the index of a consolidated save.
-    model._pre_shard_hf_state_dict_keys = model.state_dict_adapter.get_hf_state_dict_keys(model.state_dict())
+    note_keys(model)
     mesh = init_device_mesh(device.type, (world,), mesh_dim_names=("dp_shard_cp",))
     options, experts = {"activation_checkpointing": True}, None
     if ep > 1:
@@ -27,6 +26,11 @@ def sharded(folder, device, ep):
     assert all(isinstance(p, DTensor) for name, p in model.named_parameters() if name.endswith("_projs"))
     wipe(model)
     return model, experts
+
+
+def note_keys(model):
+    """As AutoModel's loader does, for the index of a consolidated save."""
+    model._pre_shard_hf_state_dict_keys = model.state_dict_adapter.get_hf_state_dict_keys(model.state_dict())
 
 
 @torch.no_grad()
