@@ -61,11 +61,10 @@ def run(arguments: argparse.Namespace) -> int:
 def _verdicts(path: Path, auditor: Auditor) -> Iterator[Verdict]:
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size if file.seekable() else None
-        # In a log, progress is a line every half minute rather than a bar.
-        pace = 0.1 if sys.stderr.isatty() else 30
+        pace = 0 if sys.stderr.isatty() else 30  # seconds: a log gets the bar seldom
         unit = "B" if size else " rows"
         with tqdm(
-            total=size, unit=unit, unit_scale=True, leave=False, mininterval=pace, maxinterval=60, delay=pace
+            total=size, unit=unit, unit_scale=True, leave=False, mininterval=max(pace, 0.1), maxinterval=60, delay=pace
         ) as bar:
             try:
                 for row in dataset.rows(file):

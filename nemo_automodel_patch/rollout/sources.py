@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import io
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -99,6 +100,8 @@ def _locate(source: bytes | str | os.PathLike[str], folder: Path) -> io.BytesIO 
             source = url2pathname(urlsplit(source).path)
         elif is_remote(source):
             raise ValueError("it is a remote URL, and nothing is downloaded")
+        if sys.getfilesystemencoding() == "ascii":  # names on disk are UTF-8 even where the locale is not
+            source = os.fsdecode(source.encode(errors="surrogateescape"))
     return folder / os.path.expanduser(source)
 
 

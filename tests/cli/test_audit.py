@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import struct
+import sys
 import tracemalloc
 import zlib
 from html.parser import HTMLParser
@@ -15,6 +16,7 @@ from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.rollout import sources
 from nemo_automodel_patch.rollout.audit import dataset, headers
 from tests.support.omni import framed
+from tests.support.processes import run
 from tests.support.vllm_images import awkward_files, data_url, encoded, logo, phone_photo, photo
 
 
@@ -54,14 +56,14 @@ def folder(tmp_path):
 
 @pytest.fixture
 def audit(folder, capsys):
-    def run(content, *options, context=8192):
+    def command(content, *options, context=8192):
         data = folder / "data.jsonl"
         data.write_bytes(content.encode() if isinstance(content, str) else content)
         status = main(["audit", str(data), "--model", str(folder), "--max-model-len", str(context), *map(str, options)])
         printed = capsys.readouterr()
         return status, printed.err if status == 2 else json.loads(printed.out) if "--json" in options else printed.out
 
-    return run
+    return command
 
 
 def codes(report):
@@ -128,6 +130,22 @@ def test_common_layouts(audit, row):
 def test_ordinary_files(audit, save):
     report = audit(save(lines(chat("small é.png"), " ", chat("phone.jpg"))), "--json")[1]
     assert (codes(report), report["summary"]["rows"]) == ([(3, 0, "rotated")], 2)
+
+
+def test_a_terminal_gets_progress_beside_clean_json(audit, monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    assert audit(lines(chat("phone.jpg")), "--json")[1]["summary"]["rows"] == 1
+    assert "%|" in terminal.getvalue()
+
+
+def test_accents_in_names(audit, folder):
+    assert "another Unicode form" in audit(lines(chat("small e\u0301.png")))[1]
+    audit(lines(chat("small é.png")))
+    command = [sys.executable, "-m", "nemo_automodel_patch", "audit", "data.jsonl", "--model", ".", "--max-model-len"]
+    in_ascii = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "No findings" in run([*command, 8192], cwd=folder, env=in_ascii).stdout
 
 
 def test_a_dump_is_judged_by_its_own_ids(audit):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import struct
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,6 +49,11 @@ def opened(source: str, folder: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
+    except FileNotFoundError:
+        # The two spellings look alike, and the trainer would not find the file either.
+        if any((folder / unicodedata.normalize(form, source)).exists() for form in ("NFC", "NFD")):
+            raise ValueError("the file's name spells its accents in another Unicode form (NFC or NFD)") from None
+        raise
 
 
 def _read(source: str, folder: Path) -> Header:
