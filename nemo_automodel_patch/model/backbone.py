@@ -17,6 +17,13 @@ from .logprobs import IGNORE
 from .mamba import PortableMamba
 from .packing import DocumentAttention, Documents
 
+OPTIONS = (
+    "num_nextn_predict_layers",
+    "mtp_loss_scaling_factor",
+    "mtp_use_repeated_layer",
+    "moe_config",
+    "moe_overrides",
+)
 _REFINEMENTS = {layers.NemotronV3Mamba2Mixer: PortableMamba, layers.NemotronV3Attention: DocumentAttention}
 
 

@@ -86,11 +86,23 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         *,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str = "cpu",
-        revision: str | None = None,
         **options: Any,
     ) -> Self:
-        """Loads a folder or a hub name, in evaluation mode. `dtype` defaults to the config's."""
-        folder = pretrained.locate(path, revision)
+        """Loads a folder or a hub name, in evaluation mode. `dtype` defaults to the config's.
+
+        `options` are the constructor's, and the hub's `revision`, `cache_dir`, `token` and `local_files_only`.
+        """
+        hub = {name: options.pop(name) for name in pretrained.HUB_OPTIONS if name in options}
+        # The backbone would swallow a misspelt one.
+        if unknown := options.keys() - {
+            "backend",
+            "freeze_tower",
+            "torch_dtype",
+            "trust_remote_code",
+            *backbone.OPTIONS,
+        }:
+            raise TypeError(f"from_pretrained() got unknown arguments: {', '.join(sorted(unknown))}")
+        folder = pretrained.locate(path, **hub)
         config = pretrained.read_config(folder)
         if (dtype := options.pop("torch_dtype", dtype)) not in (None, "auto"):
             config.dtype = dtype_from_str(dtype)

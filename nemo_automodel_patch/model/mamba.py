@@ -23,7 +23,7 @@ class PortableMamba(NemotronV3Mamba2Mixer):
         hidden = hidden_states.reshape(-1, *hidden_states.shape[-2:])
         if attention_mask is not None:
             hidden = hidden * attention_mask[..., None]
-        documents = _documents(hidden, kwargs.get("cu_seqlens"))
+        documents = _documents(hidden, kwargs)
         gate, mixed, dt = (
             self.in_proj(hidden).float().split([self.intermediate_size, self.conv_dim, self.num_heads], -1)
         )
@@ -94,9 +94,12 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, documents: Tensor) 
     return within.addcmul(carried, rearrange(from_start, "b k g h t -> b k t g h 1")).flatten(1, 2)[:, :length]
 
 
-def _documents(hidden: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """Each token's document, [batch, length]."""
+def _documents(hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    """Each token's document, [batch, length], from the arguments that the kernels would go by."""
     batch, length = hidden.shape[:2]
-    if cu_seqlens is None:
-        return torch.zeros(batch, length, dtype=torch.long)
-    return torch.bucketize(torch.arange(batch * length), cu_seqlens, right=True).view(batch, length)
+    if (given := kwargs.get("seq_idx")) is not None:
+        return F.pad(given.view(batch, length).diff() != 0, (1, 0)).cumsum(1)
+    for name in ("cu_seqlens_padded", "cu_seqlens"):
+        if (bounds := kwargs.get(name)) is not None:
+            return torch.bucketize(torch.arange(batch * length), bounds, right=True).view(batch, length)
+    return torch.zeros(batch, length, dtype=torch.long)

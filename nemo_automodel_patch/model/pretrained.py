@@ -23,6 +23,7 @@ from ..errors import CheckpointError
 from .config import NemotronHOmniConfig
 
 MTP = "language_model.mtp."
+HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 _FINAL_NORM = "vision_projector.vision_final_layernorm."
 # vLLM and AutoModel read the first name. transformers reads the second, and quietly resets the norm without it.
 _FINAL_NORM_NAMES = [name + leaf for name in (_FINAL_NORM, "vision_final_layernorm.") for leaf in ("weight", "bias")]
@@ -32,14 +33,14 @@ _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.txt")
 logger = logging.getLogger("nemo_automodel_patch")
 
 
-def locate(path: str | os.PathLike[str], revision: str | None) -> Path:
+def locate(path: str | os.PathLike[str], **hub: Any) -> Path:
     """The folder itself, or the hub's copy of a repository."""
     if Path(path).is_dir():
         return Path(path)
     if not isinstance(path, str) or Path(path).exists():
         raise CheckpointError(f"{os.fspath(path)!r} is not a folder.")
     try:
-        return Path(snapshot_download(path, revision=revision, allow_patterns=["*.safetensors", *_COMPANIONS]))
+        return Path(snapshot_download(path, allow_patterns=["*.safetensors", *_COMPANIONS], **hub))
     except (HFValidationError, OSError) as error:
         raise CheckpointError(f"{path!r} is not a folder, and the hub cannot provide it: {error}") from error
 

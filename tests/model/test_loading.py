@@ -141,6 +141,8 @@ def test_what_is_not_a_checkpoint_is_refused(folder, tmp_path):
             from_pretrained(path)
     with pytest.raises(ValueError, match="dtype"):
         from_pretrained(folder, dtype=torch.int8)
+    with pytest.raises(TypeError, match="freeze_towers"):
+        from_pretrained(folder, freeze_towers=True)
 
 
 def test_a_hub_name_loads_from_the_hubs_cache(folder, tmp_path, monkeypatch):

@@ -39,6 +39,19 @@ def test_scan_equals_the_recurrence(lengths, rate):
 
 
 @pytest.mark.automodel
+def test_the_mixer_finds_documents_where_the_kernels_would():
+    mixer, hidden = fresh().language_model.model.layers["0"].mixer, torch.randn(1, 9, 64)
+    expected = torch.cat([mixer(document) for document in hidden.split(3, dim=1)], dim=1)
+    bounds = torch.tensor([0, 3, 6, 9])
+    for packing in (
+        {"cu_seqlens": bounds},
+        {"cu_seqlens": bounds * 2 // 3, "cu_seqlens_padded": bounds},
+        {"seq_idx": torch.tensor([[1, 1, 1, 0, 0, 0, 1, 1, 1]])},
+    ):
+        torch.testing.assert_close(mixer(hidden, **packing), expected)
+
+
+@pytest.mark.automodel
 def test_off_the_cpu_the_kernels_run_or_nothing_does(monkeypatch):
     mixer = fresh().language_model.model.layers["0"].mixer.to("meta")
     hidden = torch.empty(1, 5, 64, device="meta")

@@ -87,7 +87,7 @@ def random_routes(length):
 
 
 def assert_same_gradients(ours, theirs):
-    assert ours.keys() == theirs.keys()
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
     for name, expected in theirs.items():
         tolerance = 1e-6 + 1e-4 * expected.abs().max().item()
         torch.testing.assert_close(

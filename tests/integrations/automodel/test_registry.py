@@ -108,6 +108,7 @@ def test_the_hook_registers_it_without_importing_it():
         import sys
         import nemo_automodel._transformers.registry
         import nemo_automodel_patch
-        print(nemo_automodel_patch.status()["composite-model"].state, "nemo_automodel_patch.model.composite" in sys.modules)
+        state = nemo_automodel_patch.status()["composite-model"].state
+        print(state, "nemo_automodel_patch.model.composite" in sys.modules)
     """
     assert run_python(code, env={SETTING: "1"}).stdout.splitlines()[-1] == "live False"

@@ -1,0 +1,115 @@
+"""Our vision tower beside transformers' RADIO, at the released width, on images of mixed sizes.
+
+Run it in the base environment: older releases of transformers have no RADIO.
+"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+import transformers
+from common import parser, show, time_in_turns, verdict
+from einops import rearrange
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import RadioConfig, RadioModel
+
+from nemo_automodel_patch.model.config import TowerConfig
+from nemo_automodel_patch.model.tower import RadioTower
+
+GRIDS = [(64, 64), (30, 40), (36, 64)]  # in patches of 16 pixels
+OURS, EAGER = "ours", "transformers, eager, by image"
+
+Encode = Callable[[], Tensor]
+
+
+def by_image(tower: nn.Module, images: Sequence[Tensor]) -> Tensor:
+    """As AutoModel calls its tower."""
+    return torch.cat([tower(image[None]).features[0] for image in images])
+
+
+def packed(tower: nn.Module, images: Sequence[Tensor]) -> Tensor:
+    """As transformers' own Omni model calls it."""
+    patches = torch.cat([rearrange(image, "c (h y) (w x) -> (h w) (c y x)", y=16, x=16) for image in images])
+    return tower(patches, image_grid_hw=torch.tensor(GRIDS, device=patches.device)).features
+
+
+def contenders(layers: int, device: str, dtype: torch.dtype) -> dict[str, tuple[nn.Module, Encode]]:
+    """Towers with the same weights, each with its call on the same images."""
+    torch.manual_seed(0)
+    images = [torch.randn(3, 16 * rows, 16 * columns).to(device, dtype) for rows, columns in GRIDS]
+    ours = RadioTower(TowerConfig(num_hidden_layers=layers))
+    with tempfile.TemporaryDirectory() as folder:
+        RadioModel(RadioConfig(num_hidden_layers=layers)).save_pretrained(folder)
+        saved = load_file(f"{folder}/model.safetensors")
+        ours.load_state_dict({name: saved[name] for name in ours.state_dict()})
+        eager, sdpa = (RadioModel.from_pretrained(folder, attn_implementation=kind) for kind in ("eager", "sdpa"))
+    for tower in (eager, sdpa):
+        tower.make_preprocessor_external()
+    for tower in (ours, eager, sdpa):
+        tower.to(device, dtype)
+    return {
+        OURS: (ours, partial(ours, images)),
+        EAGER: (eager, partial(by_image, eager, images)),
+        "transformers, SDPA, by image": (sdpa, partial(by_image, sdpa, images)),
+        "transformers, SDPA, packed": (sdpa, partial(packed, sdpa, images)),
+    }
+
+
+def peak_bytes(work: Callable[[], None], device: str) -> int:
+    """The most that tensors take during `work`, beyond the weights and the images."""
+    if device.startswith("cuda"):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def main() -> None:
+    arguments = parser(__doc__, repeats=3)
+    arguments.add_argument("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16, and float32 on a CPU")
+    arguments.add_argument("--layers", type=int, help="by default the released 32, and 1 on a CPU")
+    arguments.add_argument("--backward", action="store_true", help="as when the tower trains")
+    options = arguments.parse_args()
+    dtype, layers = ("float32", 1) if options.device == "cpu" else ("bfloat16", 32)
+    dtype, layers = options.dtype or dtype, options.layers or layers
+    transformers.logging.disable_progress_bar()
+
+    features: dict[str, Tensor] = {}
+
+    def step(name: str, tower: nn.Module, encode: Encode) -> None:
+        with torch.set_grad_enabled(options.backward):
+            output = encode()
+        if options.backward:
+            output.backward(torch.ones_like(output))
+            tower.zero_grad()
+        features.setdefault(name, output.detach())
+
+    towers = contenders(layers, options.device, getattr(torch, dtype))
+    works = {name: partial(step, name, *each) for name, each in towers.items()}
+    peaks = {name: peak_bytes(work, options.device) for name, work in works.items()}  # also the warm-up
+    timings = time_in_turns(works, options.repeats, warm_up=0)
+
+    ours, theirs = features[OURS].float(), features[EAGER].float()
+    show(
+        f"Tower, forward{' and backward' * options.backward}: {layers} of 32 layers at width 1,280, {dtype}, "
+        f"{options.device}; images of {', '.join(str(rows * columns) for rows, columns in GRIDS)} patches",
+        {name: f"{timing}, peak {peaks[name] / 2**20:,.0f} MiB" for name, timing in timings.items()}
+        | {"ours differs from eager by": f"{(ours - theirs).norm() / theirs.norm():.1e} of the norm"},
+    )
+    speeds = {name: timing.median / timings[OURS].median for name, timing in timings.items() if name != OURS}
+    eager, memory, sdpa = speeds.pop(EAGER), peaks[OURS] / peaks[EAGER], min(speeds.values())
+    verdict(f"{eager:.2f} times eager's speed", "at least 1.5", eager >= 1.5)
+    verdict(f"{memory:.2f} of eager's peak memory", "at most 0.5", memory <= 0.5)
+    verdict(f"{sdpa:.2f} times the faster SDPA's speed", "at least 1", sdpa >= 1)
+
+
+if __name__ == "__main__":
+    main()
