@@ -6,6 +6,9 @@ SWITCH = "NEMO_AUTOMODEL_PATCH"
 FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
 COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
 FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
+MAX_MASKED = "NEMO_AUTOMODEL_PATCH_MAX_MASKED"
+RESIZE = "NEMO_AUTOMODEL_PATCH_RESIZE"
+_JOB = "_NEMO_AUTOMODEL_PATCH_JOB"  # not for users
 
 _YES = ("1", "true", "on", "yes")
 _NO = ("0", "false", "off", "no")
@@ -32,6 +35,31 @@ def feature_cache_bytes() -> int:
     if not value.isdecimal():
         raise ValueError(f"{FEATURE_CACHE_MB} must be a whole number of megabytes, not {value!r}")
     return int(value) * 2**20
+
+
+def max_masked() -> float:
+    """The share of a NeMo-RL step's samples that may be masked when their images cannot be repaired; 0 raises."""
+    value = _read(MAX_MASKED) or "0"
+    if not value.replace(".", "", 1).isdecimal() or float(value) > 1:
+        raise ValueError(f"{MAX_MASKED} must be a share from 0 to 1, such as 0.05, not {value!r}")
+    return float(value)
+
+
+def resize() -> str:
+    """How the generator resizes, for trainers that get no record from it."""
+    value = _read(RESIZE) or "float32"
+    if value not in ("float32", "uint8"):
+        raise ValueError(f"{RESIZE} must be float32 or uint8, not {value!r}")
+    return value
+
+
+def job() -> str:
+    """What a NeMo-RL driver has told the actors that it starts."""
+    return os.environ.get(_JOB, "")
+
+
+def set_job(description: str) -> None:
+    os.environ[_JOB] = description
 
 
 def _read(name: str) -> str:

@@ -1,0 +1,121 @@
+"""Shapes that NeMo-RL has after August 2026, as stand-ins."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import torch
+
+from nemo_automodel_patch.activation.edits import Edits
+from nemo_automodel_patch.integrations.nemo_rl import gym, microbatch, plain
+from nemo_automodel_patch.integrations.nemo_rl.job import Vision
+from nemo_automodel_patch.integrations.nemo_rl.notes import KEY, Note
+from nemo_automodel_patch.integrations.nemo_rl.wrapping import around
+from nemo_automodel_patch.rollout import Level
+from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_job import IMAGE, OPEN
+from tests.support.omni import framed
+from tests.support.vllm_images import photo
+
+
+class Packed:
+    """Keeps images apart, and names its padding in `preprocess_mode`."""
+
+    deduplication_enabled = False
+
+    def __init__(self, tensors, dim_to_pack, *, preprocess_mode=None, preprocess_kwargs=None):
+        self.tensors = tensors if isinstance(tensors, list) else [tensors]
+        self.preprocess_mode, self.preprocess_kwargs = preprocess_mode, preprocess_kwargs
+
+    def iter_logical_segments(self):
+        return iter(self.tensors)
+
+
+def later_utils():
+    def attach(message, *, images, processor, pad_dynamic_image_shapes=False, expected_num_tokens_per_image=None):
+        made = processor("<image>" * len(images), images, None)
+        message["pixel_values"] = Packed([each[None] for each in made["pixel_values"]], 0, preprocess_mode="patchify")
+        message["imgs_sizes"] = Packed(made["imgs_sizes"].int(), 0)
+        message["media_token_validity_mask"] = message["token_ids"] == IMAGE
+        module.attached = message["pixel_values"]
+
+    module = ModuleType("multimodal_utils")
+    vars(module).update(
+        PackedTensor=Packed,
+        PACKED_MULTIMODAL_FIELDS=frozenset({"pixel_values"}),
+        attach_image_model_inputs_to_message=attach,
+        resolve_to_image=lambda image_path_or_image: image_path_or_image,
+        uses_image_placeholder=lambda processor: True,
+    )
+    return module
+
+
+def installed(module, install, monkeypatch):
+    monkeypatch.setitem(sys.modules, "later_release", module)
+    install(module, Edits())
+    return module
+
+
+def attached(utils, ids, images, **options):
+    message = {"role": "user", "token_ids": torch.tensor(ids)}
+    utils.attach_image_model_inputs_to_message(message, images=images, processor=job.NANO, **options)
+    return message
+
+
+def test_a_repair_keeps_the_releases_own_packing_and_our_field_may_travel(monkeypatch):
+    utils = installed(later_utils(), gym.install_attach, monkeypatch)
+    pixels = attached(utils, framed(494, 300), [photo(768, 1024), photo(640, 480)])["pixel_values"]
+    assert [each.shape[2] * each.shape[3] // 1024 for each in pixels.tensors] == [494, 300]
+    assert pixels.preprocess_mode == "patchify" and KEY in utils.PACKED_MULTIMODAL_FIELDS
+
+
+def test_upstreams_own_repair_is_verified_and_left_alone(monkeypatch):
+    """Of the two grids that fit this count, upstream chose one."""
+    image = photo(1024, 1024)
+    utils = later_utils()
+    original = utils.attach_image_model_inputs_to_message
+
+    def repairing(message, *, images, processor, pad_dynamic_image_shapes=False, expected_num_tokens_per_image=None):
+        original(message, images=images, processor=processor)
+        pixels = torch.nn.functional.interpolate(utils.attached.tensors[0], (992, 1024), mode="bicubic", antialias=True)
+        utils.attached.tensors, message["imgs_sizes"] = [pixels], Packed(torch.tensor([[992, 1024]]), 0)
+
+    utils.attach_image_model_inputs_to_message = repairing
+    installed(utils, gym.install_attach, monkeypatch)
+    message = attached(utils, framed(992), [image], expected_num_tokens_per_image=[992])
+    assert message["pixel_values"] is utils.attached
+    assert [(each.level, each.repaired) for each in Note.of(message).images] == [(Level.COUNT, False)]
+
+
+def test_a_turn_that_upstream_stripped_and_marked_gets_nothing_back(monkeypatch):
+    def reattach(target_message_log, source_message_log, processed_target_ids=None):
+        assert target_message_log[0].pop("_rollout_matched_media")
+
+    rollouts = ModuleType("rollouts")
+    rollouts.reattach = reattach
+    installed(rollouts, lambda module, edits: around(edits, module, "reattach", "", gym.reattach), monkeypatch)
+    source = attached(installed(later_utils(), gym.install_attach, monkeypatch), [], [photo(480, 640)])
+    target = {"role": "user", "token_ids": torch.tensor(framed(300)), "_rollout_matched_media": True}
+    rollouts.reattach([target], [source], processed_target_ids=set())
+    assert target.keys() == {"role", "token_ids"}
+
+
+def test_per_token_fields_follow_the_engines_ids():
+    image = photo(768, 1024)
+    message = attached(later_utils(), framed(768), [image])
+    assert plain._images({"vllm_multi_modal_data": [{"image": image}, None]}) == [[image], []]
+    plain.settle([message], [image], np.array(framed(494)), None, Vision.of(job.NANO))
+    assert message["token_ids"].tolist() == framed(494)
+    assert torch.equal(message["media_token_validity_mask"], message["token_ids"] == IMAGE)
+
+
+def test_arguments_that_are_built_before_the_call_get_the_mask(model, monkeypatch):
+    train = ModuleType("train")
+    train._build_model_batch = lambda model, processed_inputs: {
+        "input_ids": processed_inputs.input_ids,
+        "media_token_validity_mask": processed_inputs.input_ids == IMAGE,
+    }
+    installed(train, microbatch.install_forward, monkeypatch)
+    batch = {"input_ids": torch.tensor([[5, OPEN, IMAGE]]), "token_mask": torch.tensor([[0, 1, 1]])}
+    inputs = SimpleNamespace(input_ids=batch["input_ids"], **{microbatch._BATCH: batch})
+    assert not train._build_model_batch(model, inputs)["media_token_validity_mask"].any()

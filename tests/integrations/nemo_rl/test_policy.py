@@ -1,0 +1,166 @@
+"""The driver: errors that name their place, masking, metrics, and the jobs that must be left alone."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import nemo_automodel_patch
+from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.notes import KEY
+from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_job import message
+from tests.support.omni import framed, stock
+from tests.support.vllm_images import photo
+
+
+def healthy():
+    return [message(framed(300), images=[photo(480, 640)]), message([6], "assistant")]
+
+
+def shrunk():
+    return [message(framed(494), images=[photo(768, 1024)]), message([6], "assistant")]
+
+
+def broken():
+    """No grid of its second turn's second image has 7 tokens."""
+    return [*healthy(), message(framed(300, 7), images=[photo(480, 640)] * 2), message([6], "assistant")]
+
+
+def test_an_error_names_sample_turn_and_image_before_any_worker_is_called():
+    policy = job.policy()
+    with pytest.raises(AlignmentError, match="sample 1, turn 1, image 1: 7 placeholders") as caught:
+        job.step(policy, job.train_data([healthy(), broken()]))
+    (misfit,) = caught.value.misfits
+    assert (misfit.sample, misfit.turn, misfit.item, caught.value.code) == (1, 1, 1, "impossible-count")
+    assert not policy.worker_group.received
+
+
+def test_a_misfit_that_no_note_knows_is_placed_by_its_ids():
+    with stock():
+        logs = [broken()]
+    with pytest.raises(AlignmentError, match=r"sample 0, turn 1, image 1: 7 placeholders at 610\.\.616"):
+        job.step(job.policy(), job.train_data(logs))
+
+
+def test_masking_takes_the_sample_out_of_every_call_and_is_counted_once(model, monkeypatch, caplog):
+    monkeypatch.setenv(settings.MAX_MASKED, "0.25")
+    policy, data = job.policy(), job.train_data([healthy(), broken(), shrunk(), broken()], masked=[3])
+    assert job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1, "masked": 3, "masked_samples": 1}
+    for sent in (data, *policy.worker_group.received):
+        assert sent["sample_mask"].tolist() == [1, 0, 1, 0]
+    assert "sample 1, turn 1, image 1" in caplog.text
+    assert job.forward(model, policy.worker_group.received[-1]).logits.isfinite().all()
+    assert job.step(policy, job.train_data([healthy()])) == {"geometry_reproduced": 1}
+
+
+def test_the_run_stops_when_too_much_is_masked(monkeypatch):
+    monkeypatch.setenv(settings.MAX_MASKED, "0.25")
+    data = job.train_data([healthy(), broken(), healthy()])
+    with pytest.raises(AlignmentError, match=rf"1 of 3 samples .* more than {settings.MAX_MASKED}=0\.25 allows"):
+        job.step(job.policy(), data)
+    assert data["sample_mask"].all()
+
+
+@pytest.mark.parametrize("share", ["5%", "2", "-0.1", "nan"])
+def test_a_bad_share_stops_the_job_at_its_start(monkeypatch, share):
+    monkeypatch.setenv(settings.MAX_MASKED, share)
+    with pytest.raises(ValueError, match="must be a share from 0 to 1"):
+        job.policy()
+
+
+def test_rollouts_that_went_around_the_patch_are_only_counted():
+    with stock():
+        logs = [healthy()]
+    assert job.step(job.policy(), job.train_data(logs)) == {"count_matched": 1}
+
+
+def declare_for_gym(config):
+    policy = job.CONFIG | config | {"is_vlm": True, "generation": {"vllm_cfg": {}}}
+    job.rl("environments.nemo_gym").setup_nemo_gym_config(SimpleNamespace(policy=policy, env={}), None)
+
+
+@pytest.mark.parametrize("start", [declare_for_gym, lambda config: job.policy(config=config)], ids=["gym", "plain"])
+def test_a_megatron_learner_gets_stock_messages(start):
+    with stock():
+        expected = shrunk()[0]
+    start(job.MEGATRON)
+    found = shrunk()[0]
+    assert found.keys() == expected.keys()
+    assert torch.equal(found["pixel_values"].as_tensor(), expected["pixel_values"].as_tensor())
+
+
+def test_a_megatron_teacher_neither_sees_our_field_nor_switches_us_off():
+    student, teacher = job.policy(), job.policy(config=job.MEGATRON, init_optimizer=False)
+    data = job.train_data([shrunk()])
+    teacher.get_logprobs(data)
+    assert KEY not in teacher.worker_group.received[0]
+    assert job.step(student, data)["repaired"] == 1
+
+
+@pytest.mark.parametrize("processor", [None, job.OTHER], ids=["text only", "another model"])
+def test_other_jobs_are_neither_asked_nor_checked(processor):
+    policy = job.policy(processor, workers=[object()])
+    assert job.step(policy, job.train_data([[message(framed(4)), message([6], "assistant")]])) == {}
+    assert not settings.job()
+
+
+@pytest.fixture
+def changed_upstream(monkeypatch):
+    """A NeMo-RL that renamed a function which we wrap."""
+    rollouts = job.rl("experience.rollouts")
+    nemo_automodel_patch.revert()
+    with monkeypatch.context() as changes:
+        changes.delattr(rollouts, "generate_responses_async")
+        nemo_automodel_patch.apply()
+        yield
+        nemo_automodel_patch.revert()
+    nemo_automodel_patch.apply()
+
+
+def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
+    with pytest.raises(
+        UnsupportedUpstreamError, match=r"nemo-rl-rollouts is failed \(`generate_responses_async` is gone"
+    ):
+        job.policy()
+    assert job.policy(job.OTHER).cfg and job.policy(config=job.MEGATRON).cfg
+
+
+def respond_with(prompt_ids, batch, answer=True):
+    """An engine that uses `prompt_ids` and captures no record."""
+    response = SimpleNamespace(token_ids=[5], logprobs=None, finish_reason="stop")
+    output = SimpleNamespace(request_id="none", prompt_token_ids=prompt_ids, outputs=[response])
+    engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
+    llm = SimpleNamespace(generate=lambda *args, **kwargs: [output], llm_engine=engine)
+    generation = job.generation(llm, None)
+    if not answer:
+        generate = generation.generate
+        generation.generate = lambda data, greedy: generate(type(data)(list(data.items())[:4]), greedy)
+    job.respond(generation, batch)
+    return job.train_data(batch["message_log"])
+
+
+def test_a_lone_prompt_takes_the_engines_text_too():
+    policy, engine = job.policy(), [1, *framed(494)]
+    data = respond_with(engine, job.plain_prompts([([photo(768, 1024)], "w3")]))
+    assert data["input_ids"].tolist() == [[*engine, 5]]
+    assert job.step(policy, data) == {"geometry_reproduced": 1, "repaired": 1}
+
+
+def test_a_conversation_that_the_engine_read_differently_is_refused():
+    policy, batch = job.policy(), job.plain_prompts([([photo(480, 640)], "w3")])
+    batch["message_log"][0].append(message([7, 8]))
+    data = respond_with([*framed(300)[1:-1], 3, 7, 9], batch)
+    with pytest.raises(
+        AlignmentError, match=r"sample 0, turn 0: from token 304 the engine has \[9\], the learner \[8\]"
+    ):
+        job.step(policy, data)
+
+
+def test_a_worker_that_does_not_report_its_prompt_is_refused():
+    policy = job.policy()
+    data = respond_with([5], job.plain_prompts([([photo(480, 640)], "w3")]), answer=False)
+    with pytest.raises(AlignmentError) as caught:
+        job.step(policy, data)
+    assert caught.value.code == "not-reported"

@@ -1,0 +1,105 @@
+"""Real Ray actors in environments built as docs/nemo-rl.md says. Run with `scripts/with ray pytest`."""
+
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support import nemo_rl_job as job
+from tests.support.processes import ROOT, run
+
+# Nothing but loopback, and every process ends with the driver.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
+ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+# The wheel's requirements are on the workers' path already, and there is no index to ask.
+PROJECT = """
+[project]
+name = "trainer"
+version = "0"
+requires-python = ">=3.11"
+[[tool.uv.dependency-metadata]]
+name = "nemo-automodel-patch"
+"""
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    if not all(map(importlib.util.find_spec, ("ray", "uv"))):
+        pytest.skip("needs Ray and uv: scripts/with ray")
+    if not shutil.which("unshare") or run([*ISOLATED, "true"], check=False).returncode:
+        pytest.skip("Ray runs only in a network namespace of its own, and none can be made here")
+    folder = tmp_path_factory.mktemp("ray")
+    wheel = build_wheel(folder)
+
+    def uv(*words, environment):
+        command = [Path(importlib.util.find_spec("uv").origin).parents[1] / "bin" / "uv", *words]
+        settings = {"UV_OFFLINE": "1", "UV_PYTHON": sys.executable, "UV_CACHE_DIR": f"{folder}/cache"}
+        run(command, cwd=folder, env=settings | {"UV_PROJECT_ENVIRONMENT": f"{folder}/{environment}"})
+
+    (folder / "pyproject.toml").write_text(PROJECT)
+    uv("sync", environment="rebuilt")
+    uv("pip", "install", "--no-deps", "--python", folder / "rebuilt", wheel, environment="rebuilt")
+    uv("sync", environment="rebuilt")
+    uv("add", wheel, environment="driver")
+    uv("sync", environment="locked")
+    uv("pip", "install", "--no-deps", "--target", folder / "patch", wheel, environment="rebuilt")
+
+    # On PYTHONPATH, site-packages lends its libraries but runs no .pth file, so the checkout's install is unseen.
+    libraries = [os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), *[str(job.STAND_IN)] * (not job.REAL)]
+
+    def environment(name, *first):
+        path = os.pathsep.join([*first, *libraries])
+        return {"py_executable": f"{folder}/{name}/bin/python", "env_vars": {"PYTHONPATH": path}}
+
+    environments = {
+        "locked": environment("locked"),
+        "folder": environment("rebuilt", f"{folder}/patch/nemo_automodel_patch/activation/site"),
+        "rebuilt": environment("rebuilt"),
+    }
+    # Ray puts the driver's folders on its workers' path, so they must not be the checkout.
+    start = f"import runpy, sys; sys.path.append({str(ROOT)!r}); "
+    start += "runpy.run_module('tests.support.ray_driver', run_name='__main__')"
+    done = run([*ISOLATED, sys.executable, "-c", start, json.dumps(environments)], cwd=folder)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def build_wheel(folder):
+    for name in ("nemo_automodel_patch", "scripts"):
+        shutil.copytree(ROOT / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source"], cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("recipe", ["locked", "folder"])
+def test_the_recipe_makes_the_patch_live_in_a_worker(found, recipe):
+    assert found[recipe] == "live"
+
+
+def test_a_policy_worker_whose_wheel_was_dropped_is_named(found):
+    assert "not live in 1 of 3 policy workers.\n  worker 2 in " in found["together"]
+    assert "rebuilt/bin/python: the package is missing" in found["rebuilt"]
+
+
+def test_generation_workers_and_the_gym_actor_are_asked_too(found):
+    assert "not live in 1 of 2 generation workers.\n  worker 1 in " in found["generation"]
+    assert "not live in 1 of 1 Gym worker." in found["gym"]
+
+
+def test_an_alignment_error_reaches_the_driver_with_its_fields(found):
+    code, remedy, misfit = found["error"]
+    assert (code, misfit) == ("impossible-count", [0, 0, 7]) and "docs/" in remedy
+
+
+def test_the_worker_class_that_ray_ships_reports_the_engines_prompt(found):
+    assert found["patched placeholders"] == 494
+
+
+def test_another_job_runs_on_a_worker_without_the_package(found):
+    assert found["bare placeholders"] == 768

@@ -1,0 +1,207 @@
+"""From a message to `forward`: what is a slot, what stops a run, and what stays as it was."""
+
+import http.server
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.integrations.nemo_rl.notes import KEY, Note
+from nemo_automodel_patch.rollout import Level
+from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_job import CLOSE, IMAGE, OPEN, message
+from tests.support.omni import SOUND, SOUND_OPEN, assert_same_bits, framed, stock
+from tests.support.vllm_images import data_url, encoded, logo, photo
+
+pytestmark = pytest.mark.automodel
+
+
+def log(response=(6, 7), prompt=None, seed=0):
+    """A 480x640 image takes 300 placeholders."""
+    return [message(prompt or framed(300), images=[photo(480, 640, seed)]), message(list(response), "assistant")]
+
+
+def text(prompt, response=(6, 7)):
+    return [message(prompt), message(list(response), "assistant")]
+
+
+def lose_pixels(rows):
+    for key, value in rows[0].items():
+        if hasattr(value, "empty_like"):
+            rows[0][key] = value.empty_like(value)
+    return rows
+
+
+def trained(model, data):
+    """Logits, and the gradients of a loss that is masked as NeMo-RL masks it."""
+    model.zero_grad(set_to_none=True)
+    seen = job.forward(model, data)
+    weights = data["token_mask"] * data["sample_mask"][:, None]
+    (seen.logits.float().logsumexp(-1) * weights).sum().backward()
+    seen.bits = {"logits": seen.logits.detach()} | {
+        n: p.grad for n, p in model.named_parameters() if p.grad is not None
+    }
+    return seen
+
+
+def is_text(model, seen, data, token):
+    """Which of these tokens reached the language model as their own embedding."""
+    found = seen.lm["inputs_embeds"][data["input_ids"] == token]
+    return (found == model.get_input_embeddings().weight[token]).all(dim=-1).tolist()
+
+
+def test_healthy_data_changes_no_bit_and_no_argument(model):
+    def run():
+        return trained(model, job.train_data([log(), text([5, 6]), log(seed=1)], masked=[2]))
+
+    with stock():
+        expected = run()
+    found = run()
+    assert_same_bits(found.bits, expected.bits)
+    assert found.lm.keys() == expected.lm.keys() and len(found.images) == 2
+
+
+def test_a_loose_placeholder_in_prose_is_text(model):
+    def data():
+        return job.train_data([log(prompt=[5, IMAGE, *framed(300)])])
+
+    with stock(), pytest.raises(RuntimeError):
+        job.forward(model, data())
+    seen = job.forward(model, data())
+    assert is_text(model, seen, data(), IMAGE) == [True] + [False] * 300
+    assert not {KEY, "media_token_validity_mask", "image_record"} & seen.lm.keys()
+
+
+@pytest.mark.parametrize("sampled", [[IMAGE], [OPEN, IMAGE], [OPEN, IMAGE, IMAGE, CLOSE]], ids=len)
+def test_sampled_placeholders_are_text(model, sampled):
+    def data():
+        return job.train_data([log(response=sampled), text([5], response=[*sampled, SOUND_OPEN, SOUND])])
+
+    with stock(), pytest.raises(RuntimeError):
+        job.forward(model, data())
+    seen = job.forward(model, data())
+    assert is_text(model, seen, data(), IMAGE) == [False] * 300 + [True] * 2 * sampled.count(IMAGE)
+
+
+def test_a_text_only_job_may_sample_placeholders_and_changes_no_bit(model):
+    def run():
+        return trained(model, job.train_data([text([5], response=[OPEN, IMAGE, CLOSE, SOUND_OPEN, SOUND])])).bits
+
+    with stock():
+        expected = run()
+    assert_same_bits(run(), expected)
+
+
+def test_pixels_lost_in_transport_stop_the_run(model):
+    with stock():
+        assert not job.forward(model, job.train_data([lose_pixels(log())])).images
+    with pytest.raises(AlignmentError, match=r"turn 0, row 1, image 0: 300 placeholders at 2\.\.301, but no image"):
+        job.forward(model, job.train_data([log(), lose_pixels(log())]))
+
+
+def test_a_masked_row_that_lost_its_media_runs_and_trains_nothing(model):
+    def data(second):
+        return job.train_data([second, log()], masked=[0])
+
+    with stock(), pytest.raises(RuntimeError):
+        job.forward(model, data(lose_pixels(log())))
+    found, expected = trained(model, data(lose_pixels(log()))), trained(model, data(text([5] * 304)))
+    assert_same_bits(found.bits | {"logits": found.logits[1]}, expected.bits | {"logits": expected.logits[1]})
+
+
+@pytest.mark.parametrize("prompt", [framed(7), framed(300)[:4], [5]], ids=["misfit", "cut", "no placeholders"])
+def test_a_masked_row_whose_image_does_not_fit_still_visits_the_tower(model, prompt):
+    data = job.train_data([log(prompt=prompt), log(seed=1)], masked=[0])
+    ids = data["input_ids"].clone()
+    seen = job.forward(model, data)
+    assert [image.shape[1:] for image in seen.images] == [(32, 32), (480, 640)]
+    assert torch.equal(seen.logits[1], job.forward(model, job.train_data([text([5]), log(seed=1)])).logits[1])
+    assert torch.equal(data["input_ids"], ids)
+
+
+def test_rows_that_trade_images_of_one_size_are_caught_by_their_records(model):
+    def data():
+        made = job.train_data([log(seed=0), log(seed=1)])
+        made["pixel_values"] = made["pixel_values"].slice([1, 0])
+        return made
+
+    with stock():
+        job.forward(model, data())
+    with pytest.raises(AlignmentError, match="turn 0, row 0, image 0: the size is right") as caught:
+        job.forward(model, data())
+    assert caught.value.code == "substituted"
+
+
+def test_an_image_cannot_fill_the_slots_of_another_row(model):
+    with stock():
+        logs = [log(prompt=[5]), text(framed(300))]
+        job.forward(model, job.train_data(logs))
+    with pytest.raises(AlignmentError, match="row 0, image 0: no placeholders"):
+        job.forward(model, job.train_data(logs))
+
+
+def test_a_grid_that_the_count_does_not_settle_is_refused(model):
+    logs = [[message(framed(992), images=[photo(1024, 1024)]), message([6], "assistant")]]
+    with pytest.raises(AlignmentError, match=r"turn 0, row 0, image 0: .*62x64") as caught:
+        job.forward(model, job.train_data(logs))
+    assert caught.value.code == "ambiguous-grid"
+
+
+def test_a_small_clear_patch_is_repaired():
+    image = photo(512, 512).convert("RGBA")
+    image.putpixel((9, 9), (0, 0, 0, 0))
+    made = message(framed(256), images=[data_url(encoded(image))])
+    assert made["pixel_values"].as_tensor()[0, :, 9, 9].min() > 1.9
+
+
+def test_a_downloaded_logo_keeps_its_transparency(tmp_path, monkeypatch):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(logo())
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            made = message(framed(256), images=[f"http://127.0.0.1:{server.server_port}/logo.png"])
+        finally:
+            server.shutdown()
+    assert made["pixel_values"].as_tensor()[0, :, 0, 0].min() > 1.9
+
+
+def test_supers_processor_is_recognised():
+    with stock():
+        assert not job.rl("data.multimodal_utils").uses_image_placeholder(job.SUPER)
+    assert job.rl("data.multimodal_utils").uses_image_placeholder(job.SUPER)
+    made = message(framed(494), images=[photo(768, 1024)], processor=job.SUPER)
+    assert made["imgs_sizes"].as_tensor().prod() == 494 * 1024
+
+
+def test_another_model_gets_stock_messages_and_arguments():
+    class Other(torch.nn.Module):
+        def forward(self, **arguments):
+            self.names = arguments.keys()
+
+    def run():
+        made = message(framed(494), images=[photo(768, 1024)], processor=job.OTHER)
+        job.model_forward(model := Other(), job.train_data([[made, message([OPEN, IMAGE], "assistant")]]))
+        return made.keys(), made["imgs_sizes"].as_tensor().tolist(), model.names
+
+    with stock():
+        expected = run()
+    assert run() == expected
+
+
+def test_notes_in_a_stored_replay_buffer_still_open():
+    text = (Path(__file__).parent / "notes-v1.json").read_text()
+    note = Note.parse(text)
+    assert [(image.level, image.repaired, image.record.token_counts) for image in note.images] == [
+        (Level.GEOMETRY, True, [494])
+    ]
+    assert (note.refusal.code, note.refusal.misfits[0].size) == ("ambiguous-grid", (1024, 1024))
+    with pytest.raises(ValueError, match="format version 2"):
+        Note.parse(text.replace('"version": 1', '"version": 2', 1))

@@ -1,0 +1,309 @@
+"""A NeMo-RL job in one process on the CPU: the real NeMo-RL where it is importable, and otherwise a stand-in.
+
+The checkpoint's processor is remote code, so it is a stand-in either way. Workers are plain objects.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+import inspect
+import os
+import sys
+import typing
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import torch
+import typing_extensions
+
+from nemo_automodel_patch import rollout
+
+STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
+_FOUND = importlib.util.find_spec("nemo_rl")
+REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
+IMAGE, OPEN, CLOSE = 18, 19, 20
+CONFIG = {
+    "model_name": "toy",
+    "dtensor_cfg": {"enabled": True, "_v2": True, "tensor_parallel_size": 1, "context_parallel_size": 1}
+    | {"sequence_parallel": False},
+    "dynamic_batching": {"enabled": False},
+    "sequence_packing": {"enabled": False},
+    "tokenizer": {},
+    "train_micro_batch_size": 1,
+}
+MEGATRON = {
+    "dtensor_cfg": {"enabled": False},
+    "megatron_cfg": {"enabled": True}
+    | {f"{kind}_parallel_size": 1 for kind in ("tensor_model", "pipeline_model", "context")},
+}
+
+
+@functools.cache
+def rl(name):
+    """A module of NeMo-RL."""
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # no call may start a cluster by accident
+    if _FOUND is None and str(STAND_IN) not in sys.path:
+        sys.path.append(str(STAND_IN))
+    for logger in ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ():
+        sys.modules.setdefault(logger, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(logger, None)))
+    with mock.patch.object(typing, "TypedDict", typing_extensions.TypedDict):  # pydantic insists, before Python 3.12
+        return importlib.import_module(f"nemo_rl.{name}")
+
+
+class Tokenizer:
+    """The vocabulary of tests/support/vllm_frontend.py."""
+
+    model_input_names, pad_token_id, eos_token_id = ("input_ids",), 0, 1
+
+    def convert_tokens_to_ids(self, token):
+        return {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE}.get(token) or int(token[1:])
+
+    def encode(self, text):
+        return [self.convert_tokens_to_ids(word) for word in text.replace("<", " <").replace(">", "> ").split()]
+
+    def batch_decode(self, rows, **options):
+        return [""] * len(rows)
+
+
+class Processor:
+    """As the checkpoint's: each image is sized alone, its transparency dropped and its orientation ignored."""
+
+    model_input_names, tokenizer = ("input_ids", "pixel_values"), Tokenizer()
+    image_processor = SimpleNamespace(model_input_names=["pixel_values"], min_num_patches=1024, max_num_patches=13312)
+
+    def __call__(self, text, images, return_tensors):
+        settings, pixels = rollout.ImageSettings(), []
+        for image in images:
+            (grid,) = rollout.plan([(image.height, image.width)], settings)
+            source = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()
+            size = grid.height * 16, grid.width * 16
+            resized = torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)[0]
+            mean, std = (torch.tensor(values)[:, None, None] for values in (settings.mean, settings.std))
+            pixels.append((resized / 255 - mean) / std)
+        runs = iter([OPEN, *[IMAGE] * (each[0].numel() // 1024), CLOSE] for each in pixels)
+        ids = [t for token in self.tokenizer.encode(text) for t in (next(runs, [IMAGE]) if token == IMAGE else [token])]
+        return {
+            "input_ids": torch.tensor([ids]),
+            "pixel_values": torch.stack(pixels) if return_tensors else pixels,
+            "imgs_sizes": torch.tensor([each.shape[1:] for each in pixels]),
+        }
+
+    def apply_chat_template(self, messages, **options):
+        return messages[0]["content"]
+
+
+NANO, SUPER, OTHER = (
+    type(name, (Processor,), {})()
+    for name in (
+        "NemotronH_Nano_Omni_Reasoning_V3Processor",
+        "NemotronH_Omni_Reasoning_V3Processor",
+        "NemotronNanoVLV2Processor",
+    )
+)
+
+
+def message(ids, role="user", images=(), processor=NANO):
+    """One message as the Gym actor builds it."""
+    made = {"role": role, "content": "", "token_ids": torch.tensor(ids, dtype=torch.int64)}
+    if role == "assistant":
+        made["generation_logprobs"] = torch.zeros(len(ids))
+    utils = rl("data.multimodal_utils")
+    resolved = [utils.resolve_to_image(image) for image in images]
+    utils.attach_image_model_inputs_to_message(made, images=resolved, processor=processor)
+    return made
+
+
+def gym_prompts(urls, copies):
+    """The driver's side of deduplication: a prompt's shared pixels, once for each of its rollouts."""
+    batch = {"message_log": [[message([], images=() if REAL else urls)]], "extra_env_info": [_request(urls)]}
+    batch = rl("distributed.batched_data_dict").BatchedDataDict(batch)
+    if REAL:
+        rl("experience.rollouts").attach_initial_nemo_gym_image_payloads(batch, NANO, env_config={})
+    return batch.repeat_interleave(copies, share_immutable_media=True)["message_log"]
+
+
+def gym_rollout(turns, *, prompt=None, requested=None):
+    """The log of turns of (image URLs, the ids that the turn adds, the response).
+
+    `prompt` is one of `gym_prompts`. `requested` are the dataset's images, where the agent used others.
+    """
+    first = turns[0][0]
+    if REAL:
+        log = _through_gym_actor(turns, first if requested is None else requested, deduplicated=prompt is not None)
+    else:
+        log = []
+        for urls, ids, response in turns:
+            omitted = prompt is not None and requested is None and not log
+            log += [message(ids, images=() if omitted else urls), message(response, "assistant")]
+    if prompt is not None:
+        for view in (log[:1], log):  # upstream passes over the first message twice
+            rl("experience.rollouts").attach_static_multimodal_payload(view, prompt)
+    return log
+
+
+def _request(urls):
+    content = [{"type": "input_image", "image_url": url} for url in urls]
+    return {"responses_create_params": {"input": [{"role": "user", "content": content}]}}
+
+
+def _through_gym_actor(turns, requested, deduplicated):
+    output, seen = [], []
+    for urls, ids, response in turns:
+        output += _request(urls)["responses_create_params"]["input"] if seen else []
+        tokens = {"prompt_token_ids": seen + ids, "generation_token_ids": response}
+        output.append({"role": "assistant", "generation_log_probs": [0.0] * len(response), **tokens})
+        seen = seen + ids + response
+    agent_input = _request(turns[0][0])["responses_create_params"]["input"]
+    result = _request(requested) | {"response": {"output": output, "agent_input": agent_input}}
+    return actor_class(rl("environments.nemo_gym").NemoGym)._postprocess_nemo_gym_to_nemo_rl_result(
+        SimpleNamespace(cfg={}, _processor=NANO),
+        _request(requested),
+        result,
+        NANO.tokenizer,
+        include_initial_multimodal_data=not deduplicated,
+    )["message_log"]
+
+
+def actor_class(cls):
+    return cls.__ray_metadata__.modified_class if hasattr(cls, "__ray_metadata__") else cls
+
+
+def plain_prompts(prompts, copies=1):
+    """A batch from (images, text) pairs, tokenised by the learner."""
+    rows = []
+    for images, text in prompts:
+        if REAL and images:
+            content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+            datum = {"task_name": "avqa", "messages": [{"content": content}, {"content": ""}]}
+            row = rl("data.processors").vlm_hf_data_processor(datum, SimpleNamespace(prompt=None), NANO, 2**16, 0)
+        else:
+            text = "<image>" * len(images) + text
+            ids = NANO(text, images, None)["input_ids"][0].tolist()
+            row = {"message_log": [message(ids, images=images)], "vllm_content": text, "vllm_images": images}
+        rows.append(row | {"length": len(row["message_log"][0]["token_ids"])})
+    batch = {key: [row[key] for row in rows] for key in ("message_log", "vllm_content", "vllm_images", "length")}
+    return (
+        rl("distributed.batched_data_dict").BatchedDataDict(batch).repeat_interleave(copies, share_immutable_media=True)
+    )
+
+
+def generation(llm, sampling_params, asynchronous=False):
+    """NeMo-RL's vLLM worker around `llm`."""
+    name, cls = ("_async", "VllmAsyncGenerationWorker") if asynchronous else ("", "VllmGenerationWorker")
+    worker = object.__new__(actor_class(getattr(rl(f"models.generation.vllm.vllm_worker{name}"), cls)))
+    vars(worker).update(worker_state(asynchronous), llm=llm, _build_sampling_params=lambda **_: sampling_params)
+    return SimpleNamespace(
+        cfg=worker.cfg,
+        generate=lambda data, greedy: worker.generate(data=data, greedy=greedy),
+        generate_async=lambda data, greedy: worker.generate_async(data=data, greedy=greedy),
+    )
+
+
+def worker_state(asynchronous):
+    engine = {"async_engine": asynchronous, "max_model_len": 2**16, "use_tqdm": False}
+    return {
+        "cfg": {"backend": "vllm", "vllm_cfg": engine, "_pad_token_id": 0, "max_new_tokens": 8},
+        "routed_experts_dtype": torch.int16,
+    }
+
+
+def respond(generation, batch):
+    """Adds a response to each row. With an asynchronous worker, the result must be awaited."""
+    flat, lengths = flatten(batch["message_log"])
+    data = type(batch)({"input_ids": flat["token_ids"], "input_lengths": lengths})
+    data.update({key: batch[key] for key in ("vllm_content", "vllm_images")})
+    name = "generate_responses_async" if generation.cfg["vllm_cfg"]["async_engine"] else "generate_responses"
+    return getattr(rl("experience.rollouts"), name)(generation, data, batch, NANO.tokenizer, lengths)
+
+
+def flatten(logs):
+    return rl("data.llm_message_utils").batched_message_log_to_flat_message(logs, pad_value_dict={"token_ids": 0})
+
+
+def train_data(logs, masked=()):
+    """As GRPO builds it."""
+    rl("algorithms.grpo").add_grpo_token_loss_masks_and_generation_logprobs(logs)
+    flat, lengths = flatten(logs)
+    return type(flat)(
+        input_ids=flat["token_ids"],
+        input_lengths=lengths,
+        generation_logprobs=flat["generation_logprobs"],
+        token_mask=flat["token_loss_mask"],
+        sample_mask=torch.tensor([float(row not in masked) for row in range(len(logs))]),
+        **flat.get_multimodal_dict(pixel_dtype=torch.bfloat16),
+    )
+
+
+def model_forward(model, data):
+    """One microbatch through the policy worker."""
+    train, process = rl("models.automodel.train"), rl("models.automodel.data").process_microbatch
+    with mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor):
+        ranks = [1] if "cp_size" in inspect.signature(process).parameters else []
+        inputs = process(data, NANO.tokenizer, False, CONFIG, *ranks)
+    if not hasattr(train, "_build_model_batch"):
+        return train.model_forward(model, inputs)
+    options = {"is_reward_model": False, "allow_flash_attn_args": True, "clone_model_tensors": False}
+    return model(**train._build_model_batch(model, inputs, **options))
+
+
+def forward(model, data):
+    """The logits, the images that the tower got, and the language model's arguments."""
+    seen = SimpleNamespace(images=[])
+    with (
+        model.vision_model.register_forward_pre_hook(lambda _, args: seen.images.extend(args[0])),
+        model.language_model.register_forward_pre_hook(lambda _, __, kw: vars(seen).update(lm=kw), with_kwargs=True),
+    ):
+        seen.logits = model_forward(model, data).logits
+    return seen
+
+
+class LocalWorker:
+    def __init__(self, **fields):
+        vars(self).update(fields, __ray_call__=SimpleNamespace(remote=lambda function: function(self)))
+
+
+class Group:
+    """Keeps what each call sent to the workers."""
+
+    def __init__(self, workers):
+        self.workers, self.received = workers, []
+
+    def run_all_workers_sharded_data(self, method, data, **options):
+        self.received += data
+        trained = {"global_loss": 0, "grad_norm": 0, "all_mb_metrics": {}}
+        return [trained if method == "train" else {"logprobs": shard["input_ids"] * 0.0} for shard in data]
+
+    def get_all_worker_results(self, results):
+        return results
+
+    def shutdown(self, **options):
+        return True
+
+
+def local_ray():
+    return mock.patch.dict(sys.modules, ray=SimpleNamespace(get=lambda results: results))
+
+
+def policy(processor=NANO, config=None, workers=None, **options):
+    """NeMo-RL's `Policy`, with Ray actors as its `workers` or else with this process."""
+    module = rl("models.policy.lm_policy")
+    rl("models.automodel.train"), rl("models.automodel.data")
+    group = Group(workers or [LocalWorker()])
+    with (
+        contextlib.nullcontext() if workers else local_ray(),
+        mock.patch.dict(vars(module), RayWorkerGroup=lambda *_, **__: group, RayQueue=list),
+        mock.patch.object(module, "get_default_hf_config", side_effect=ValueError("it is a toy")),
+    ):
+        cluster = SimpleNamespace(world_size=lambda: 1, _sorted_bundle_indices=None)
+        return module.Policy(cluster, CONFIG | (config or {}), NANO.tokenizer, processor=processor, **options)
+
+
+def step(policy, data):
+    """A GRPO step's calls. Returns our metrics that are not zero, summed as GRPO sums them."""
+    policy.get_logprobs(type(data)(data))
+    metrics = policy.train(data, None, gbs=len(data["input_ids"]))["all_mb_metrics"]
+    return {name.removeprefix("images/"): sum(values) for name, values in metrics.items() if sum(values)}

@@ -1,0 +1,33 @@
+"""Rank 0 has a healthy image, and rank 1 has none, or one that does not fit in a masked row."""
+
+import os
+
+import torch.distributed as dist
+
+import nemo_automodel_patch
+from nemo_automodel_patch import settings
+from tests.support import fsdp_jobs
+from tests.support import nemo_rl_job as job
+from tests.support.omni import framed
+from tests.support.ranks import Collectives
+from tests.support.vllm_images import photo
+
+
+def collectives(device, cases):
+    calls = []
+    for case in cases:
+        os.environ[settings.FSDP_VISION] = str(int("opted in" in case))
+        if case == "stock":
+            nemo_automodel_patch.revert()
+        images = [photo(480, 640)] if dist.get_rank() == 0 or case == "masked" else []
+        prompt = job.message(framed(300 if dist.get_rank() == 0 else 7) if images else [5], images=images)
+        data = job.train_data(
+            [[prompt, job.message([6], "assistant")]], masked=[0] * (case == "masked") * dist.get_rank()
+        )
+        sharded = fsdp_jobs.Job("plain", frozen=("sound_encoder", "sound_projection"), opt_in=None)
+        model = fsdp_jobs.build(sharded).to(device)
+        fsdp_jobs.wrap(model, sharded, device)
+        with Collectives() as seen:
+            job.model_forward(model, data).logits.float().mean().backward()
+        calls.append(seen.calls)
+    return calls

@@ -1,0 +1,6 @@
+class VllmGeneration:
+    def prepare_for_generation(self):
+        return True
+
+    def prepare_refit_info(self, state_dict_info):
+        pass

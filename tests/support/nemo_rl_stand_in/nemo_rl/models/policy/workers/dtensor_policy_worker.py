@@ -1,0 +1,1 @@
+"""Its presence makes `_v2` an opt-in."""
