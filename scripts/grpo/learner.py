@@ -27,7 +27,7 @@ from nemo_automodel_patch.checkpoint import refit_stream
 SAMPLING = {"group": 8, "top_k": 4, "temperature": 0.9}
 # Pictures in each request of a step. A microbatch packs two requests' groups, so rank 0's first has no image.
 PICTURES = [0, 0, 3, 1, 2, 3, 1, 2, 3, 2, 0, 3, 1, 1, 2, 3]
-WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 4e-3
+WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 1.5e-3
 
 
 class Generator:
@@ -78,14 +78,16 @@ def logprobs(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
 
 
 def warm_up(model: Any, folder: Path, rng: random.Random) -> None:
-    """Imitates a teacher who guesses every other colour: the policy learns to see, and leaves RL room to improve."""
+    """Learns to see from a teacher, who in the end guesses most colours: that leaves RL room to improve."""
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], WARM_UP_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, WARM_UP_STEPS)
-    for _ in range(WARM_UP_STEPS):
-        samples = []
+    for step in range(WARM_UP_STEPS):
+        samples, guessing = [], 0.7 if step >= 0.75 * WARM_UP_STEPS else 0
         for problem in [task.pose(pictures, folder, rng) for pictures in PICTURES]:
             grids = rollout.plan([Image.open(path).size[::-1] for path in problem.images], SETTINGS, task.TEXT_TOKENS)
-            said = [rng.choice([right, rng.choice(list(task.COLOURS))]) for right in problem.answer[:-1]]
+            said = [
+                rng.choice(list(task.COLOURS)) if rng.random() < guessing else right for right in problem.answer[:-1]
+            ]
             samples.append(Sample(problem.images, task.prompt([grid.tokens for grid in grids]), [*said, task.END]))
         logprobs(model, pack(samples)).mean().neg().backward()
         optimiser.step()

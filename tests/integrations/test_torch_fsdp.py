@@ -8,7 +8,7 @@ import torch
 
 import nemo_automodel_patch
 from tests.support import fsdp_jobs as jobs
-from tests.support.fsdp_jobs import SCHEDULE, Job
+from tests.support.fsdp_jobs import Job
 from tests.support.omni import assert_same_bits
 from tests.support.processes import ROOT, run
 from tests.support.ranks import RanksFailed, on_ranks
@@ -63,7 +63,8 @@ def test_the_composite_opts_in_by_itself(wrapping, frozen):
 @pytest.mark.parametrize("opt_in", ["call", None])
 def test_the_feature_cache_changes_no_collective(opt_in):
     """Without the opt-in the tower is sharded, so the cache must stay off."""
-    job = Job("plain", FROZEN["frozen tower"], opt_in=opt_in, schedule=SCHEDULE if opt_in else ([(2, 2)],) * 2)
+    repeats_on_one_rank = [(2, 0), (2, 1)] if opt_in else [(2, 2)] * 2
+    job = Job("plain", FROZEN["frozen tower"], opt_in=opt_in, schedule=(repeats_on_one_rank,) * 2)
     cached, plain = (on_ranks(jobs.train_on_ranks, job=replace(job, cache_megabytes=size))[0] for size in (1, 0))
     assert (cached["collectives"], cached["losses"]) == (plain["collectives"], plain["losses"])
     assert (len(cached["tower calls"]) < len(plain["tower calls"])) == bool(opt_in)

@@ -174,6 +174,7 @@ def train_in_one_process(device, job):
         for rank in range(world):
             with torch.no_grad():
                 scores[rank].append(loss_of(model, microbatch(microbatches[0][::-1][rank], step, device)).item())
+            own = {}
             for media in microbatches:
                 loss = loss_of(model, microbatch(media[rank], 10 * step + rank, device))
                 if loss.requires_grad:
@@ -181,8 +182,9 @@ def train_in_one_process(device, job):
                 losses[rank].append(loss.item())
                 for weight, copy in pairs:
                     if copy.grad is not None:
-                        weight.grad = copy.grad.float() / world + (0 if weight.grad is None else weight.grad)
-                        copy.grad = None
+                        own[weight], copy.grad = own.get(weight, 0) + copy.grad.float(), None
+            for weight, gradient in own.items():  # summed in FSDP's order: over microbatches, then over ranks
+                weight.grad = gradient / world + (0 if weight.grad is None else weight.grad)
         gradients.append(snapshot(weights, lambda parameter: parameter.grad))
         optimiser.step()
         optimiser.zero_grad()

@@ -1,0 +1,50 @@
+"""The docs are drawn from the code: the table of patches, the settings, and the headings that errors point to."""
+
+import re
+
+import pytest
+
+from nemo_automodel_patch import settings
+from nemo_automodel_patch.activation.table import PATCHES
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_table_of_patches_is_the_codes():
+    table = "\n".join(f"| `{each.name}` | `{each.target}` | {each.reason} | {each.retire} |" for each in PATCHES)
+    assert f"--- |\n{table}\n\n" in (ROOT / "docs/activation.md").read_text(), f"the table should read:\n{table}"
+
+
+def test_every_setting_is_listed():
+    names = {value for value in vars(settings).values() if isinstance(value, str) and value.startswith("NEMO_")}
+    assert set(re.findall(r"^\| `(NEMO_\w+)", (ROOT / "docs/activation.md").read_text(), re.MULTILINE)) == names
+
+
+def test_every_cause_has_the_heading_that_it_points_to():
+    import importlib
+
+    from nemo_automodel_patch.errors import Cause
+
+    causes = set()
+    for path in (ROOT / "nemo_automodel_patch").rglob("*.py"):
+        if re.search(r"^[A-Z_]+ = \w*[cC]ause\(", path.read_text(), re.MULTILINE):
+            module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+            causes |= {value for value in vars(module).values() if isinstance(value, Cause)}
+    assert len(causes) > 12
+    for cause in causes:
+        page, anchor = re.search(r"(docs/[\w-]+\.md)#([\w-]+)", cause.remedy).groups()
+        assert anchor in anchors(ROOT / page), cause
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
