@@ -185,8 +185,9 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         if return_logprobs and labels is None:
             if input_ids is None:
                 raise ValueError("`return_logprobs` needs `input_ids` or `labels`.")
-            real = attention_mask is None or attention_mask.dim() > 2
-            labels = input_ids if real else input_ids.where(attention_mask.view_as(input_ids) != 0, IGNORE)
+            labels = input_ids
+            if attention_mask is not None and attention_mask.numel() == labels.numel():
+                labels = labels.where(attention_mask.reshape(labels.shape) != 0, IGNORE)
         return backbone.run(
             self.language_model,
             embeds.reshape(-1, *embeds.shape[-2:]),
@@ -232,8 +233,8 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         self.language_model.initialize_weights(buffer_device or self.device, dtype or self.config.dtype)
         for part in self.children():
             for module in () if part is self.language_model else part.modules():
-                if hasattr(module, "reset_parameters"):
-                    module.reset_parameters()
+                if reset := getattr(module, "reset_parameters", None):
+                    reset()
                 elif isinstance(module, omni.RMSNorm):
                     nn.init.ones_(module.weight)
         if self.sound_encoder is not None:

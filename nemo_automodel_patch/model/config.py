@@ -18,7 +18,7 @@ _SPELLINGS = {
     "audio_token_id": "sound_context_token_id",
     "vision_hidden_size": "vit_hidden_size",
 }
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "architectures": [SUPER],
     "downsample_ratio": 0.5,
     "force_image_size": 512,

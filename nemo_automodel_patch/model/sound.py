@@ -22,7 +22,7 @@ class FixedBatchNorm(nn.BatchNorm1d):
 
 def build(config: NemotronHOmniConfig) -> tuple[Any, nn.Module]:
     """The encoder, in evaluation mode, and the projection."""
-    sound = copy.copy(config.sound_config)
+    sound: Any = copy.copy(config.sound_config)
     sound._attn_implementation = "sdpa"  # its relative positions rule out flash attention
     encoder = ParakeetEncoder(sound).eval()
     for module in encoder.modules():
