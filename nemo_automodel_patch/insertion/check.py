@@ -56,6 +56,7 @@ def take_media(arguments: MutableMapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in taken.items() if value is not None}
 
 
+@torch.compiler.disable  # host work on values: nothing to compile, and tracing numpy fails
 def check(
     input_ids: Tensor, arguments: MutableMapping[str, Any], spec: Spec, shard: Shard | None = None
 ) -> list[Placement]:
@@ -102,7 +103,7 @@ def read(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     by_device = defaultdict(list)
     for name, tensor in tensors.items():
         by_device[tensor.device].append(name)
-    host = {}
+    host: dict[str, np.ndarray] = {}
     for names in by_device.values():
         flat = torch.cat([tensors[name].detach().reshape(-1).long() for name in names]).cpu().numpy()
         parts = np.split(flat, np.cumsum([tensors[name].numel() for name in names[:-1]], dtype=np.int64))

@@ -25,6 +25,7 @@ class Encoder(Protocol):
         """Returns [clips, frames, hidden], padding frames included."""
 
 
+@torch.compiler.disable  # its shapes change with every batch
 def insert(model: nn.Module, embeds: Tensor, placements: Sequence[Placement], encoder: Encoder) -> Tensor:
     """`embeds` with every slot filled. Call it on each forward, with media or without."""
     root = sharding.root_of(model)

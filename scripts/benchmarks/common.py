@@ -2,11 +2,10 @@
 
 import argparse
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,8 @@ class Timing:
 
 def parser(description: str | None, *, repeats: int) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    if torch := sys.modules.get("torch"):  # not imported here: a child's peak memory would start from ours
+        options.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options.add_argument("--repeats", type=int, default=repeats)
     return options
 
@@ -43,7 +43,7 @@ def time_in_turns(works: Mapping[str, Callable[[], object]], repeats: int, *, wa
 
 
 def now() -> float:
-    if torch.cuda.is_initialized():
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 

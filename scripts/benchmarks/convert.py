@@ -6,12 +6,10 @@ process of its own, timed from start to exit, with the source in the page cache.
     scripts/benchmark convert [FOLDER] [--gigabytes 4] [--repeats 3]
 """
 
-import argparse
 import json
 import math
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,6 +17,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from common import Timing, parser, show, verdict
 
 from nemo_automodel_patch.checkpoint.catalogue import VIT
 from nemo_automodel_patch.checkpoint.folder import open_checkpoint
@@ -118,28 +117,28 @@ def compare(folder: Path, gigabytes: float, repeats: int) -> None:
             runs[name].append(measure(command))
             shutil.rmtree(out, ignore_errors=True)
 
-    print(f"\n{sum(sizes) / 1e9:.2f} GB; the largest output tensor is {math.ceil(max(sizes) / 1e6)} MB\n")
-    print("| | seconds: median (min to max) | GB/s | of cp | peak MB |\n| --- | --- | --- | --- | --- |")
-    medians = {name: statistics.median(seconds for seconds, _ in results) for name, results in runs.items()}
-    for name, results in runs.items():
-        (seconds, peaks), median = zip(*results, strict=True), medians[name]
-        print(
-            f"| {name} | {median:.2f} ({min(seconds):.2f} to {max(seconds):.2f}) | {sum(sizes) / 1e9 / median:.2f} "
-            f"| {medians['cp'] / median:.2f} | {'' if name == 'cp' else round(max(peaks))} |"
-        )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, nargs="?", help="where the checkpoints go (default: the temporary folder)")
-    parser.add_argument("--gigabytes", type=float, default=4)
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    print(f"{os.cpu_count()} cores, Python {sys.version.split()[0]}, NumPy {np.__version__}, {arguments.repeats} runs")
-    for gigabytes in (arguments.gigabytes / 10, arguments.gigabytes):
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-            compare(Path(folder), gigabytes, arguments.repeats)
+    timings = {name: Timing([seconds for seconds, _ in results]) for name, results in runs.items()}
+    peaks = {name: max(peak for _, peak in results) for name, results in runs.items()}
+    speeds = {name: timings["cp"].median / timing.median for name, timing in timings.items()}
+    show(
+        f"Conversion: {sum(sizes) / 1e9:.2f} GB, and {math.ceil(max(sizes) / 1e6)} MB in the largest output tensor",
+        {name: f"{timings[name]}, {speeds[name]:.2f} of cp's speed, peak {peaks[name]:,.0f} MB" for name in runs},
+    )
+    ours = [name for name in runs if " to " in name]
+    slowest, peak, limit = (
+        min(map(speeds.__getitem__, ours)),
+        max(map(peaks.__getitem__, ours)),
+        2 * max(sizes) / 1e6 + 500,
+    )
+    verdict(f"at worst {slowest:.2f} of cp's speed", "at least 0.7", slowest >= 0.7)
+    verdict(f"at most {peak:.0f} MB", f"under {limit:,.0f} MB", peak < limit)
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parser(__doc__, repeats=3)
+    arguments.add_argument("folder", type=Path, nargs="?", help="for the checkpoints (default: the temporary folder)")
+    arguments.add_argument("--gigabytes", type=float, default=4)
+    options = arguments.parse_args()
+    for gigabytes in (options.gigabytes / 10, options.gigabytes):
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            compare(Path(folder), gigabytes, options.repeats)

@@ -1,24 +1,19 @@
 """Times `rollout.reproduce`, record included, beside vLLM's own preprocessing of the same 1080p images.
 
-Run it in a vLLM environment: scripts/with vllm-0.25.1 python scripts/benchmarks/reproduce.py
 Both sides start from decoded images and end with normalised float32 pixels. vLLM's side is its EXIF and transparency
 handling, the hash that names each image, its tiler and, where it resizes in uint8, its model's normalisation.
 """
 
-import argparse
-import importlib.util
 import inspect
 import os
-import statistics
-import sys
-import time
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import vllm
+from common import parser, show, time_in_turns, verdict
 from PIL import Image
 
 from nemo_automodel_patch import rollout
@@ -67,22 +62,6 @@ def vllm_preprocessing(settings: rollout.ImageSettings) -> Callable[[list[Image.
     return preprocess
 
 
-def race(runners: list[Callable[[], object]], repeats: int) -> list[list[float]]:
-    """Milliseconds of each runner. They take turns, so that noise falls on all alike."""
-    times: list[list[float]] = [[] for _ in runners]
-    for _ in range(repeats):
-        for runner, taken in zip(runners, times, strict=True):
-            start = time.perf_counter()
-            runner()
-            taken.append(1000 * (time.perf_counter() - start))
-    return times
-
-
-def spread(times: list[float]) -> str:
-    low, median, high = statistics.quantiles(times, n=4)
-    return f"{median:.0f} ms ({low:.0f} to {high:.0f})"
-
-
 def measure(images: list[Image.Image], settings: rollout.ImageSettings, repeats: int) -> None:
     if (peer := vllm_preprocessing(settings)) is None:
         return
@@ -90,35 +69,23 @@ def measure(images: list[Image.Image], settings: rollout.ImageSettings, repeats:
     counts = [pixels[0].numel() // 1024 for pixels in expected]
     found = rollout.reproduce(images, counts, settings).pixel_values
     torch.testing.assert_close(found, torch.stack(expected))  # equal bit for bit unless vLLM's side is compiled
-    ours, theirs = race(
-        [lambda: rollout.reproduce(images, counts, settings).record.to_tensor(), lambda: peer(images)], repeats
-    )
-    ratio = statistics.median(ours) / statistics.median(theirs)
-    print(
-        f"{len(images)} x 1080p, {counts[0]} tokens each, {settings.resize} resize: ours {spread(ours)}, "
-        f"vLLM {spread(theirs)}, ratio {ratio:.2f} ({'meets' if ratio <= TARGET else 'MISSES'} {TARGET})"
-    )
+    works = {
+        "ours": lambda: rollout.reproduce(images, counts, settings).record.to_tensor(),
+        f"vLLM {vllm.__version__}, {'eager' if os.environ.get('TORCHDYNAMO_DISABLE') == '1' else 'compiled'}": lambda: (
+            peer(images)
+        ),
+    }
+    timings = time_in_turns(works, repeats)
+    show(f"Reproduce and record: {len(images)} x 1080p, {counts[0]} tokens each, {settings.resize} resize", timings)
+    ours, theirs = (timing.median for timing in timings.values())
+    verdict(f"{ours / theirs:.2f} times vLLM's time", f"at most {TARGET}", ours <= TARGET * theirs)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=15)
-    repeats = parser.parse_args().repeats
-    if importlib.util.find_spec("vllm") is None:
-        launcher = Path(__file__).resolve().parents[1] / "with"
-        os.execv(launcher, [launcher, "vllm-0.35.0", "python", *sys.argv])
-    import vllm
-
+if __name__ == "__main__":
+    options = parser(__doc__, repeats=15).parse_args()
     warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    compiled = "eager" if os.environ.get("TORCHDYNAMO_DISABLE") == "1" else "compiled"
-    print(f"vLLM {vllm.__version__} ({compiled}), torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
-    print("medians, with the first and third quartile")
     random = np.random.default_rng(0)
     images = [Image.fromarray(random.integers(0, 256, (1080, 1920, 3), dtype=np.uint8)) for _ in range(4)]
     for resize in ("float32", "uint8"):
         for number in (1, 4):
-            measure(images[:number], rollout.ImageSettings(max_model_len=6144, resize=resize), repeats)
-
-
-if __name__ == "__main__":
-    main()
+            measure(images[:number], rollout.ImageSettings(max_model_len=6144, resize=resize), options.repeats)

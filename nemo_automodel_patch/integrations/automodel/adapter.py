@@ -33,7 +33,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     from_hf, to_hf, export_one = (getattr(cls, method) for method in _METHODS)
 
     def mends(adapter: Any) -> bool:
-        return edits.active and getattr(adapter, _SPLIT)
+        return edits.active and getattr(adapter, _SPLIT, False)
 
     @functools.wraps(from_hf)
     def load(self: Any, hf_state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
