@@ -12,6 +12,7 @@ from .attention import attend_within
 from .config import TowerConfig
 
 CHANNELS = 3
+CPU_ROWS = 1024  # tokens in the MLP at a time: the CPU's allocator maps anything larger afresh, page by page
 
 
 class RadioTower(nn.Module):
@@ -120,4 +121,5 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(inner, config.hidden_size)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(tokens)))
+        outputs = [self.fc2(F.gelu(self.fc1(rows))) for rows in (tokens.split(CPU_ROWS) if tokens.is_cpu else [tokens])]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

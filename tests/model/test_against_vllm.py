@@ -52,7 +52,7 @@ def towers(monkeypatch):
 
 def test_images_of_mixed_sizes(towers):
     ours, theirs = towers
-    sizes = [(96, 32), (64, 160), (64, 160), (128, 128), (32, 192)]
+    sizes = [(96, 32), (64, 160), (64, 160), (128, 128), (32, 192), (512, 544)]
     images = [torch.randn(3, *size) for size in sizes]
     patches = torch.cat([rearrange(image, "c (h y) (w x) -> (h w) (c y x)", y=16, x=16) for image in images])
     _, expected = theirs(patches[None], imgs_sizes=sizes)
