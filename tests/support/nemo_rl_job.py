@@ -25,6 +25,7 @@ from nemo_automodel_patch import rollout
 STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
 _FOUND = importlib.util.find_spec("nemo_rl")
 REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
+LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ()  # imported, and never used here
 IMAGE, OPEN, CLOSE = 18, 19, 20
 CONFIG = {
     "model_name": "toy",
@@ -48,7 +49,7 @@ def rl(name):
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # no call may start a cluster by accident
     if _FOUND is None and str(STAND_IN) not in sys.path:
         sys.path.append(str(STAND_IN))
-    for logger in ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ():
+    for logger in LOGGERS:
         sys.modules.setdefault(logger, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(logger, None)))
     with mock.patch.object(typing, "TypedDict", typing_extensions.TypedDict):  # pydantic insists, before Python 3.12
         return importlib.import_module(f"nemo_rl.{name}")

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -45,7 +46,8 @@ def start(folder):
 class Worker:
     """Imports what NeMo-RL's policy worker and Gym actor import, and nothing of ours."""
 
-    def __init__(self):
+    def __init__(self, loggers=job.LOGGERS):
+        sys.modules.update({name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in loggers})
         import nemo_rl.models.automodel.data
         import nemo_rl.models.automodel.train  # noqa: F401
 

@@ -109,7 +109,9 @@ def _stand_ins(arguments: Mapping[str, Any], rows: Sequence[Row], slots: np.ndar
     Dropping the images would be simpler, but a rank that skips a sharded vision tower hangs the others.
     """
     ids, step = arguments["input_ids"].clone(), spec.pixels_per_feature or 0
-    sizes, kept, first = [], [], 0
+    sizes: list[tuple[int, int]] = []
+    kept: list[int] = []
+    first = 0
     for row in rows:
         entries = range(first, first := first + row.entries)
         if row.problem is None:

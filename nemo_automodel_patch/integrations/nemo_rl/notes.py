@@ -68,11 +68,12 @@ class Note:
         )
         if (refusal := fields["refusal"]) is None:
             return cls(images)
-        misfits = [
-            Misfit(**{name: tuple(value) if isinstance(value, list) else value for name, value in misfit.items()})
-            for misfit in refusal["misfits"]
-        ]
+        misfits = [Misfit(**{name: _tupled(value) for name, value in each.items()}) for each in refusal["misfits"]]
         return cls(images, AlignmentError(refusal["summary"], misfits, refusal["cause"] and Cause(*refusal["cause"])))
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def restated(error: AlignmentError, misfits: Iterable[Misfit], summary: str | None = None) -> AlignmentError:

@@ -100,8 +100,7 @@ def _images(data: Any) -> list[list[Any]]:
         media = [
             {"image": row, "video": video} for row, video in zip(data.get("vllm_images", ()), videos, strict=False)
         ]
-    rows = [[] if _as_list(row.get("video")) else row.get("image") for row in media]
-    return list(map(_as_list, rows))
+    return [[] if _as_list(row.get("video")) else _as_list(row.get("image")) for row in media]
 
 
 def _as_list(value: Any) -> list[Any]:

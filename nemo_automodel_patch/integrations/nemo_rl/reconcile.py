@@ -100,7 +100,7 @@ def _settle(
     except AlignmentError as error:
         if error.code == AMBIGUOUS_GRID.code and tiles:
             with contextlib.suppress(AlignmentError):  # it may have one of the possible grids; its level says so
-                return Checked(*rollout.verify(tiles, None, [tokens], settings, images=[source])), tiles
+                return Checked(rollout.verify(tiles, None, [tokens], settings, images=[source])[0]), tiles
         raise
     except ValueError as error:
         raise AlignmentError(f"its source cannot be read: {error.__cause__ or error}") from error

@@ -41,7 +41,7 @@ class Row:
     def entries(self) -> int:
         return sum(map(len, self.pixels))
 
-    def locate(self, image: int) -> dict[str, int]:
+    def locate(self, image: int) -> dict[str, Any]:
         """An image's turn, and its place in that turn."""
         sampled = self.prompt == -1
         turns = np.cumsum(sampled & ~np.append(False, sampled[:-1]))
@@ -83,7 +83,7 @@ def check_rows(batch: Mapping[str, Any], spec: media.Spec, *, pixels: bool) -> l
 
 
 def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
-    packed = batch.get(name)
+    packed: Any = batch.get(name)
     return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
 
 
@@ -98,6 +98,8 @@ def _check(row: Row, spec: media.Spec, pixels: bool) -> AlignmentError | None:
         images = media.read_images(row.pixels, (row.sizes or None) if row.pixels else None)
         items = infer_tiles(row.runs, media.grid_entries("image", images.sizes, spec))
         match("image", row.runs, items)
+        if row.sizes and not row.pixels:
+            media.malformed("It has `imgs_sizes`, but no `pixel_values`.")
     except AlignmentError as error:
         return notes.restated(error, [_located(row, misfit) for misfit in notes.listed(error)])
     row.sizes = images.sizes

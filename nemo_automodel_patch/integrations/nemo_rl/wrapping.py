@@ -19,7 +19,7 @@ class Call(dict[str, Any]):
         self._function, self._signature = function, bound.signature
 
     def __call__(self) -> Any:
-        bound = inspect.BoundArguments(self._signature, self)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, self)
         return self._function(*bound.args, **bound.kwargs)
 
 

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl import liveness
 from nemo_automodel_patch.integrations.vllm import captured_record
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_frontend
@@ -248,3 +250,13 @@ def test_an_image_that_changes_size_between_turns_is_refused(folder):
     with pytest.raises(AlignmentError, match="sample 0, turn 1, image 0: it had 768 placeholders") as caught:
         job.step(policy, job.train_data(batch["message_log"]))
     assert caught.value.code == "resized-between-turns"
+
+
+def test_a_worker_with_an_engine_must_capture(engine):
+    def ask():
+        with job.local_ray():
+            liveness.require("generation", [job.LocalWorker(llm=engine.llm)], [])
+
+    ask()
+    with stock(), pytest.raises(UnsupportedUpstreamError, match="vllm-capture is off"):
+        ask()

@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
+import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.integrations.nemo_rl.notes import KEY, Note
 from nemo_automodel_patch.rollout import Level
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import CLOSE, IMAGE, OPEN, message
 from tests.support.omni import SOUND, SOUND_OPEN, assert_same_bits, framed, stock
+from tests.support.reference import toy_checkpoint
 from tests.support.vllm_images import data_url, encoded, logo, photo
 
 pytestmark = pytest.mark.automodel
@@ -119,6 +121,23 @@ def test_a_masked_row_whose_image_does_not_fit_still_visits_the_tower(model, pro
     assert [image.shape[1:] for image in seen.images] == [(32, 32), (480, 640)]
     assert torch.equal(seen.logits[1], job.forward(model, job.train_data([text([5]), log(seed=1)])).logits[1])
     assert torch.equal(data["input_ids"], ids)
+
+
+def test_a_masked_row_that_kept_only_its_sizes_runs(model):
+    logs = [log(prompt=[5]), log()]
+    logs[0][0]["pixel_values"] = logs[0][0]["pixel_values"].empty_like(logs[0][0]["pixel_values"])
+    del logs[0][0][KEY]
+    assert len(job.forward(model, job.train_data(logs, masked=[0])).images) == 1
+
+
+def test_the_composite_model_is_fed_like_automodels_own():
+    model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint("super"))
+    prompt = message(framed(494, 300), images=[photo(768, 1024), photo(640, 480)], processor=job.SUPER)
+    data = job.train_data([[prompt, message([OPEN, IMAGE], "assistant")]])
+    images = []
+    with model.vision_model.register_forward_pre_hook(lambda _, args: images.extend(args[0])):
+        assert job.model_forward(model, data).logits.isfinite().all()
+    assert [image[0].numel() // 1024 for image in images] == [494, 300]
 
 
 def test_rows_that_trade_images_of_one_size_are_caught_by_their_records(model):
