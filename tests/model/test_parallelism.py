@@ -40,12 +40,14 @@ def test_sharded_logprobs_and_gradients_equal_one_process(tmp_path, experts_apar
     ranks = on_ranks(rl_step, folder=folder, batches=batches, experts_apart=experts_apart, out=out)
 
     model = load().train()
+    if experts_apart and not has_replay():  # 0.5's own "torch" dispatcher cuts the routers out of the graph
+        for layer in "13":
+            gate = model.language_model.model.layers[layer].mixer.gate
+            gate.register_forward_hook(lambda gate, args, output: (output[0].detach(), *output[1:]))
     expected = [model(**batch, return_logprobs=True).logprobs for batch in batches]
     torch.testing.assert_close([scores for scores, _ in ranks], expected, atol=2e-5, rtol=0)
     # FSDP averages over ranks. Experts that are apart get the sum, which AutoModel's recipes scale afterwards.
     total = gradients(model, sum(scores.sum() for scores in expected))
-    if experts_apart and not has_replay():  # 0.5's own "torch" dispatcher cuts the routers out of the graph
-        total = {name: value for name, value in total.items() if not name.endswith(".gate.weight")}
     apart = [name for name in total if experts_apart and ".experts." in name]
     assert_same_gradients(ranks[0][1], {name: value / (1 if name in apart else 2) for name, value in total.items()})
     torch.testing.assert_close(type(model).from_pretrained(out).state_dict(), model.state_dict(), atol=0, rtol=0)
