@@ -1,6 +1,7 @@
 """What went wrong in public reports, from vLLM's real front end to `model_forward`: wrong on stock, right with us."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,6 +148,17 @@ def test_a_local_file_is_as_nemo_rl_sent_it(model, engine, tmp_path):
     turn = engine.chat([utils.image_to_data_url(utils.resolve_to_image(str(path)))])
     data = job.train_data([job.gym_rollout([turn], prompt=job.gym_prompts([str(path)], 1)[0])])
     assert engine.saw()[0].shape == (3, 480, 640) and same(job.forward(model, data).images, engine.saw())
+
+
+def test_static_tiles_are_cut_as_vllm_cut_them(model, tmp_path, engine):
+    tiling = Engine(vllm_frontend.write_checkpoint(tmp_path, dynamic=False))
+    urls, ids, response = tiling.chat([url(400, 900), url(300, 300)])
+    expected = [tile for each in tiling.core.requests[-1].mm_features for tile in vllm_frontend.tower_input(each.data)]
+    processor = type(job.NANO)()
+    processor.image_processor = SimpleNamespace(model_input_names=["pixel_values"], use_thumbnail=True)
+    data = job.train_data([[job.message(ids, images=urls, processor=processor), job.message(response, "assistant")]])
+    assert len(expected) > 2 and same(job.forward(model, data).images, expected)
+    assert job.step(job.policy(processor), data) == {"geometry_reproduced": 2, "repaired": 2}
 
 
 def plain(engine, prompts, copies=1):
