@@ -1,7 +1,8 @@
 """Error types. An error is the product's main screen, so its text is built from fields that a program can read."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from . import settings
 
@@ -15,6 +16,11 @@ class Cause:
     code: str
     explanation: str
     remedy: str
+
+    @classmethod
+    def documented_in(cls, page: str) -> Callable[[str, str, str], "Cause"]:
+        """Makes causes whose remedy ends with their heading in that page."""
+        return lambda code, explanation, remedy: cls(code, explanation, f"{remedy}; see docs/{page}#{code}.")
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,15 @@ def refusal(what: str, why: str) -> UnsupportedUpstreamError:
         f"nemo-automodel-patch cannot protect {what}: {why}.\n"
         f"Install a supported release of it or a newer patch, or set {settings.SWITCH}=0 to run unprotected."
     )
+
+
+def unbuildable(name: str, error: Exception) -> type:
+    """Stands in for a model class in a registry that would swallow an error and fall back to unprotected code."""
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise error
+
+    return type(name, (), dict.fromkeys(["__init__", "from_config", "from_pretrained"], refuse))
 
 
 def count(number: int, noun: str) -> str:

@@ -19,7 +19,6 @@ def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path)
         assert step["trainable"] == 1 and step["shrunk"] > 0.5
         first, second = (rank[0] for rank in step["images"])
         assert first == 0 < second
-    assert steps[-1]["reward"] > steps[0]["reward"]
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 

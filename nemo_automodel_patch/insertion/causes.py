@@ -6,10 +6,7 @@ from itertools import pairwise
 from ..errors import Cause, Misfit
 from .runs import Run
 
-
-def _cause(code: str, explanation: str, remedy: str) -> Cause:
-    return Cause(code, explanation, f"{remedy}; see docs/errors.md#{code}.")
-
+_cause = Cause.documented_in("errors.md")
 
 RESIZED = _cause(
     "resized",

@@ -15,6 +15,8 @@ from .match import Item, Span, infer_tiles, match, spans
 from .media import Spec, integers, malformed
 from .runs import Run, Tokens, find_runs
 
+GLOBAL_IDS = "_nemotron_omni_global_input_ids"
+
 # What `check` takes out of the arguments, so that none of it reaches the language model.
 ARGUMENTS = (
     "pixel_values",
@@ -36,6 +38,12 @@ class Shard(NamedTuple):
     global_ids: Tensor
     ranks: int
     rank: int
+
+    @classmethod
+    def take(cls, arguments: MutableMapping[str, Any]) -> "Shard | None":
+        """Removes the ids that were kept under `GLOBAL_IDS` before the batch was sharded."""
+        ids, ranks = arguments.pop(GLOBAL_IDS, None), int(arguments.get("cp_size") or 1)
+        return cls(ids, ranks, int(arguments["cp_rank"])) if ids is not None and ranks > 1 else None
 
 
 class Placement(NamedTuple):

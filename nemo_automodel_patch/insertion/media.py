@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +26,22 @@ class Spec:
     pixels_per_feature: int | None  # along one side: the patch size over the downsample ratio; None if unknown
     frames_per_tubelet: int | None = None  # None: the model takes no video
     sound_features: Callable[[int], int] | None = None  # mel frames -> features; None: it has no sound encoder
+
+    @classmethod
+    def of(cls, model: Any) -> "Spec":
+        """From the attributes that AutoModel's Omni class and the composite share."""
+        image, sound = getattr(model, "img_context_token_id", None), getattr(model, "sound_context_token_id", None)
+        if image is None:
+            raise refusal(type(model).__name__, "it has no `img_context_token_id`")
+        patch, ratio = getattr(model, "patch_size", None), getattr(model, "downsample_ratio", None)
+        sound_encoder = getattr(model, "sound_encoder", None)
+        return cls(
+            image=Tokens.framing(image),
+            sound=None if sound is None else Tokens.framing(sound),
+            pixels_per_feature=round(patch / ratio) if patch and ratio else None,
+            frames_per_tubelet=getattr(model, "video_temporal_patch_dim", None),
+            sound_features=None if sound_encoder is None else partial(_subsampled, sound_encoder),
+        )
 
 
 @dataclass(frozen=True)
@@ -135,9 +152,13 @@ def clip_entries(
     return entries, clips * stride
 
 
-def subsampled(frames: int, *, factor: int, kernel: int, stride: int) -> int:
+def _subsampled(encoder: Any, frames: int) -> int:
     """The length after Parakeet's log2(factor) strided, padded convolutions."""
-    for _ in range(factor.bit_length() - 1):
+    config: Any = getattr(encoder, "config", None)
+    if not hasattr(config, "subsampling_factor"):
+        raise refusal("this model", "its sound encoder is not a Parakeet, whose output length we can predict")
+    kernel, stride = config.subsampling_conv_kernel_size, config.subsampling_conv_stride
+    for _ in range(config.subsampling_factor.bit_length() - 1):
         frames = (frames + (kernel - 1) // 2 * 2 - kernel) // stride + 1
     return frames
 

@@ -48,11 +48,7 @@ FINGERPRINT = slice(len(Column), len(Column) + CHANNELS * SUMS)
 SETTINGS = slice(FINGERPRINT.stop, FINGERPRINT.stop + 14)
 COLUMNS = SETTINGS.stop
 
-
-def cause(code: str, explanation: str, remedy: str) -> Cause:
-    return Cause(code, explanation, f"{remedy}; see docs/rollout.md#{code}.")
-
-
+cause = Cause.documented_in("rollout.md")
 _REPRODUCE = "make the learner's pixels with `rollout.reproduce`"
 RESIZED = cause("resized", "the generator and the learner resized the image differently.", _REPRODUCE)
 TRANSPOSED = cause(

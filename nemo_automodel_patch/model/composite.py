@@ -16,7 +16,8 @@ from transformers.modeling_utils import local_torch_dtype
 from ..checkpoint.catalogue import stays_float32
 from ..checkpoint.load import load_into
 from ..insertion import sharding
-from ..insertion.check import Shard, check, take_media
+from ..insertion.check import GLOBAL_IDS, Shard, check, take_media
+from ..insertion.media import Spec
 from ..insertion.scatter import insert
 from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
@@ -27,7 +28,6 @@ from .state_dict_adapter import NemotronHOmniStateDictAdapter
 from .tower import RadioTower
 
 _Omni = omni.NemotronOmniForConditionalGeneration
-_GLOBAL_IDS = "_nemotron_omni_global_input_ids"
 
 
 class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin):
@@ -199,17 +199,15 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
 
     def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any]) -> tuple[Tensor, bool]:
         """The embeddings with their media in place, and whether context parallelism has yet to shard them."""
-        global_ids = arguments.pop(_GLOBAL_IDS, None)
+        shard = Shard.take(arguments)
         if embeds is not None:
             take_media(arguments)  # as in AutoModel: ready embeddings hold the media already
             return embeds, False
         if ids is None:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
-        ranks = int(arguments.get("cp_size") or 1)
-        shard = Shard(global_ids, ranks, int(arguments["cp_rank"])) if global_ids is not None and ranks > 1 else None
-        encoder = MediaEncoder(self)
-        placements = check(ids, arguments, encoder.spec(), shard)
-        return insert(self, self.get_input_embeddings()(ids), placements, encoder), ranks == 1
+        placements = check(ids, arguments, Spec.of(self), shard)
+        embeds = insert(self, self.get_input_embeddings()(ids), placements, MediaEncoder(self))
+        return embeds, int(arguments.get("cp_size") or 1) == 1
 
     def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
         """From 0.6 on, AutoModel asks how to shard a `batch`. 0.5 asks for the embeddings of keyword arguments."""
@@ -218,7 +216,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         prepared = _Omni.prepare_model_inputs_for_cp(self, batch, **options)
         if not prepared or "cp_sharder" in prepared:
             return prepared
-        return {_GLOBAL_IDS: batch["input_ids"].reshape(-1)}  # packed ids are sharded before `forward` sees them
+        return {GLOBAL_IDS: batch["input_ids"].reshape(-1)}  # packed ids are sharded before `forward` sees them
 
     def train(self, mode: bool = True) -> Self:
         """The sound encoder stays as the generator runs it: no dropout, no dropped layers, fixed batch statistics."""

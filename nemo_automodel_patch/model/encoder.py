@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,30 +11,12 @@ from nemo_automodel.components.models.nemotron_omni import model as omni
 from torch import Tensor
 
 from ..insertion.cache import cache_for
-from ..insertion.media import Images, Spec, subsampled
-from ..insertion.runs import Tokens
+from ..insertion.media import Images
 
 
 class MediaEncoder:
     def __init__(self, model: Any) -> None:
         self._model = model
-
-    def spec(self) -> Spec:
-        model, sound = self._model, self._model.config.sound_config
-        return Spec(
-            image=Tokens.framing(model.img_context_token_id),
-            sound=Tokens.framing(model.sound_context_token_id),
-            pixels_per_feature=round(model.patch_size / model.downsample_ratio),
-            frames_per_tubelet=model.video_temporal_patch_dim,
-            sound_features=None
-            if sound is None
-            else partial(
-                subsampled,
-                factor=sound.subsampling_factor,
-                kernel=sound.subsampling_conv_kernel_size,
-                stride=sound.subsampling_conv_stride,
-            ),
-        )
 
     def images(self, images: Images) -> Tensor:
         return self._see(images.crops())

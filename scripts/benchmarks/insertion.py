@@ -12,8 +12,8 @@ from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniFor
 from torch import Tensor, nn
 
 from nemo_automodel_patch.insertion.check import check
+from nemo_automodel_patch.insertion.media import Spec
 from nemo_automodel_patch.integrations.automodel import toy
-from nemo_automodel_patch.integrations.automodel.encoder import spec_of
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.device_reads import DeviceReads
@@ -85,7 +85,7 @@ def reads(device: str) -> None:
 
 
 def scaling(device: str, repeats: int) -> None:
-    spec = spec_of(toy.build())
+    spec = Spec.of(toy.build())
 
     def run(inputs: dict[str, Tensor]) -> None:
         check(inputs["input_ids"], dict(inputs), spec)

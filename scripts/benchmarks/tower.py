@@ -73,13 +73,12 @@ def peak_bytes(work: Callable[[], None], device: str) -> int:
 
 
 def main() -> None:
-    arguments = parser(__doc__, repeats=3)
-    arguments.add_argument("--dtype", choices=("bfloat16", "float32"), help="by default bfloat16, and float32 on a CPU")
+    arguments = parser(__doc__, repeats=7)
+    arguments.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     arguments.add_argument("--layers", type=int, help="by default the released 32, and 1 on a CPU")
     arguments.add_argument("--backward", action="store_true", help="as when the tower trains")
     options = arguments.parse_args()
-    dtype, layers = ("float32", 1) if options.device == "cpu" else ("bfloat16", 32)
-    dtype, layers = options.dtype or dtype, options.layers or layers
+    dtype, layers = options.dtype, options.layers or (1 if options.device == "cpu" else 32)
     transformers.logging.disable_progress_bar()
 
     features: dict[str, Tensor] = {}

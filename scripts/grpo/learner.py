@@ -25,9 +25,9 @@ from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
 from nemo_automodel_patch.checkpoint import refit_stream
 
 SAMPLING = {"group": 8, "top_k": 4, "temperature": 0.9}
-# Pictures in each request of a step. A microbatch packs two requests' groups, so rank 0's first has no image.
+# Pictures in each request. A microbatch packs two requests' groups, so rank 0's first has no image.
 PICTURES = [0, 0, 3, 1, 2, 3, 1, 2, 3, 2, 0, 3, 1, 1, 2, 3]
-WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 1.5e-3
+WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 2e-3
 
 
 class Generator:
@@ -145,7 +145,7 @@ def main(folder: Path, steps: int, seed: int, dtype: str) -> None:
     rng = random.Random(seed)
     generator.refit(model, 0)
     for version in range(steps):
-        problems = [task.pose(pictures, images, rng) for pictures in PICTURES]
+        problems = [task.pose(pictures, images, rng) for pictures in 2 * PICTURES]
         groups, rewards = zip(*map(scored, problems, generator.sample(problems, version)), strict=True)
         microbatches = [first + second for first, second in zip(groups[::2], groups[1::2], strict=True)]
         kl = train_step(model, optimiser, microbatches[rank::2])

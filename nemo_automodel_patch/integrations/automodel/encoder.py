@@ -1,6 +1,5 @@
 """AutoModel's own encoder calls, made exactly as its forward makes them, so that no bit changes."""
 
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
@@ -10,34 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import refusal
 from ...insertion.cache import FeatureCache, cache_for
-from ...insertion.media import Images, Spec, batches, subsampled
-from ...insertion.runs import Tokens
-from .shape import CLASS
-
-
-def spec_of(model: Any) -> Spec:
-    image, sound = getattr(model, "img_context_token_id", None), getattr(model, "sound_context_token_id", None)
-    if image is None:
-        raise refusal(CLASS, "it has no `img_context_token_id`")
-    patch, ratio = getattr(model, "patch_size", None), getattr(model, "downsample_ratio", None)
-    hears = getattr(model, "sound_encoder", None) is not None
-    return Spec(
-        image=Tokens.framing(image),
-        sound=None if sound is None else Tokens.framing(sound),
-        pixels_per_feature=round(patch / ratio) if patch and ratio else None,
-        frames_per_tubelet=getattr(model, "video_temporal_patch_dim", None),
-        sound_features=functools.partial(_sound_features, model) if hears else None,
-    )
-
-
-def _sound_features(model: Any, frames: int) -> int:
-    config = getattr(model.sound_encoder, "config", None)
-    if config is None or not hasattr(config, "subsampling_factor"):
-        raise refusal(CLASS, "its sound encoder is not a Parakeet, whose output length we can predict")
-    kernel, stride = config.subsampling_conv_kernel_size, config.subsampling_conv_stride
-    return subsampled(frames, factor=config.subsampling_factor, kernel=kernel, stride=stride)
+from ...insertion.media import Images, batches
 
 
 class OmniEncoder:

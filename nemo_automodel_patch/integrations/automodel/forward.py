@@ -19,12 +19,11 @@ from torch import Tensor, nn
 from ...activation.edits import Edits
 from ...errors import refusal
 from ...insertion import sharding
-from ...insertion.check import Shard, check, take_media
+from ...insertion.check import GLOBAL_IDS, Shard, check, take_media
+from ...insertion.media import Spec
 from ...insertion.scatter import insert
 from . import shape
-from .encoder import OmniEncoder, spec_of
-
-GLOBAL_IDS = "_nemotron_omni_global_input_ids"
+from .encoder import OmniEncoder
 
 # The model whose media are being inserted. 0.5's forward calls its other wrapped method, which must not check again.
 _inserting: ContextVar[nn.Module | None] = ContextVar("inserting", default=None)
@@ -71,7 +70,7 @@ def _strict(method: Callable[..., Any], module: ModuleType, edits: Edits) -> Cal
             take_media(arguments)  # as upstream: ready embeddings hold the media already
             return method(self, **arguments)
 
-        placements = check(arguments["input_ids"], arguments, spec_of(self), shard)
+        placements = check(arguments["input_ids"], arguments, Spec.of(self), shard)
         suspend = getattr(module, "cp_dispatcher_suspended", None)
         with _after_embedding(self, lambda text: insert(self, text, placements, OmniEncoder(self, text, suspend))):
             return method(self, **arguments)
@@ -112,13 +111,10 @@ def _keeping_global_ids(prepare: Callable[..., dict[str, Any]], edits: Edits) ->
 
 
 def _shard(model: Any, arguments: dict[str, Any]) -> Shard | None:
-    ids = arguments.pop(GLOBAL_IDS, None)
-    if arguments.get("qkv_format") != "thd" or arguments.get("cu_seqlens") is None:
-        return None
-    if (ranks := int(arguments.get("cp_size") or 1)) == 1:
-        return None
-    if ids is None and (images := arguments.get("_nemotron_omni_global_image_mask")) is not None:
+    """A batch that was prepared without us has upstream's masks alone, which say where the placeholders are."""
+    if GLOBAL_IDS not in arguments and (images := arguments.get("_nemotron_omni_global_image_mask")) is not None:
         ids = torch.where(images, model.img_context_token_id, -1).reshape(-1)
         if (sound := arguments.get("_nemotron_omni_global_sound_mask")) is not None:
             ids = torch.where(sound.reshape(-1), model.sound_context_token_id, ids)
-    return None if ids is None else Shard(ids, ranks, int(arguments["cp_rank"]))
+        arguments[GLOBAL_IDS] = ids
+    return Shard.take(arguments)

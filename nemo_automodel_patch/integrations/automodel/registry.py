@@ -2,11 +2,11 @@
 
 import logging
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from ... import settings
 from ...activation.edits import Edits, NotNeeded
-from ...errors import UnsupportedUpstreamError
+from ...errors import UnsupportedUpstreamError, unbuildable
 
 _CLASS = "NemotronHOmniForCausalLM"
 
@@ -44,11 +44,7 @@ def __getattr__(name: str) -> type:
     try:
         from ...model.composite import NemotronHOmniForCausalLM
     except Exception as error:
-        cause, message = error, f"nemo-automodel-patch cannot build {_CLASS}: {type(error).__name__}: {error}"
-        logger.error(message)
-
-        def refuse(*args: object, **kwargs: object) -> NoReturn:
-            raise UnsupportedUpstreamError(message) from cause
-
-        return type(_CLASS, (), {"__init__": refuse})
+        message = f"nemo-automodel-patch cannot build {_CLASS}: {type(error).__name__}: {error}"
+        logger.exception(message)
+        return unbuildable(_CLASS, UnsupportedUpstreamError(message))
     return NemotronHOmniForCausalLM

@@ -2,10 +2,7 @@
 
 from ...errors import Cause
 
-
-def _cause(code: str, explanation: str, remedy: str) -> Cause:
-    return Cause(code, explanation, f"{remedy}; see docs/nemo-rl.md#{code}.")
-
+_cause = Cause.documented_in("nemo-rl.md")
 
 PROMPT_DIFFERS = _cause(
     "prompt-differs",

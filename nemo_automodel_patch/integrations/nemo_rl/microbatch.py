@@ -15,7 +15,6 @@ from ... import settings
 from ...activation.edits import Edits
 from ...insertion.media import Spec
 from ...insertion.runs import Run, find_runs
-from ..automodel.encoder import spec_of
 from ..automodel.shape import CLASS
 from . import notes
 from .rows import Row, check_rows, part_of
@@ -71,7 +70,7 @@ def amended(arguments: Mapping[str, Any], model: Any, inputs: Any) -> dict[str, 
     if getattr(inputs, "cp_buffers", None):  # the rows are sharded by now, and NeMo-RL allows no media with that
         return arguments | no_slots
 
-    spec = spec_of(model)
+    spec = Spec.of(model)
     rows = check_rows(batch, spec, pixels=True)
     for row in rows:
         if row.problem is not None and not row.masked:

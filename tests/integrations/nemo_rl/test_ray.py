@@ -13,6 +13,8 @@ import pytest
 from tests.support import nemo_rl_job as job
 from tests.support.processes import ROOT, run
 
+pytestmark = pytest.mark.ray
+
 # Nothing but loopback, and every process ends with the driver.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
