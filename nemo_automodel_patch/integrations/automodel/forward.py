@@ -7,6 +7,7 @@ Copying `forward` would mean a copy for each release, and passing `inputs_embeds
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -80,11 +81,11 @@ def _strict(method: Callable[..., Any], module: ModuleType, edits: Edits) -> Cal
 
 @contextmanager
 def _after_embedding(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Changes the output of the first token embedding only: MTP embeds its shifted ids later."""
-    pending = [change]
+    """Changes the output of this thread's first token embedding only: MTP embeds its shifted ids later."""
+    pending, thread = [change], threading.get_ident()
 
     def hook(module: nn.Module, args: object, output: Tensor) -> Tensor | None:
-        return pending.pop()(output) if pending and _inserting.get() is model else None
+        return pending.pop()(output) if pending and threading.get_ident() == thread else None
 
     handle = model.language_model.get_input_embeddings().register_forward_hook(hook)
     token = _inserting.set(model)
