@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from common import parser, show, time_in_turns, verdict
+from common import add_dtype, parser, show, time_in_turns, verdict
 
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.insertion.media import read_images
@@ -21,7 +21,7 @@ from nemo_automodel_patch.model.tower import RadioTower
 ROLLOUTS, RELEASED_LAYERS, RELEASED_PROJECTOR = 16, 32, 20480
 
 
-def vision_parts(layers: int, device: str) -> Any:
+def vision_parts(layers: int, device: str, dtype: str) -> Any:
     """The projector, which is never cached, shrinks with the tower, so that their costs keep the released ratio."""
     config = NemotronHOmniConfig(
         vision_config={"num_hidden_layers": layers},
@@ -30,7 +30,7 @@ def vision_parts(layers: int, device: str) -> Any:
     )
     tower, projector = RadioTower(config.vision_config), VisionProjector(config)
     for part in (tower, projector):
-        part.to(device, torch.bfloat16).requires_grad_(False)
+        part.to(device, getattr(torch, dtype)).requires_grad_(False)
     return SimpleNamespace(vision_model=tower, vision_projector=projector, cp_mesh=None)
 
 
@@ -49,18 +49,21 @@ def step(model: Any, size: list[int], megabytes: int, encoded: dict[int, int]) -
 
 if __name__ == "__main__":
     arguments = parser(__doc__, repeats=3)
+    add_dtype(arguments)
     arguments.add_argument("--layers", type=int, default=2, help="the released tower has 32")
-    arguments.add_argument("--size", type=int, nargs=2, default=[768, 1024], metavar=("HEIGHT", "WIDTH"))
+    arguments.add_argument("--size", type=int, nargs=2, default=[512, 512], metavar=("HEIGHT", "WIDTH"))
     options = arguments.parse_args()
 
     encoded: dict[int, int] = {}
     works = {
-        name: partial(step, vision_parts(options.layers, options.device), options.size, megabytes, encoded)
+        name: partial(
+            step, vision_parts(options.layers, options.device, options.dtype), options.size, megabytes, encoded
+        )
         for name, megabytes in (("with the cache", 1024), ("without", 0))
     }
     timings = time_in_turns(works, options.repeats, warm_up=0)
-    title = "Tower and projector in a GRPO step: {} layers of width 1,280, one {}x{} image, bfloat16"
-    show(title.format(options.layers, *options.size), timings)
+    title = "Tower and projector in a GRPO step: {} layers of width 1,280, one {}x{} image, {}"
+    show(title.format(options.layers, *options.size, options.dtype), timings)
     saving = timings["without"].median / timings["with the cache"].median
     figure = f"encoded {encoded[1024]} against {encoded[0]} times, in {saving:.1f} times less time"
     verdict(figure, "once, and at least 10 times less", encoded[1024] == 1 and saving >= 10)

@@ -30,6 +30,12 @@ def parser(description: str | None, *, repeats: int) -> argparse.ArgumentParser:
     return options
 
 
+def add_dtype(options: argparse.ArgumentParser) -> None:
+    """Many CPUs only emulate bfloat16 products, tens of times slower."""
+    default = "float32" if options.get_default("device") == "cpu" else "bfloat16"
+    options.add_argument("--dtype", choices=("bfloat16", "float32"), default=default)
+
+
 def time_in_turns(works: Mapping[str, Callable[[], object]], repeats: int, *, warm_up: int = 1) -> dict[str, Timing]:
     """Each work runs once in each round, so that a busy moment costs them all alike."""
     timings = {name: Timing([]) for name in works}

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import torch
 import transformers
-from common import parser, show, time_in_turns, verdict
+from common import add_dtype, parser, show, time_in_turns, verdict
 from einops import rearrange
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -74,7 +74,7 @@ def peak_bytes(work: Callable[[], None], device: str) -> int:
 
 def main() -> None:
     arguments = parser(__doc__, repeats=7)
-    arguments.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
+    add_dtype(arguments)
     arguments.add_argument("--layers", type=int, help="by default the released 32, and 1 on a CPU")
     arguments.add_argument("--backward", action="store_true", help="as when the tower trains")
     options = arguments.parse_args()
