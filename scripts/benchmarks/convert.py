@@ -3,7 +3,7 @@
 The checkpoint is Super 3.5's MoE layers at their released widths, filled with random bytes. Every contender is a
 process of its own, timed from start to exit, with the source in the page cache. Needs room for 3 times the size.
 
-    scripts/benchmark convert [FOLDER] [--gigabytes 4] [--repeats 3]
+    scripts/benchmark convert [FOLDER] [--gigabytes 4] [--repeats 5]
 """
 
 import json
@@ -82,6 +82,14 @@ def write_checkpoint(folder: Path, experts: int) -> None:
             file.write(random.bytes(place.nbytes))
 
 
+def cache(folder: Path) -> None:
+    """The kernel may have dropped a source while the other contenders ran."""
+    for path in folder.iterdir():
+        with open(path, "rb") as file:
+            while file.read(2**22):
+                pass
+
+
 def measure(command: list[str | Path]) -> tuple[float, float]:
     """Seconds, and peak resident megabytes. A process that prints its own time is taken at its word."""
     os.sync()  # or it would wait for the previous contender's writes
@@ -114,6 +122,7 @@ def compare(folder: Path, gigabytes: float, repeats: int) -> None:
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     for _ in range(repeats):  # in turns, so that noise falls on all alike
         for name, command in contenders.items():
+            cache(stacked if stacked in command else source)
             runs[name].append(measure(command))
             shutil.rmtree(out, ignore_errors=True)
 
@@ -135,7 +144,7 @@ def compare(folder: Path, gigabytes: float, repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, repeats=3)
+    arguments = parser(__doc__, repeats=5)
     arguments.add_argument("folder", type=Path, nargs="?", help="for the checkpoints (default: the temporary folder)")
     arguments.add_argument("--gigabytes", type=float, default=4)
     options = arguments.parse_args()

@@ -6,7 +6,9 @@ import sysconfig
 import tempfile
 import venv
 from functools import partial
+from operator import sub
 from pathlib import Path
+from statistics import median
 
 from common import parser, show, time_in_turns, verdict
 
@@ -38,5 +40,6 @@ if __name__ == "__main__":
         works = {name: partial(subprocess.run, command, check=True) for name, command in commands.items()}
         timings = time_in_turns(works, options.repeats)
     show("Interpreter start-up", timings)
-    extra = 1000 * (timings["with the hook"].median - timings["without"].median)
+    # Round by round: a machine that changes speed moves each median by more than the hook costs.
+    extra = 1000 * median(map(sub, timings["with the hook"].seconds, timings["without"].seconds))
     verdict(f"{extra:.1f} ms more", "at most 5 ms more", extra <= 5)
