@@ -47,6 +47,9 @@ def towers(monkeypatch):
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))), torch.no_grad():
         theirs = radio.RadioModel(config)
         assert len(theirs.load_weights(ours.state_dict())) == len(ours.state_dict())
+        for layer in theirs.modules():  # as vLLM's loader does; its CPU platform, once started, depends on it
+            if hasattr(layer, "quant_method"):
+                layer.quant_method.process_weights_after_loading(layer)
         yield ours, theirs
 
 
