@@ -40,9 +40,12 @@ def test_the_proof_does_not_trust_the_patchs_own_account(monkeypatch, capsys):
 
 
 @pytest.mark.automodel
-def test_it_works_without_timm(monkeypatch):
+def test_it_works_without_timm(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "timm.layers.config", None)
     assert main(["doctor"]) == 0
+    with stock():
+        assert main(["doctor"]) == 1
+    assert "accepted without a check" in capsys.readouterr().out
 
 
 def test_an_automodel_that_cannot_be_imported_is_a_finding(tmp_path):
