@@ -114,3 +114,8 @@ def unbuildable(name: str, error: Exception) -> type:
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: object) -> str:
+    """Names come from other people's files, and must not drive a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from . import companions, plan, validate, write
 from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint
 from .installed import layout_named
 from .layouts import HF, Layout
-from .problems import printable
 from .staging import check_destination, flush, staged
 
 _ADAPTER_FILE = "adapter_model.safetensors"  # PEFT reads this one file, and no index

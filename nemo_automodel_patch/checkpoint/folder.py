@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from . import plan, validate
 from .catalogue import is_lora
 from .layouts import HF, Layout
-from .problems import printable, refuse
+from .problems import refuse
 from .shard import MAX_JSON_BYTES, Stored, parse_json, read_header
 
 StrPath = str | os.PathLike[str]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from . import layouts
 from .catalogue import SPELLINGS, layer_number
 from .layouts import HF, Form, Layout
-from .problems import printable, refuse
+from .problems import refuse
 
 STACKS = (Form.STACKED, Form.TRANSPOSED)
 _QUANTISED = re.compile(r"\.(?:\w+_scale(?:_2|_inv)?|weight_packed|qweight|qzeros|scales|absmax|_?amax|SCB)$")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..errors import MAX_LISTED, CheckpointError, count
+from ..errors import MAX_LISTED, CheckpointError, count, printable
 
 
 def refuse(faults: Sequence[str], noun: str, verdict: str, remedy: str = "") -> None:
@@ -13,8 +13,3 @@ def refuse(faults: Sequence[str], noun: str, verdict: str, remedy: str = "") -> 
     if len(faults) > MAX_LISTED:
         lines.append(f"  ... and {len(faults) - MAX_LISTED} more")
     raise CheckpointError("\n".join([*lines, f"Fix: {remedy}"] if remedy else lines))
-
-
-def printable(text: object) -> str:
-    """Names come from other people's files, and must not drive a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))

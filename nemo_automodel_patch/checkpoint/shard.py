@@ -14,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from .plan import UNQUANTISED, Piece
-from .problems import printable
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
 WIDTHS = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}

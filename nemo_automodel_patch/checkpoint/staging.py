@@ -8,9 +8,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from .folder import StrPath
-from .problems import printable
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, printable
 from . import catalogue
 from .catalogue import ENTRIES, Entry
 from .layouts import Form
 from .plan import STACKS, UNQUANTISED, Group, absent_parts
-from .problems import printable, refuse
+from .problems import refuse
 
 Config = Mapping[str, Any]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..errors import count
+from ..errors import count, printable
 from ..rollout.audit import dataset, page
 from ..rollout.audit.findings import Auditor, Finding, Summary, Verdict
 
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.json:
                 write(f"{',' if listed else opening} {json.dumps(dataclasses.asdict(finding))}")
             else:
-                write(_printable(_describe(finding)))
+                write(_encodable(printable(_describe(finding))))
             listed = True
     if not summary.rows:
         raise ValueError(f"{arguments.data} has no rows")
@@ -93,9 +93,7 @@ def _conclusion(summary: Summary, context: int) -> Iterator[str]:
     yield "What each finding means, and what to do: docs/audit.md#findings"
 
 
-def _printable(text: str) -> str:
-    """Paths come from the dataset, and must not steer the terminal."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+def _encodable(text: str) -> str:
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 

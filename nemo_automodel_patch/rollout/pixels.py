@@ -43,5 +43,13 @@ def canvas(sizes: Sequence[Size]) -> Tensor:
     return entries
 
 
+def padded(entries: Sequence[Tensor]) -> Tensor:
+    """Entries of [3, height, width] on one canvas."""
+    batch = canvas([(entry.shape[1], entry.shape[2]) for entry in entries])
+    for room, entry in zip(batch, entries, strict=True):
+        room[:, : entry.shape[1], : entry.shape[2]] = entry
+    return batch
+
+
 def _bicubic(source: Tensor, size: Size) -> Tensor:
     return torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)

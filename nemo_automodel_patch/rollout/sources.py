@@ -84,6 +84,10 @@ def digest(picture: np.ndarray) -> str:
     return hashed.hexdigest()[:16]
 
 
+def is_inline(source: str) -> bool:
+    return source[:5].lower() == "data:"
+
+
 def is_remote(source: str) -> bool:
     return source[:8].lower().startswith(("http://", "https://", "s3://", "gs://", "ftp://"))
 
@@ -94,7 +98,7 @@ def _locate(source: bytes | str | os.PathLike[str], folder: Path) -> io.BytesIO 
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"it is a {type(source).__name__}; pass a PIL image, a path, a data URL or a file's bytes")
     if isinstance(source, str):
-        if source[:5].lower() == "data:":
+        if is_inline(source):
             return io.BytesIO(_data(source))
         if source[:5].lower() == "file:":
             source = url2pathname(urlsplit(source).path)

@@ -12,7 +12,7 @@ from nemo_automodel_patch.activation.edits import Edits, NotNeeded
 from nemo_automodel_patch.integrations import prime_rl
 from nemo_automodel_patch.integrations.prime_rl import NemotronHOmniAdapter
 from tests.support.omni import framed, stock
-from tests.support.vllm_images import data_url, encoded, logo, phone_photo, photo
+from tests.support.vllm_images import data_url, logo, phone_photo, photo, url
 
 PROCESSOR = SimpleNamespace(image_processor=SimpleNamespace(min_num_patches=1024, max_num_patches=13312))
 STAND_IN = {
@@ -43,10 +43,6 @@ def prime(tmp_path_factory):
             return trainer.materialize_mm_refs(refs, PROCESSOR, adapter)
 
         yield SimpleNamespace(registry=registry, materialize=materialize)
-
-
-def url(height, width, seed=0):
-    return data_url(encoded(photo(height, width, seed), "BMP"), "bmp")
 
 
 def test_the_registry_returns_an_adapter_whose_output_trains(prime):

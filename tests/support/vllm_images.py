@@ -73,3 +73,7 @@ def encoded(image, kind="PNG", **options):
 
 def data_url(content, kind="png"):
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def url(height, width, seed=0):
+    return data_url(encoded(photo(height, width, seed), "BMP"), "bmp")

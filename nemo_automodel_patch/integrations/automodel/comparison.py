@@ -14,6 +14,7 @@ from torch import Tensor
 from ... import rollout, settings
 from ...activation.control import apply, revert
 from ...errors import AlignmentError
+from ...rollout.pixels import padded
 from . import toy
 
 # Two processors that disagree, as a generator with a tight context and a learner do.
@@ -63,11 +64,7 @@ def _counts(images: Sequence[Tensor]) -> list[int]:
 
 
 def _batch(images: Sequence[Tensor]) -> dict[str, Tensor]:
-    sizes = torch.tensor([image.shape[1:] for image in images])
-    pixels = torch.zeros(len(images), 3, *sizes.amax(dim=0).tolist())
-    for canvas, image in zip(pixels, images, strict=True):
-        canvas[:, : image.shape[1], : image.shape[2]] = image
-    return {"pixel_values": pixels, "imgs_sizes": sizes}
+    return {"pixel_values": padded(images), "imgs_sizes": torch.tensor([image.shape[1:] for image in images])}
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from ...activation.edits import Edits
 from ...rollout.sources import Source
 from . import liveness, notes
 from .job import Job, Vision, protects
-from .reconcile import reconcile, slot_runs
+from .reconcile import reconcile, slot_counts
 from .wrapping import Call, around, required
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
@@ -42,7 +42,7 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
         ids = message.get("token_ids", ())
         sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
         if len(ids):
-            reconcile(message, sources, _counts(ids, vision), vision.settings).apply(message)
+            reconcile(message, sources, slot_counts(ids, vision.token), vision.settings).apply(message)
         else:
             message[PENDING] = {"sources": tuple(sources), **dataclasses.asdict(vision)}
         return None
@@ -71,7 +71,7 @@ def reattach(call: Call) -> None:
                 del source[key]
         else:
             vision = Vision.from_fields(source[PENDING])
-            counts = _counts(target["token_ids"], vision)
+            counts = slot_counts(target["token_ids"], vision.token)
             reconcile(source, source[PENDING]["sources"], counts, vision.settings).apply(source)
     call["source_message_log"] = offered
     call()
@@ -113,10 +113,6 @@ def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> 
         return response.content
     # NeMo-RL re-encodes a prompt's local files, so the generator never sees their rotation or transparency.
     return module.image_to_data_url(image) if before_rollout else origin
-
-
-def _counts(ids: Any, vision: Vision) -> list[int]:
-    return [run.length for run in slot_runs(ids, vision.token)]
 
 
 def _users(log: Sequence[Any]) -> list[Any]:

@@ -19,7 +19,7 @@ from .causes import NOT_REPORTED, PROMPT_DIFFERS, RESIZED_BETWEEN_TURNS
 from .engine import ANSWER, ASK
 from .job import Job, Vision
 from .notes import Message, Note, is_generated
-from .reconcile import reconcile, segments, slot_runs
+from .reconcile import reconcile, segments, slot_counts, slot_runs
 from .wrapping import Call, View, around
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
@@ -163,7 +163,7 @@ def _confirm(
 ) -> None:
     """A later turn cannot be repaired: the earlier responses were sampled from the prompt as it stands."""
     before = [image.record[0].grid if image.record else None for note in notes for image in note.images]
-    lengths = [[run.length for run in slot_runs(ids, vision.token)] for ids in (own, engine)]
+    lengths = [slot_counts(ids, vision.token) for ids in (own, engine)]
     misfits = [
         Misfit(item=index, detail=f"it had {was} placeholders in an earlier turn, and now has another grid, of {now}")
         for index, (grid, was, now) in enumerate(zip(before, *lengths, strict=False))

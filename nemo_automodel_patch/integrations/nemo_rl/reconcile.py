@@ -17,7 +17,7 @@ from ...insertion.media import read_images
 from ...insertion.record import IMAGE_COUNT
 from ...insertion.runs import Run, Tokens, find_runs
 from ...rollout import ImageSettings, Record
-from ...rollout.pixels import canvas
+from ...rollout.pixels import padded
 from ...rollout.reproduction import AMBIGUOUS_GRID
 from ...rollout.settings import MERGE
 from ...rollout.sources import Source
@@ -40,8 +40,12 @@ class Outcome(NamedTuple):
                 message[key] = copy.copy(value)  # the tensors stay shared; `.to()` changes the wrapper
 
 
-def slot_runs(ids: Any, token: int, *, has_media: bool = True) -> list[Run]:
-    return find_runs(ids, Tokens.framing(token), has_media=has_media) if len(ids) else []
+def slot_runs(ids: Any, token: int) -> list[Run]:
+    return find_runs(ids, Tokens.framing(token), has_media=True) if len(ids) else []
+
+
+def slot_counts(ids: Any, token: int) -> list[int]:
+    return [run.length for run in slot_runs(ids, token)]
 
 
 def segments(packed: Any) -> list[Tensor]:
@@ -138,10 +142,7 @@ def _media(message: Mapping[str, Any], images: list[list[Tensor]], counts: Seque
         options = {"preprocess_mode": like.preprocess_mode, "preprocess_kwargs": like.preprocess_kwargs}
         pixels = type(like)([tile[None].clone() for tile in tiles], 0, **options)
     else:
-        padded = canvas(sizes)
-        for entry, tile in zip(padded, tiles, strict=True):
-            entry[:, : tile.shape[1], : tile.shape[2]] = tile
-        pixels = type(like)(padded, 0, pad_to_max_shape=True)
+        pixels = type(like)(padded(tiles), 0, pad_to_max_shape=True)
 
     # Rows are joined field by field, so each field keeps the type that the processor gave it.
     media = {"pixel_values": pixels}

@@ -157,7 +157,7 @@ class Auditor:
 
 def label(source: str) -> str:
     """A short name for a source."""
-    if source[:5].lower() == "data:":
+    if sources.is_inline(source):
         return "a data URL"
     return source if len(source) <= 200 else f"{source[:100]}...{source[-97:]}"
 

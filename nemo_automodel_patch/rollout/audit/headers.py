@@ -34,13 +34,13 @@ class Oversized(ValueError):
 
 def read(source: str, folder: Path) -> Header:
     """Raises one of `sources.UNREADABLE`."""
-    return _read(source, folder) if source[:5].lower() == "data:" else _read_file(source, folder)
+    return _read(source, folder) if sources.is_inline(source) else _read_file(source, folder)
 
 
 @contextlib.contextmanager
 def opened(source: str, folder: Path) -> Iterator[Image.Image]:
     """A relative path starts from the dataset's folder or, if nothing is there, from the working one."""
-    if source[:5].lower() != "data:" and not (folder / source).exists() and Path(source).exists():
+    if not sources.is_inline(source) and not (folder / source).exists() and Path(source).exists():
         folder = Path()
     try:
         with warnings.catch_warnings(action="ignore"), sources.opened(source, folder) as image:

@@ -15,7 +15,7 @@ from tests.support import nemo_rl_job as job
 from tests.support import vllm_frontend
 from tests.support.nemo_rl_job import IMAGE
 from tests.support.omni import stock
-from tests.support.vllm_images import data_url, encoded, logo, phone_photo, photo
+from tests.support.vllm_images import data_url, logo, phone_photo, photo, url
 
 pytestmark = pytest.mark.vllm
 BOTH_WAYS = pytest.mark.parametrize("deduplicated", [False, True], ids=["in the actor", "deduplicated"])
@@ -63,10 +63,6 @@ def shared(folder):
 def engine(shared, monkeypatch):
     monkeypatch.setenv(settings.RESIZE, shared.resize)
     return shared
-
-
-def url(height, width, seed=0):
-    return data_url(encoded(photo(height, width, seed), "BMP"), "bmp")
 
 
 def same(found, expected):
