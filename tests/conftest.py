@@ -1,4 +1,6 @@
 import importlib.util
+import os
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -16,3 +18,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def fresh_job():
+    """A NeMo-RL driver declares its job in the environment, which must not reach the next test."""
+    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST="9.0", _NEMO_AUTOMODEL_PATCH_JOB=""):
+        yield

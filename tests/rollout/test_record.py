@@ -13,7 +13,7 @@ from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.rollout import Grid, ImageBatch, ImageRecord, ImageSettings, Level, Record, reproduce
 from tests.support.vllm_images import photo
 
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "released"
 SMALL = ImageSettings(min_num_patches=4)
 
 positive = st.integers(1, 10**6)

@@ -216,7 +216,7 @@ def test_another_model_gets_stock_messages_and_arguments():
 
 
 def test_notes_in_a_stored_replay_buffer_still_open():
-    text = (Path(__file__).parent / "notes-v1.json").read_text()
+    text = (Path(__file__).parents[2] / "released" / "notes-v1.json").read_text()
     note = Note.parse(text)
     assert [(image.level, image.repaired, image.record.token_counts) for image in note.images] == [
         (Level.GEOMETRY, True, [494])
