@@ -3,13 +3,13 @@
 Every interpreter in the environment imports this file at start-up, so it imports nothing itself.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "AlignmentError": "errors",
     "NemotronHOmniForCausalLM": "model.composite",
     "apply": "activation.control",
-    "enable_fsdp_vision": "insertion.sharding",
+    "enable_fsdp_vision": "fsdp.opt_in",
     "revert": "activation.control",
     "status": "activation.control",
 }
@@ -19,7 +19,7 @@ TYPE_CHECKING = False  # Importing `typing` would spend the whole start-up budge
 if TYPE_CHECKING:
     from .activation.control import apply, revert, status
     from .errors import AlignmentError
-    from .insertion.sharding import enable_fsdp_vision
+    from .fsdp.opt_in import enable_fsdp_vision
     from .model.composite import NemotronHOmniForCausalLM
 
 

@@ -1,26 +1,25 @@
 """Error types. An error is the product's main screen, so its text is built from fields that a program can read."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NoReturn
+import functools
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 from . import settings
 
 MAX_LISTED = 8
 
+logger = logging.getLogger("nemo_automodel_patch")
+
 
 @dataclass(frozen=True)
 class Cause:
-    """A likely reason for a mismatch. `code` is stable and names a heading in the docs."""
+    """A likely reason for a mismatch. `code` is stable, and `remedy` must be usable without the docs."""
 
     code: str
     explanation: str
     remedy: str
-
-    @classmethod
-    def documented_in(cls, page: str) -> Callable[[str, str, str], "Cause"]:
-        """Makes causes whose remedy ends with their heading in that page."""
-        return lambda code, explanation, remedy: cls(code, explanation, f"{remedy}; see docs/{page}#{code}.")
 
 
 @dataclass(frozen=True)
@@ -96,20 +95,28 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, incomplete or not what it claims to be."""
 
 
+def listed(error: AlignmentError, **fields: Any) -> list[Misfit]:
+    """The error's misfits with `fields` replaced. Never empty, so that a sample or a turn can always be named."""
+    return [replace(misfit, **fields) for misfit in error.misfits or [Misfit(detail=error.summary)]]
+
+
+def restated(error: AlignmentError, misfits: Iterable[Misfit], summary: str | None = None) -> AlignmentError:
+    """An error of the same cause with other misfits, and perhaps another first line."""
+    cause = Cause(error.code, str(error.likely_cause), str(error.remedy)) if error.code else None
+    return AlignmentError(summary or error.summary, misfits, cause)
+
+
 def refusal(what: str, why: str) -> UnsupportedUpstreamError:
+    """The error that stops a job which we cannot protect."""
     return UnsupportedUpstreamError(
         f"nemo-automodel-patch cannot protect {what}: {why}.\n"
         f"Install a supported release of it or a newer patch, or set {settings.SWITCH}=0 to run unprotected."
     )
 
 
-def unbuildable(name: str, error: Exception) -> type:
-    """Stands in for a model class in a registry that would swallow an error and fall back to unprotected code."""
-
-    def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise error
-
-    return type(name, (), dict.fromkeys(["__init__", "from_config", "from_pretrained"], refuse))
+@functools.cache
+def warn_once(message: str) -> None:
+    logger.warning("nemo-automodel-patch: %s", message)
 
 
 def count(number: int, noun: str) -> str:

@@ -53,6 +53,30 @@ def resize() -> str:
     return value
 
 
+def problems() -> list[str]:
+    """A message for each setting whose value is not valid."""
+    found = []
+    for setting in (fsdp_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
+        try:
+            setting()
+        except ValueError as error:
+            found.append(str(error))
+    return found
+
+
+def validate() -> None:
+    """Raises `ValueError` for a bad value now, and not hours into a job when it is first needed."""
+    if problems():
+        raise ValueError("; ".join(problems()))
+
+
+def unknown() -> list[str]:
+    """A message for each variable that looks like ours and is not, which is usually a typo."""
+    known = (FSDP_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE)
+    names = [name for name in os.environ if name.startswith(f"{SWITCH}_") and name not in known]
+    return [f"{name} is not a setting; they are {', '.join(known)}" for name in names]
+
+
 def job() -> str:
     """What a NeMo-RL driver has told the actors that it starts."""
     return os.environ.get(_JOB, "")

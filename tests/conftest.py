@@ -1,5 +1,7 @@
+import gc
 import importlib.util
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -7,6 +9,20 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # the default spends a third of AutoModel's import on collecting
+
+
+def pytest_configure(config):
+    """All but the CUDA tests compare results on the CPU, and must do the same on a machine that has a GPU."""
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        # transformers calls these packages' kernels if it can import them, even on CPU tensors.
+        sys.modules.update(mamba_ssm=None, causal_conv1d=None)
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("each_release"):
+        item.add_marker("automodel")
 
 
 def pytest_runtest_setup(item):
@@ -17,7 +33,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a GPU")
+            pytest.skip("needs a GPU, and `-m cuda`")
 
 
 @pytest.fixture

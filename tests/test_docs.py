@@ -1,4 +1,4 @@
-"""The docs are drawn from the code: the table of patches, the settings, and the headings that errors point to."""
+"""The docs are drawn from the code: the table of patches, the settings, and a heading for each cause."""
 
 import re
 
@@ -6,6 +6,8 @@ import pytest
 
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.activation.table import PATCHES
+from nemo_automodel_patch.core import causes
+from nemo_automodel_patch.errors import Cause
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,20 +28,14 @@ def test_every_setting_is_listed():
     assert set(re.findall(r"^\| `(NEMO_\w+)", (ROOT / "docs/activation.md").read_text(), re.MULTILINE)) == names
 
 
-def test_every_cause_has_the_heading_that_it_points_to():
-    import importlib
+def test_every_cause_has_a_heading():
+    codes = {value.code for value in vars(causes).values() if isinstance(value, Cause)}
+    assert len(codes) > 20 and codes <= anchors(ROOT / "docs/errors.md")
 
-    from nemo_automodel_patch.errors import Cause
 
-    causes = set()
-    for path in (ROOT / "nemo_automodel_patch").rglob("*.py"):
-        if re.search(r"^[A-Z_]+ = \w*[cC]ause\(", path.read_text(), re.MULTILINE):
-            module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
-            causes |= {value for value in vars(module).values() if isinstance(value, Cause)}
-    assert len(causes) > 12
-    for cause in causes:
-        page, anchor = re.search(r"(docs/[\w-]+\.md)#([\w-]+)", cause.remedy).groups()
-        assert anchor in anchors(ROOT / page), cause
+def test_no_message_points_to_a_file_that_the_wheel_lacks():
+    sources = (ROOT / "nemo_automodel_patch").rglob("*.py")
+    assert [path.name for path in sources if re.search(r"docs/|scripts/|\.md\b", path.read_text())] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,9 +9,9 @@ from tests.support.processes import ROOT, run
 SCRIPT = ROOT / "scripts" / "train-grpo"
 
 
-@pytest.mark.timeout(1500)
 def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path):
-    done = run([SCRIPT, "--steps", 3, "--seed", 0, "--json", "--plot", tmp_path / "run.png"], timeout=1440)
+    done = run([SCRIPT, "--steps", 3, "--seed", 0, "--warm-up", 10, "--json", "--plot", tmp_path / "run.png"])
+    assert not [line for line in done.stderr.splitlines() if not line.startswith("Installing")]
     steps = json.loads(done.stdout)["steps"]
     assert [step["policy_version"] for step in steps] == [0, 1, 2]
     for step in steps:

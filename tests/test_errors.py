@@ -4,16 +4,16 @@ import pickle
 import pytest
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.core.fit import Item, fit
+from nemo_automodel_patch.core.runs import Run
 from nemo_automodel_patch.errors import Misfit
-from nemo_automodel_patch.insertion.match import Entry, match
-from nemo_automodel_patch.insertion.runs import Run
 
 
 @pytest.fixture
 def error():
     runs = [Run(row, 2, 100, True, True) for row in range(1000)]
     with pytest.raises(AlignmentError) as raised:
-        match("image", runs, [[Entry(400 * row, 400, (640, 640))] for row in range(1000)])
+        fit(runs, [Item(400, (640, 640))] * 1000)
     return raised.value
 
 

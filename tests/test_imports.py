@@ -1,23 +1,29 @@
 """Imports follow the table in docs/architecture.md."""
 
 import ast
+import re
 from importlib.util import resolve_name
 
 import pytest
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_python
 
 PACKAGE = "nemo_automodel_patch"
 OUTSIDE = {"nemo_automodel", "nemo_rl", "prime_rl", "ray", "transformers", "vllm"}
 ALLOWED = {
     "activation": set(),
-    "insertion": set(),
-    "rollout": {"insertion"},
+    "core": set(),
+    "record": {"core"},
+    "families": {"core"},
+    "fsdp": {"activation"},
+    "insertion": {"core", "record", "families", "fsdp"},
+    "rollout": {"core", "record"},
+    "audit": {"core", "record", "families", "rollout"},
     "checkpoint": set(),
-    "model": {"insertion", "checkpoint", *OUTSIDE},
-    "integrations": {"activation", "insertion", "rollout", "checkpoint", "model", *OUTSIDE},
-    "cli": {"activation", "insertion", "rollout", "checkpoint", "model", "integrations"},
+    "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},
 }
+ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE} - {"audit"}
+ALLOWED["cli"] = {*ALLOWED, "transformers"}
 
 
 def imported_parts(path):
@@ -35,3 +41,25 @@ def test_a_part_imports_only_what_it_may(part):
     files = list((ROOT / PACKAGE / part).rglob("*.py"))
     assert files
     assert {(path.name, name) for path in files for name in imported_parts(path) if name in forbidden} == set()
+
+
+def test_the_core_and_the_families_start_without_torch():
+    run_python("import sys, nemo_automodel_patch.families.nemotron_omni; assert 'torch' not in sys.modules")
+
+
+def test_no_general_part_knows_a_familys_name_or_token_ids():
+    general = [
+        "core",
+        "record",
+        "rollout",
+        "insertion",
+        "fsdp",
+        "integrations/nemo_rl",
+        "integrations/automodel/forward",
+    ]
+    files = [
+        path for path in (ROOT / PACKAGE).rglob("*.py") if any(f"{PACKAGE}/{part}" in str(path) for part in general)
+    ]
+    assert len(files) > 30
+    known = re.compile(r"nemotron|omni|<im(g|age)>|\b(18|19|27)\b(?<!\*\*18)|placeholder \+ 1", re.IGNORECASE)
+    assert [(path.name, found[0]) for path in files if (found := known.search(path.read_text()))] == []

@@ -16,7 +16,7 @@ SCRIPT = [sys.executable, ROOT / "scripts" / "apply-patches"]
 @pytest.fixture
 def tree(tmp_path):
     installed = Path(importlib.util.find_spec("nemo_automodel").origin).parent
-    shutil.copytree(installed, tmp_path / "nemo_automodel")
+    shutil.copytree(installed, tmp_path / "nemo_automodel", ignore=shutil.ignore_patterns("__pycache__", "models"))
     return tmp_path
 
 
@@ -27,8 +27,8 @@ def test_a_diff_only_adds_and_quotes_nothing(diff):
     assert body and all(line.startswith("+") for line in body)
 
 
-@pytest.mark.automodel
-def test_applying_checking_and_running(tree):
+@pytest.mark.each_release
+def test_applying_and_checking(tree):
     assert run([*SCRIPT, "--check", tree], check=False).returncode == 1
     before = (tree / "nemo_automodel/__init__.py").read_text()
     run(["git", "apply", "--unidiff-zero", ROOT / "patches/automodel.diff"], cwd=tree)
@@ -39,14 +39,20 @@ def test_applying_checking_and_running(tree):
     assert (tree / "nemo_automodel/__init__.py").read_text() == by_git != before
     run([*SCRIPT, "--check", tree])
 
+
+@pytest.mark.each_release
+def test_a_patched_tree_needs_the_package_and_switches_it_on(tree):
+    run([*SCRIPT, tree])
     # With -S no start-up entry runs, so only the diff can activate us.
     python = [sys.executable, "-S", "-c"]
     missing = run([*python, "import nemo_automodel"], cwd=tree, env={"PYTHONPATH": ""}, check=False)
     assert "RuntimeError: This AutoModel needs the nemo-automodel-patch package" in missing.stderr
     path = ":".join([str(tree), *filter(None, sys.path), sysconfig.get_path("purelib")])
-    code = "import nemo_automodel.components.models.nemotron_omni.model as m; print(m.__file__)"
-    present = run([*python, code], cwd=tree, env={"PYTHONPATH": path})
-    assert "strict-insertion is live" in present.stderr and str(tree) in present.stdout
+    code = (
+        "import nemo_automodel as m, nemo_automodel_patch as p; print(m.__file__, p.status()['strict-insertion'].state)"
+    )
+    location, state = run([*python, code], cwd=tree, env={"PYTHONPATH": path}).stdout.split()[-2:]
+    assert str(tree) in location and state == "waiting"  # and not "off"
 
 
 def test_lines_that_would_land_in_a_string_are_refused(tmp_path):

@@ -1,7 +1,8 @@
 """What an installer changes, recorded so that it can be undone."""
 
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -24,31 +25,18 @@ class Edits:
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Sets an attribute of a class, a module or an object."""
-        before = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-
-        def undo() -> None:
-            if vars(owner).get(name) is not value:
-                return
-            if before is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, before)
-
-        self.on_undo(undo)
+        self._change(vars(owner), name, value, partial(setattr, owner), partial(delattr, owner))
 
     def set_item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
-        before = mapping.get(key, _ABSENT)
-        mapping[key] = value
+        self._change(mapping, key, value, mapping.__setitem__, mapping.__delitem__)
 
+    def _change(self, held: Mapping[Any, Any], key: Any, value: object, write: Any, delete: Any) -> None:
         def undo() -> None:
-            if mapping.get(key) is not value:
-                return
-            if before is _ABSENT:
-                del mapping[key]
-            else:
-                mapping[key] = before
+            if held.get(key) is value:
+                delete(key) if before is _ABSENT else write(key, before)
 
+        before = held.get(key, _ABSENT)
+        write(key, value)
         self.on_undo(undo)
 
     def replace_function(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
@@ -71,4 +59,5 @@ def _rebind(old: object, new: object) -> None:
         # Neither `isinstance` nor `vars`: both would wake a lazy module.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")
-            names.update({name: new for name, value in list(names.items()) if value is old})
+            if id(old) in map(id, list(names.values())):  # far quicker than the search for its names
+                names.update({name: new for name, value in list(names.items()) if value is old})

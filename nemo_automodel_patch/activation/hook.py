@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-TARGETS = frozenset(patch.target for patch in PATCHES)
 loading: set[str] = set()  # targets that are executing under our loader, which will patch them when they finish
 
 
@@ -26,8 +25,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
-        # Other post-import hooks also ask every finder, ours included.
-        if name not in TARGETS or (key := (get_ident(), name)) in self._asking:
+        key = get_ident(), name  # other post-import hooks also ask every finder, ours included
+        if all(patch.target != name for patch in PATCHES) or key in self._asking:
             return None
         self._asking.add(key)
         try:
@@ -64,9 +63,11 @@ _FINDER = _Finder()
 
 
 def start() -> None:
-    """The start-up entry."""
-    if settings.enabled():
+    """The start-up entry. It names a bad setting and goes on, since this process may be pip or a shell tool."""
+    if settings.enabled() and not installed():
         install()
+        for problem in settings.problems() + settings.unknown():
+            sys.stderr.write(f"nemo-automodel-patch: {problem}\n")
 
 
 def install() -> None:

@@ -6,169 +6,102 @@ class Patch:
 
     Attributes:
         target: the module whose import triggers the patch.
-        installer: "module:function" under `integrations`, called with the target module and an `Edits`.
+        installer: "module:function" within this package, called with the target module and an `Edits`.
             Its module must not import the target at the top, because the two may be imported in either order.
         reason, retire: why the patch exists, and when it can go.
+        family: "module:class" of the `Family` whose model the target defines. A failure stops the target's models.
+        optional: whether a trainer that lacks the target is still protected, because another check stands behind it.
         announced: whether going live is the process's one visible log line.
-        guards_models: whether a failure makes every model class of the target refuse to run.
     """
 
+    target: str
+    reason: str
+    retire: str
+    installer = "integrations.automodel.forward:install"
+    family = ""
+    optional = announced = False
+
     # Not a dataclass: this file is imported at start-up, and `dataclasses` alone takes longer than the budget.
-    def __init__(
-        self,
-        name: str,
-        *,
-        target: str,
-        installer: str,
-        reason: str,
-        retire: str,
-        announced: bool = False,
-        guards_models: bool = False,
-    ) -> None:
+    def __init__(self, name: str, **fields: str | bool) -> None:
         self.name = name
-        self.target = target
-        self.installer = installer
-        self.reason = reason
-        self.retire = retire
-        self.announced = announced
-        self.guards_models = guards_models
+        vars(self).update(fields)
 
 
-PATCHES = (
-    Patch(
-        "strict-insertion",
-        target="nemo_automodel.components.models.nemotron_omni.model",
-        installer="automodel.forward:install",
-        reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
-        retire="AutoModel checks each item against its own placeholders and raises.",
-        announced=True,
-        guards_models=True,
-    ),
-    Patch(
-        "moved-model-guard",
-        target="nemo_automodel._transformers.registry",
-        installer="automodel.moved:install",
-        reason="A release that moved its Omni class would run it without strict insertion.",
-        retire="strict-insertion is retired.",
-    ),
-    Patch(
-        "composite-model",
-        target="nemo_automodel._transformers.registry",
-        installer="automodel.registry:install",
-        reason="AutoModel before 0.7 cannot load Nemotron 3.5 Super.",
-        retire="The pinned AutoModel has its own class for that architecture.",
-    ),
-    Patch(
-        "radio-state-dict",
-        target="nemo_automodel.components.models.nemotron_omni.state_dict_adapter",
-        installer="automodel.adapter:install",
-        reason="AutoModel 0.7 exports RADIO's q, k and v unfused, and leaves transformers' RADIO attention unloaded.",
-        retire="AutoModel's adapter fuses them on export and knows transformers' names.",
-    ),
-    Patch(
-        "fsdp-vision",
-        target="torch.distributed.fsdp",
-        installer="torch_fsdp:install",
-        reason="An encoder that is its own FSDP unit is gathered on every call, so ranks with unlike media diverge.",
-        retire="AutoModel's parallelizers give every rank the same collectives whatever its media.",
-    ),
-    Patch(
-        "vllm-capture",
-        target="vllm.model_executor.models.nano_nemotron_vl",
-        installer="vllm.capture:install",
-        reason="vLLM does not say which sizes and pixels it used for a request's images.",
-        retire="vLLM returns them with each output.",
-        announced=True,
-    ),
-    Patch(
-        "nemo-rl-attach",
-        target="nemo_rl.data.multimodal_utils",
-        installer="nemo_rl.gym:install_attach",
-        reason="NeMo-RL attaches pixels at the processor's size, unrotated, whatever the rollout's ids say.",
-        retire="NeMo-RL attaches the pixels that the generator used.",
-    ),
-    Patch(
-        "nemo-rl-gym",
-        target="nemo_rl.environments.nemo_gym",
-        installer="nemo_rl.gym:install_actor",
-        reason="The Gym actor has an environment of its own, and does not know which backend learns.",
-        retire="nemo-rl-attach is retired.",
-    ),
-    Patch(
-        "nemo-rl-rollouts",
-        target="nemo_rl.experience.rollouts",
-        installer="nemo_rl.plain:install",
-        reason="NeMo-RL never compares its prompt with the engine's, and overwrites images that an agent replaced.",
-        retire="NeMo-RL trains on the engine's prompt ids and pixels.",
-    ),
-    Patch(
-        "nemo-rl-engine",
-        target="nemo_rl.models.generation.vllm.vllm_worker",
-        installer="nemo_rl.engine:install_sync",
-        reason="The vLLM worker returns the learner's prompt ids, and lets expanded ids be expanded again.",
-        retire="nemo-rl-rollouts is retired.",
-    ),
-    Patch(
-        "nemo-rl-async-engine",
-        target="nemo_rl.models.generation.vllm.vllm_worker_async",
-        installer="nemo_rl.engine:install_async",
-        reason="The asynchronous vLLM worker does the same.",
-        retire="nemo-rl-rollouts is retired.",
-    ),
-    Patch(
-        "nemo-rl-liveness",
-        target="nemo_rl.models.generation.vllm.vllm_generation",
-        installer="nemo_rl.liveness:install",
-        reason="A rebuilt environment drops this package from the generation workers without a word.",
-        retire="nemo-rl-engine is retired.",
-    ),
-    Patch(
-        "nemo-rl-grouping",
-        target="nemo_rl.algorithms.grpo",
-        installer="nemo_rl.plain:install_grouping",
-        reason="GRPO groups samples by their prompt ids, which a repair may change.",
-        retire="nemo-rl-rollouts is retired.",
-    ),
-    Patch(
-        "nemo-rl-notes",
-        target="nemo_rl.data.llm_message_utils",
-        installer="nemo_rl.notes:install",
-        reason="Only packed tensors travel from a message to the policy worker, and the image record must too.",
-        retire="NeMo-RL carries the generator's record itself.",
-    ),
-    Patch(
-        "nemo-rl-policy",
-        target="nemo_rl.models.policy.lm_policy",
-        installer="nemo_rl.policy:install",
-        reason="Only the driver can stop or mask a sample before any collective, and count a step's images.",
-        retire="NeMo-RL checks each sample's images before it trains.",
-    ),
-    Patch(
-        "nemo-rl-microbatch",
-        target="nemo_rl.models.automodel.data",
-        installer="nemo_rl.microbatch:install_data",
-        reason="Rows and their masks are gone by the time that `forward` runs.",
-        retire="nemo-rl-forward is retired.",
-    ),
-    Patch(
-        "nemo-rl-forward",
-        target="nemo_rl.models.automodel.train",
-        installer="nemo_rl.microbatch:install_forward",
-        reason="`forward` would take sampled placeholders, and those of a row that lost its media, for slots.",
-        retire="NeMo-RL checks each row, and tells AutoModel which tokens are slots.",
-    ),
-    Patch(
-        "prime-rl-adapter",
-        target="prime_rl.multimodal.registry",
-        installer="prime_rl:install",
-        reason="Prime-RL has no multimodal adapter for Nemotron Omni.",
-        retire="The supported Prime-RL has its own.",
-    ),
-    Patch(
-        "prime-rl-sources",
-        target="prime_rl.trainer.multimodal",
-        installer="prime_rl:install_sources",
-        reason="Prime-RL drops an image's transparency before the adapter sees it; vLLM lays it over white.",
-        retire="prime-rl-adapter is retired.",
-    ),
-)
+PATCHES = [
+    Patch("strict-insertion", target="nemo_automodel.components.models.nemotron_omni.model",
+          family="nemo_automodel_patch.families.nemotron_omni:NemotronOmni", announced=True,
+          reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
+          retire="AutoModel checks each item against its own placeholders and raises."),
+    Patch("moved-model-guard", target="nemo_automodel._transformers.registry",
+          installer="integrations.automodel.registry:install_guard",
+          reason="A release that moved its Omni class would run it without strict insertion.",
+          retire="strict-insertion is retired."),
+    Patch("composite-model", target="nemo_automodel._transformers.registry",
+          installer="integrations.automodel.registry:install_composite",
+          reason="AutoModel before 0.7 cannot load Nemotron 3.5 Super.",
+          retire="The pinned AutoModel has its own class for that architecture."),
+    Patch("radio-state-dict", target="nemo_automodel.components.models.nemotron_omni.state_dict_adapter",
+          installer="integrations.automodel.adapter:install",
+          reason="AutoModel 0.7 exports RADIO's q, k and v unfused, and leaves transformers' RADIO attention unloaded.",
+          retire="AutoModel's adapter fuses them on export and knows transformers' names."),
+    Patch("fsdp-vision", target="torch.distributed.fsdp",
+          installer="fsdp.wrapping:install",
+          reason="An encoder that is its own FSDP unit is gathered on every call, so ranks with unlike media diverge.",
+          retire="AutoModel's parallelizers give every rank the same collectives whatever its media."),
+    Patch("vllm-capture", target="vllm.model_executor.models.nano_nemotron_vl",
+          installer="integrations.vllm.capture:install", announced=True,
+          reason="vLLM does not say which sizes and pixels it used for a request's images.",
+          retire="vLLM returns them with each output."),
+    Patch("nemo-rl-attach", target="nemo_rl.data.multimodal_utils",
+          installer="integrations.nemo_rl.rollouts.gym:install_attach",
+          reason="NeMo-RL attaches pixels at the processor's size, unrotated, whatever the rollout's ids say.",
+          retire="NeMo-RL attaches the pixels that the generator used."),
+    Patch("nemo-rl-gym", target="nemo_rl.environments.nemo_gym",
+          installer="integrations.nemo_rl.rollouts.gym:install_actor", optional=True,
+          reason="The Gym actor has an environment of its own, and does not know which backend learns.",
+          retire="nemo-rl-attach is retired."),
+    Patch("nemo-rl-rollouts", target="nemo_rl.experience.rollouts",
+          installer="integrations.nemo_rl.rollouts.plain:install",
+          reason="NeMo-RL never compares its prompt with the engine's, and overwrites images that an agent replaced.",
+          retire="NeMo-RL trains on the engine's prompt ids and pixels."),
+    Patch("nemo-rl-engine", target="nemo_rl.models.generation.vllm.vllm_worker",
+          installer="integrations.nemo_rl.generator:install", optional=True,
+          reason="The vLLM worker returns the learner's prompt ids, and lets expanded ids be expanded again.",
+          retire="nemo-rl-rollouts is retired."),
+    Patch("nemo-rl-async-engine", target="nemo_rl.models.generation.vllm.vllm_worker_async",
+          installer="integrations.nemo_rl.generator:install", optional=True,
+          reason="The asynchronous vLLM worker does the same.",
+          retire="nemo-rl-rollouts is retired."),
+    Patch("nemo-rl-liveness", target="nemo_rl.models.generation.vllm.vllm_generation",
+          installer="integrations.nemo_rl.liveness:install", optional=True,
+          reason="A rebuilt environment drops this package from the generation workers without a word.",
+          retire="nemo-rl-engine is retired."),
+    Patch("nemo-rl-grouping", target="nemo_rl.algorithms.grpo",
+          installer="integrations.nemo_rl.rollouts.plain:install_grouping",
+          reason="GRPO groups samples by their prompt ids, which a repair may change.",
+          retire="nemo-rl-rollouts is retired."),
+    Patch("nemo-rl-notes", target="nemo_rl.data.llm_message_utils",
+          installer="integrations.nemo_rl.transport:install",
+          reason="Only packed tensors travel from a message to the driver, and the reason for a refusal must too.",
+          retire="nemo-rl-policy is retired."),
+    Patch("nemo-rl-policy", target="nemo_rl.models.policy.lm_policy",
+          installer="integrations.nemo_rl.driver:install",
+          reason="Only the driver can stop or mask a sample before any collective, and count a step's images.",
+          retire="NeMo-RL checks each sample's images before it trains."),
+    Patch("nemo-rl-microbatch", target="nemo_rl.models.automodel.data",
+          installer="integrations.nemo_rl.learners.automodel:install_data", optional=True,
+          reason="`forward` cannot see NeMo-RL's rows or loss masks, so they are kept for nemo-rl-forward.",
+          retire="nemo-rl-forward is retired."),
+    Patch("nemo-rl-forward", target="nemo_rl.models.automodel.train",
+          installer="integrations.nemo_rl.learners.automodel:install_forward", optional=True,
+          reason="`forward` would take sampled placeholders, and those of a row that lost its media, for slots.",
+          retire="NeMo-RL checks each row, and tells AutoModel which tokens are slots."),
+    Patch("prime-rl-adapter", target="prime_rl.multimodal.registry",
+          installer="integrations.prime_rl:install",
+          reason="Prime-RL has no multimodal adapter for Nemotron Omni.",
+          retire="The supported Prime-RL has its own."),
+    Patch("prime-rl-sources", target="prime_rl.trainer.multimodal",
+          installer="integrations.prime_rl:install_sources",
+          reason="Prime-RL drops an image's transparency before the adapter sees it; vLLM lays it over white.",
+          retire="prime-rl-adapter is retired."),
+]  # fmt: skip

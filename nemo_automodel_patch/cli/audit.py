@@ -10,11 +10,22 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..audit import dataset, page
+from ..audit.findings import Auditor, Finding, Summary, Verdict
 from ..errors import count, printable
-from ..rollout.audit import dataset, page
-from ..rollout.audit.findings import Auditor, Finding, Summary, Verdict
 
 JSON_VERSION = 1
+_PIN = "this package repairs it in NeMo-RL and Prime-RL; elsewhere, use `nemo_automodel_patch.rollout.pin`"
+REMEDIES = {
+    **dict.fromkeys(("resized", "rotated", "transparent"), _PIN),
+    "normalisation": "give config.json and the processor's file the same mean and deviation",
+    "placeholders": "look for truncation, or for ids that were expanded twice",
+    "refused": "raise the context, or drop the row",
+    "oversized": "shrink the file",
+    "unreadable": "mend the path or the file",
+    "remote": "download it, and use its path",
+    "bad-row": "mend the line",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     summary, worst, listed = Summary(), page.Worst(), False
     opening = f'{{"version": {JSON_VERSION}, "findings": ['  # written by hand, so that findings need not be kept
     write = tqdm.write if sys.stdout.isatty() else print  # on a terminal, the bar must make way
+    encoding = sys.stdout.encoding or "utf-8"
     for verdict in _verdicts(arguments.data, auditor):
         summary.add(verdict)
         if arguments.html:
@@ -42,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
             if arguments.json:
                 write(f"{',' if listed else opening} {json.dumps(dataclasses.asdict(finding))}")
             else:
-                write(_encodable(printable(_describe(finding))))
+                write(printable(_describe(finding)).encode(encoding, "backslashreplace").decode(encoding))
             listed = True
     if not summary.rows:
         raise ValueError(f"{arguments.data} has no rows")
@@ -87,15 +99,9 @@ def _conclusion(summary: Summary, context: int) -> Iterator[str]:
         return
     yield f"Findings in {summary.rows_with_findings} of {audited}:"
     for code, rows in summary.rows_by_code.most_common():
-        yield f"  {code}: {count(rows, 'row')}"
+        yield f"  {code}: {count(rows, 'row')}; {REMEDIES[code]}"
     if summary.context:
         yield f"--max-model-len {summary.context} holds these images at full size; add room for the text."
-    yield "What each finding means, and what to do: docs/audit.md#findings"
-
-
-def _encodable(text: str) -> str:
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _check_destination(html: Path, data: Path) -> None:

@@ -1,16 +1,16 @@
-"""`demo`."""
+"""`demo`: stock and patched AutoModel side by side."""
 
 import argparse
-import contextlib
 import importlib.util
 import shutil
-import sys
 import tempfile
 import textwrap
 from itertools import zip_longest
 from pathlib import Path
 
 from PIL import Image
+
+from .main import quietly
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,10 +22,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"the demo takes one or two images, not {len(arguments.images)}")
     if missing := [name for name in ("nemo_automodel", "timm") if importlib.util.find_spec(name) is None]:
         raise ValueError(f"the demo builds AutoModel's own Omni class, and needs {' and '.join(missing)}")
-    from ..integrations.automodel.comparison import compare
+    with tempfile.TemporaryDirectory() as folder, quietly():
+        from .comparison import compare
 
-    # Outside projects print as they are imported.
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         images = arguments.images or _own_images(Path(folder))
         comparisons = list(compare(images[0], images[-1]))
 

@@ -1,7 +1,6 @@
 """`doctor`. It never calls `apply()`: it must see what any other process of this environment gets."""
 
 import argparse
-import contextlib
 import dataclasses
 import importlib
 import importlib.metadata
@@ -9,10 +8,12 @@ import importlib.util
 import json
 import platform
 import sys
+from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from .. import __version__, settings
 from ..activation.control import status
+from .main import quietly
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
 
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with contextlib.redirect_stdout(sys.stderr):  # outside projects print as they are imported
+    with quietly():
         report = _examine()
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
     return 0 if report["protected"] else 1
@@ -37,9 +38,11 @@ def _examine() -> dict[str, Any]:
     refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove()
     versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
     return {
-        "protected": refused and not any(patch["state"] == "failed" for patch in patches),
+        "protected": refused and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
         "proof": {"refused": refused, "outcome": outcome},
+        "bad_settings": settings.problems(),
         "executable": sys.executable,
+        "location": str(Path(__file__).parents[1]),
         "versions": versions | {name: _version(name) for name in PACKAGES},
         "patches": patches,
     }
@@ -59,7 +62,7 @@ def _import(module: str) -> str:
 
 def _prove() -> tuple[bool, str]:
     try:
-        from ..integrations.automodel.proof import run_mismatch
+        from .comparison import run_mismatch
 
         return run_mismatch()
     except Exception as error:
@@ -79,10 +82,23 @@ def _version(distribution: str) -> str | None:
 
 def _as_text(report: dict[str, Any]) -> str:
     width = max(map(len, [*report["versions"], *(patch["name"] for patch in report["patches"])]))
-    lines = [f"Versions in {report['executable']}"]
+    lines = [f"Versions in {report['executable']}, with this package at {report['location']}"]
     lines += [f"  {name:{width}}  {version or '-'}" for name, version in report["versions"].items()]
     lines += ["Patches"]
     lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in report["patches"]]
     lines += ["A mismatch, run through the installed class", f"  {report['proof']['outcome']}"]
-    lines += ["PROTECTED" if report["protected"] else "NOT PROTECTED: see docs/activation.md#when-doctor-fails"]
+    lines += ["PROTECTED" if report["protected"] else f"NOT PROTECTED: {_fix(report)}."]
     return "\n".join(lines)
+
+
+def _fix(report: dict[str, Any]) -> str:
+    states = {patch["state"] for patch in report["patches"]}
+    if not settings.enabled():
+        return f"unset {settings.SWITCH}"
+    if report["bad_settings"]:
+        return "; ".join(report["bad_settings"])
+    if "off" in states:
+        return f"install the wheel in this environment, or put {report['location']}/activation/site on PYTHONPATH"
+    if "failed" in states:
+        return "install a supported release of what the failed patch targets, or a newer nemo-automodel-patch"
+    return "run this with the learner's Python, in which nemo-automodel 0.5 to 0.7 can be imported"

@@ -1,8 +1,11 @@
 """The entry point. A command is a module with `configure(parser)` and `run(arguments) -> int`."""
 
 import argparse
+import contextlib
+import io
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from .. import __version__
@@ -34,3 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps what other projects print or log out of a report. It is mostly about missing GPU packages."""
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,125 +1,164 @@
 """An opt-in cache of a frozen tower's features: RL shows the model each image dozens of times a step."""
 
-import functools
 import hashlib
-import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from weakref import WeakKeyDictionary
+from itertools import count, islice
+from types import SimpleNamespace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .. import settings
-from .check import read
-from .sharding import frozen
+from ..core.fit import Media
+from ..errors import warn_once
+from ..fsdp.opt_in import frozen
+from ..readback import read
+from ..record.measure import block_size, multipliers
+from .tower_state import CACHE, TowerState, Unknowable
 
-logger = logging.getLogger("nemo_automodel_patch")
-
-_ROW = 2**14  # 16-bit words that one checksum covers
-_SAMPLES = 64  # values of each weight that are looked at on every forward
+_ROW = 2**14  # 32-bit words that one checksum covers
 
 
-class FeatureCache:
-    """Least recently used features of one tower, on its device."""
+class FeatureCache(nn.Module):
+    """Least recently used features. It is a child of its tower, so that it goes wherever the model is moved."""
 
     def __init__(self) -> None:
-        self.capacity = self.size = 0  # bytes
-        self._entries: OrderedDict[Hashable, Tensor] = OrderedDict()
-        self._glance: object = None
-        self._weights: object = None
+        super().__init__()
+        self.size = 0  # bytes
+        self.entries: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self.unsteady: Hashable = None  # the last state in which the tower drew random numbers or changed itself
 
-    def keys(self, tower: nn.Module, images: Sequence[Tensor]) -> list[Hashable]:
-        """A key for each image, in one read of the device. Drops every entry if the tower's weights have changed."""
-        weights = [*tower.parameters(), *tower.buffers()]
-        # Version counters miss writes through `.data`, which a sample of the values catches.
-        sample = torch.cat([_words(weight.flatten()[:: weight.numel() // _SAMPLES + 1]) for weight in weights])
-        *keys, sampled = _digests([*images, sample])
-        glance = sampled, [(id(weight), 0 if weight.is_inference() else weight._version) for weight in weights]
-        # A swap to a reference policy rewrites the weights with the same values, so only their content may decide.
-        if glance != self._glance and (content := _digests(weights)) != self._weights:
-            self._weights = content
-            self._shrink(0)
-        self._glance = glance
-        device = weights[0].device
-        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-        return [(key, device, autocast) for key in keys]
-
-    def fetch(self, keys: Sequence[Hashable], encode: Callable[[list[int]], Sequence[Tensor]]) -> list[Tensor]:
-        """The features for each key. `encode` gets the indices of the distinct images that are missing, if any."""
-        found = {key: self._entries[key] for key in keys if key in self._entries}
-        missing = {key: keys.index(key) for key in keys if key not in found}
-        if missing:
-            encoded = encode(list(missing.values()))
-            # Cloned, so that an entry holds no larger tensor alive and can later feed a training pass.
-            with torch.inference_mode(False):
-                found |= {key: features.clone() for key, features in zip(missing, encoded, strict=True)}
+    def keep(self, found: dict[Hashable, Tensor], capacity: int) -> None:
         for key, features in found.items():
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            elif features.nbytes <= self.capacity:
-                self._entries[key] = features
+            if key in self.entries:
+                self.entries.move_to_end(key)
+            elif features.nbytes <= capacity:
+                # Cloned, so that an entry holds no larger tensor alive and can later feed a training pass.
+                with torch.inference_mode(False):
+                    self.entries[key] = features.clone()
                 self.size += features.nbytes
-        self._shrink(self.capacity)
+        while self.size > capacity:
+            self.size -= self.entries.popitem(last=False)[1].nbytes
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Takes only the device from `fn`, which may also round values or leave them out, as `to_empty` does."""
+        for key, features in self.entries.items():
+            self.entries[key] = features.to(fn(features[:0]).device)
+        if any(features.is_meta for features in self.entries.values()):
+            self.keep({}, 0)
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return FeatureCache, ()  # a copy of the model starts with an empty cache
+
+
+class Lookup:
+    """One forward's use of a tower's cache. Making it reads the device once, for a digest of every image and weight."""
+
+    def __init__(self, tower: nn.Module, images: Sequence[Tensor]) -> None:
+        self._tower, self._capacity = tower, settings.feature_cache_bytes()
+        self._keys: list[Hashable] = []
+        state = _state_of(tower) if self._capacity and frozen(tower) else None
+        if state is None:
+            tower._modules.pop(CACHE, None)
+            return
+        if CACHE not in tower._modules:
+            tower.add_module(CACHE, FeatureCache())
+        self._cache: FeatureCache = getattr(tower, CACHE)
+        self._description, self._device = state.description, next(tower.parameters()).device
+        if self._cache.unsteady == state.description or any(image.requires_grad for image in images):
+            return
+        # Only content decides: a swap to a reference policy rewrites the weights with the same values, and a write
+        # through `.data` leaves no other trace.
+        weights, *digests = _digests([state.tensors, *([image] for image in images)])
+        autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
+        context = state.description, weights, self._device, autocast, torch.get_float32_matmul_precision()
+        self._keys = [(digest, context) for digest in digests]
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self._keys)
+
+    def features(self, indices: list[int], encode: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """The features of the images with these indices. `encode` runs the tower on those that are missing."""
+        keys = [self._keys[index] for index in indices]
+        found = {key: self._cache.entries[key] for key in keys if key in self._cache.entries}
+        missing = {key: indices[keys.index(key)] for key in keys if key not in found}
+        if missing:
+            random = self._random_state()
+            found |= zip(missing, encode(list(missing.values())), strict=True)
+            after = _state_of(self._tower)
+            if random != self._random_state() or after is None or after.description != self._description:
+                warn_once("The feature cache is off while the vision tower draws random numbers or changes as it runs.")
+                self._cache.unsteady, self._keys = self._description, []
+        self._cache.keep(found if self.is_on else {}, self._capacity)
         return [found[key] for key in keys]
 
-    def _shrink(self, size: int) -> None:
-        while self.size > size:
-            self.size -= self._entries.popitem(last=False)[1].nbytes
+    def _random_state(self) -> bytes:
+        generator = torch if self._device.type == "cpu" else torch.get_device_module(self._device)
+        return generator.get_rng_state().numpy().tobytes()
 
 
-_CACHES: WeakKeyDictionary[nn.Module, FeatureCache] = WeakKeyDictionary()
+def with_cached_tower(model: Any, tower: str | None, media: Media) -> Any:
+    """A view of the model whose attribute `tower` answers from the cache. The model's own code does the rest."""
+    if tower is None or media.kind != "image" or not settings.feature_cache_bytes():
+        return model
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), **{tower: _CachedTower(getattr(model, tower), media)})
+    return view
 
 
-def cache_for(tower: nn.Module, images: Sequence[Tensor]) -> FeatureCache | None:
-    """The tower's cache, or None where it is off, or where skipping the tower would lose a gradient or a collective."""
-    capacity = settings.feature_cache_bytes()
-    if capacity and any(getattr(module, "_is_fsdp_managed_module", False) for module in tower.modules()):
-        if frozen(tower):
-            _warn_of_sharding()
-        capacity = 0
-    if not capacity or not frozen(tower):
-        _CACHES.pop(tower, None)
+class _CachedTower:
+    """Answers calls for the images that it was made for, which the model makes in order."""
+
+    def __init__(self, tower: Any, media: Media) -> None:
+        self._tower, self._images, self._indices = tower, media.data, count()
+        self._lookup: Lookup | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tower, name)
+
+    def __call__(self, pixels: Tensor) -> Any:
+        # Made now, since the model sets the tower's mode just before it calls.
+        self._lookup = self._lookup or Lookup(self._tower, self._images.crops())
+        if not self._lookup.is_on:
+            return self._tower(pixels)
+        indices = list(islice(self._indices, len(pixels)))
+
+        def encode(missing: list[int]) -> Sequence[Tensor]:
+            chosen = pixels if missing == indices else pixels[[indices.index(index) for index in missing]]
+            return self._tower(chosen).features.unbind()
+
+        return SimpleNamespace(features=torch.stack(list(self._lookup.features(indices, encode))))
+
+
+def _state_of(tower: nn.Module) -> TowerState | None:
+    """None where skipping the tower would lose a collective, or might return what the tower would not."""
+    try:
+        if any(getattr(module, "_is_fsdp_managed_module", False) for module in tower.modules()):
+            raise Unknowable(f"FSDP shards it. Freeze it before sharding, and set {settings.FSDP_VISION}=1")
+        return TowerState(tower)
+    except Unknowable as reason:
+        warn_once(f"The feature cache is off for this vision tower: {reason}.")
         return None
-    if any(image.requires_grad for image in images):
-        return None
-    cache = _CACHES.setdefault(tower, FeatureCache())
-    cache.capacity = capacity
-    return cache
 
 
-@functools.cache
-def _warn_of_sharding() -> None:
-    logger.warning(
-        "The feature cache is off because FSDP shards the vision tower. Freeze it before sharding, and set %s=1.",
-        settings.FSDP_VISION,
-    )
+def _digests(groups: Sequence[Sequence[Tensor]]) -> list[Hashable]:
+    """A digest of every bit of each group of tensors: their device sums rows, and the host hashes the sums."""
+    sums = read({f"{i}.{j}": _row_sums(tensor) for i, group in enumerate(groups) for j, tensor in enumerate(group)})
+    digests: list[Hashable] = []
+    for i, group in enumerate(groups):
+        parts = (f"{each.shape}{each.dtype}".encode() + sums[f"{i}.{j}"].tobytes() for j, each in enumerate(group))
+        digests.append(hashlib.sha256(b"".join(parts)).digest())
+    return digests
 
 
-def _digests(tensors: Sequence[Tensor]) -> list[Hashable]:
-    """Digests of every bit, without moving the tensors to the host: the device sums rows, and the host hashes those."""
-    sums = read({str(index): _row_sums(_words(tensor)) for index, tensor in enumerate(tensors)})
-    return [
-        (hashlib.sha256(sums[str(index)].tobytes()).digest(), tensor.shape, tensor.dtype)
-        for index, tensor in enumerate(tensors)
-    ]
-
-
-def _words(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().flatten().contiguous()
-    return flat.view(torch.int16) if flat.element_size() > 1 else flat.short()
-
-
-def _row_sums(words: Tensor) -> Tensor:
-    """Sums with random 64-bit weights, wrapping around: two unlike rows collide with a chance of at most 2**-48."""
-    weights = _multipliers(words.device)
-    whole = len(words) // _ROW * _ROW
-    rows_at_once = 8 if words.device.type == "cpu" else 1024  # what fits a CPU's cache; what keeps a GPU busy
-    blocks = [*words[:whole].view(-1, _ROW).split(rows_at_once), words[None, whole:]]
-    return torch.cat([(block * weights[: block.shape[1]]).sum(dim=1) for block in blocks])
-
-
-@functools.cache
-def _multipliers(device: torch.device) -> Tensor:
-    stream = bytearray(hashlib.shake_128(b"nemo-automodel-patch").digest(8 * _ROW))  # leaves torch's seeds alone
-    return torch.frombuffer(stream, dtype=torch.int64).to(device)
+def _row_sums(tensor: Tensor) -> Tensor:
+    """Sums with odd 64-bit weights. One changed value always shows, and any other change but for a chance of 2**-32."""
+    data = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
+    weights, whole = multipliers(b"cache", _ROW, words.device), len(words) // _ROW * _ROW
+    blocks = [*words[:whole].view(-1, _ROW).split(block_size(words.device) // _ROW), words[None, whole:]]
+    return torch.cat([block.long().mul_(weights[: block.shape[1]]).sum(dim=1) for block in blocks])

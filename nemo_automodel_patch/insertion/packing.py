@@ -2,17 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
-
-from .match import Span
 
 # The ways in which trainers describe packing, best first. Padded lengths locate documents; unpadded ones may not.
 _OFFSETS = ("cu_seqlens_padded", "cu_seqlens", "cu_seqlens_q")
 _LENGTHS = ("seq_lens_padded", "seq_lens")
 _PER_TOKEN = ("seq_idx", "_packed_seq_ids", "position_ids")
+
+
+class Span(NamedTuple):
+    """`length` features, from row `offset` of the encoder's output, go to the tokens from flat index `position`."""
+
+    position: int
+    offset: int
+    length: int
 
 
 def describe_documents(arguments: Mapping[str, Any], tokens: int) -> dict[str, Tensor]:

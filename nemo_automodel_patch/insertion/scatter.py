@@ -1,46 +1,34 @@
 """Encodes checked media and puts the features in their slots."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import UnsupportedUpstreamError
-from . import sharding
+from ..core.fit import Media
+from ..errors import refusal
+from ..fsdp import forward as fsdp
 from .check import Placement
-from .match import Span
-from .media import Images
-
-
-class Encoder(Protocol):
-    """A model's media paths. Each returns projected features, [..., hidden], in the order of its input."""
-
-    def images(self, images: Images) -> Tensor: ...
-
-    def videos(self, videos: Sequence[Tensor]) -> Tensor:
-        """Each video is [frames, channels, height, width]; its last frame is repeated to fill a tubelet."""
-
-    def sound(self, features: Tensor, attention_mask: Tensor | None) -> Tensor:
-        """Returns [clips, frames, hidden], padding frames included."""
+from .packing import Span
 
 
 @torch.compiler.disable  # its shapes change with every batch
-def insert(model: nn.Module, embeds: Tensor, placements: Sequence[Placement], encoder: Encoder) -> Tensor:
-    """`embeds` with every slot filled. Call it on each forward, with media or without."""
-    root = sharding.root_of(model)
-    for placement in placements:
-        with sharding.as_if_gathered(model, root, embeds.device):
-            features = getattr(encoder, placement.method)(*placement.inputs)
-        if (features.shape[:-1].numel(), features.shape[-1]) != (placement.features, embeds.shape[-1]):
-            raise UnsupportedUpstreamError(
-                f"The encoder of {placement.method} returned {list(features.shape)}, but the model's geometry gives "
-                f"{placement.features} features of width {embeds.shape[-1]}."
-            )
-        embeds = scatter(embeds, features, placement.spans)
+def insert(
+    model: nn.Module, embeds: Tensor, placements: Sequence[Placement], encode: Callable[[Media], Sequence[Tensor]]
+) -> Tensor:
+    """`embeds` ([..., hidden]) with every slot filled. Call it on each forward, with media or without."""
+    root = fsdp.root_of(model)
+    for media, spans in placements:
+        with fsdp.as_if_gathered(model, root, embeds.device):
+            parts = encode(media)
+        features = parts[0] if len(parts) == 1 else torch.cat([part.flatten(end_dim=-2) for part in parts])
+        if (features.shape[:-1].numel(), features.shape[-1]) != (sum(media.rows), embeds.shape[-1]):
+            expected = f"its geometry gives {sum(media.rows)} features of width {embeds.shape[-1]}"
+            raise refusal("this model", f"its {media.kind} encoder returned {list(features.shape)}, but {expected}")
+        embeds = scatter(embeds, features, spans)
     if root is None:
         return embeds
-    return sharding.share_gradients(model, root, embeds, {placement.method for placement in placements})
+    return fsdp.share_gradients(model, root, embeds, {media.kind for media, _ in placements})
 
 
 def scatter(embeds: Tensor, features: Tensor, spans: Sequence[Span]) -> Tensor:

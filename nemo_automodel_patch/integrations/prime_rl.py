@@ -1,13 +1,14 @@
 """Prime-RL's multimodal adapter for Nemotron Omni, and its registration where Prime-RL has none."""
 
-import functools
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 from .. import rollout, settings
+from ..activation.control import require
 from ..activation.edits import Edits, NotNeeded
-from ..errors import UnsupportedUpstreamError
+from ..activation.wrapping import Call, required, wrap
 from ..rollout.sources import Source
 
 
@@ -31,44 +32,40 @@ class NemotronHOmniAdapter:
         return ForwardPolicy(requires_mm_token_type_ids=True, defer_context_parallelism=True)
 
     def materialize(self, image_processor: Any, images: Sequence[Source], placeholder_lengths: Sequence[int]) -> Any:
-        """Raises `AlignmentError` for a length that the generator cannot have given its image."""
+        """Prime-RL's `MaterializedMM`. Raises `AlignmentError` for a length that vLLM cannot have given its image."""
         from prime_rl.multimodal.base import MaterializedMM
 
-        known = {"resize": settings.resize()} | self._overrides
-        batch = rollout.reproduce(
-            images, placeholder_lengths, rollout.ImageSettings.from_processor(image_processor, **known)
-        )
+        if "prime_rl.trainer" in sys.modules:  # without our patch of it, the trainer drops transparency first
+            require("prime_rl")
+        known = rollout.ImageSettings.from_processor(image_processor, **{"resize": settings.resize()} | self._overrides)
+        batch = rollout.reproduce(images, placeholder_lengths, known)
         shapes = dict.fromkeys(f"{height}x{width}" for height, width in batch.imgs_sizes.tolist())
         if len(shapes) > 1 and not self._pad:
             raise ValueError(
                 f"Prime-RL stacks a micro-batch's images, but these were processed to {' and '.join(shapes)} pixels. "
-                "Give all images one size before generation; see docs/prime-rl.md#mixed-sizes."
+                "Give all images one size before generation, small enough that vLLM does not shrink them."
             )
         names = ("pixel_values", "imgs_sizes", "num_tokens", "num_patches")
         return MaterializedMM(kwargs={name: getattr(batch, name) for name in names}, forward_policy=self.forward_policy)
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    adapters = getattr(module, "_BY_MODEL_TYPE", None)
-    if not isinstance(adapters, dict):
-        raise UnsupportedUpstreamError("it has no table `_BY_MODEL_TYPE`")
-    if not (missing := NemotronHOmniAdapter.model_types - adapters.keys()):
+    adapters = required(module, "_BY_MODEL_TYPE")
+    missing = NemotronHOmniAdapter.model_types - adapters.keys()
+    if not missing:
         raise NotNeeded("Prime-RL has its own adapter for Nemotron Omni")
     for model_type in missing:
         edits.set_item(adapters, model_type, NemotronHOmniAdapter())
 
 
 def install_sources(module: ModuleType, edits: Edits) -> None:
-    if (original := getattr(module, "materialize_mm_refs", None)) is None:
-        raise UnsupportedUpstreamError("`materialize_mm_refs` is gone")
-
-    @functools.wraps(original)
-    def materialize_mm_refs(refs: Any, processor: Any, adapter: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = edits.active and isinstance(adapter, NemotronHOmniAdapter) and hasattr(processor, "image_processor")
+    def materialize(call: Call) -> Any:
+        adapter, processor, images = call["adapter"], call["processor"], call["refs"].images
+        ours = isinstance(adapter, NemotronHOmniAdapter) and hasattr(processor, "image_processor")
         # Anything but inline images is Prime-RL's to refuse: a rollout must not name a file for the trainer to read.
-        if not ours or not all(ref.url.startswith("data:image/") for ref in refs.images):
-            return original(refs, processor, adapter, *args, **kwargs)
-        urls, lengths = [ref.url for ref in refs.images], [ref.length for ref in refs.images]
+        if not ours or not all(ref.url.startswith("data:image/") for ref in images):
+            return call()
+        urls, lengths = [ref.url for ref in images], [ref.length for ref in images]
         return adapter.materialize(processor.image_processor, urls, lengths)
 
-    edits.replace_function(module, "materialize_mm_refs", materialize_mm_refs)
+    wrap(edits, module, "materialize_mm_refs", materialize, "refs processor adapter")

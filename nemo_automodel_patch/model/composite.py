@@ -1,6 +1,7 @@
 """Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
 
 import os
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,15 +14,16 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.modeling_utils import local_torch_dtype
 
+from .. import settings
 from ..checkpoint.catalogue import stays_float32
 from ..checkpoint.load import load_into
-from ..insertion import sharding
-from ..insertion.check import GLOBAL_IDS, Shard, check, take_media
-from ..insertion.media import Spec
+from ..families.nemotron_omni import NemotronOmni
+from ..fsdp.opt_in import register, require_wrapping
+from ..insertion.check import GLOBAL_IDS, check
 from ..insertion.scatter import insert
 from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
-from .encoder import MediaEncoder
+from .encoder import encode
 from .logprobs import IGNORE
 from .projector import VisionProjector
 from .state_dict_adapter import NemotronHOmniStateDictAdapter
@@ -48,6 +50,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         self, config: PretrainedConfig, backend: Any = None, *, freeze_tower: bool = False, **options: Any
     ) -> None:
         super().__init__()
+        settings.validate()
         self.config = config = NemotronHOmniConfig.of(config)
         self.backend = BackendConfig(**backend) if isinstance(backend, dict) else backend or BackendConfig()
         options = pretrained.follow_tensors(config, options)
@@ -72,7 +75,13 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         self.model = omni._ModelProxy(self.language_model)  # where the MoE parallelizer looks for the layers
         if self.backend.enable_hf_state_dict_adapter:
             self.state_dict_adapter = NemotronHOmniStateDictAdapter(self)
-        sharding.register(self, opted_in=True)
+        register(self, opted_in=True)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """`fully_shard` makes a subclass, so this notices it even where our patch of it is missing."""
+        super().__init_subclass__(**options)
+        if hasattr(cls, "unshard"):
+            require_wrapping()
 
     @classmethod
     def from_config(cls, config: PretrainedConfig, backend: Any = None, **options: Any) -> Self:
@@ -199,14 +208,12 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
 
     def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any]) -> tuple[Tensor, bool]:
         """The embeddings with their media in place, and whether context parallelism has yet to shard them."""
-        shard = Shard.take(arguments)
-        if embeds is not None:
-            take_media(arguments)  # as in AutoModel: ready embeddings hold the media already
-            return embeds, False
-        if ids is None:
+        if ids is None and embeds is None:
             raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
-        placements = check(ids, arguments, Spec.of(self), shard)
-        embeds = insert(self, self.get_input_embeddings()(ids), placements, MediaEncoder(self))
+        placements = check(NemotronOmni.of_model(self), ids, arguments, embedded=embeds is not None)
+        if embeds is not None:
+            return embeds, False
+        embeds = insert(self, self.get_input_embeddings()(ids), placements, partial(encode, self))
         return embeds, int(arguments.get("cp_size") or 1) == 1
 
     def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:

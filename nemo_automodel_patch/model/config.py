@@ -5,9 +5,7 @@ from typing import Any, ClassVar
 from transformers import PretrainedConfig
 
 from ..errors import CheckpointError
-
-SUPER = "NemotronH_Omni_Reasoning_V3"
-NANO = "NemotronH_Nano_Omni_Reasoning_V3"
+from ..families.nemotron_omni import NANO, SUPER
 
 # transformers' name -> the released name
 _SPELLINGS = {
@@ -147,6 +145,18 @@ class NanoOmniConfig(NemotronHOmniConfig):
 
     def __init__(self, **fields: Any) -> None:  # transformers would otherwise generate one
         super().__init__(**{"architectures": [NANO]} | fields)
+
+
+def obstacle(config: PretrainedConfig) -> str | None:
+    """Why the composite cannot be built from a config that a checkpoint's own code made, if it cannot."""
+    language = getattr(config, "llm_config", None) or getattr(config, "text_config", None)
+    if getattr(language, "model_type", None) not in ("nemotron_h", None, ""):
+        return f"its language model is a {language.model_type}."  # type: ignore[union-attr]
+    try:
+        NemotronHOmniConfig.of(config)
+    except Exception as error:  # transformers' validators raise types of their own
+        return str(error)
+    return None
 
 
 def _plain(config: Any) -> dict[str, Any]:

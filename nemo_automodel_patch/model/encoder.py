@@ -1,7 +1,7 @@
-"""The composite's media paths, as strict insertion sees them."""
+"""The composite's encoders, as strict insertion calls them."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from math import prod
 from typing import Any
 
@@ -10,45 +10,38 @@ from einops import rearrange
 from nemo_automodel.components.models.nemotron_omni import model as omni
 from torch import Tensor
 
-from ..insertion.cache import cache_for
-from ..insertion.media import Images
+from ..core.fit import Media
+from ..insertion.cache import Lookup
 
 
-class MediaEncoder:
-    def __init__(self, model: Any) -> None:
-        self._model = model
+def encode(model: Any, media: Media) -> list[Tensor]:
+    """The projected features of every entry of `media`, in order."""
+    # Every context-parallel rank encodes everything, so ring attention must not intercept the encoders.
+    suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
+    with suspend(model.cp_mesh) if suspend else nullcontext():
+        if media.kind == "clip":
+            return [_encode_sound(model, *media.data)]
+        if media.kind == "image":
+            return [encode_images(model, media.data.crops())]
+        frames = model.video_temporal_patch_dim
+        filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data)
+        tubelets = [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
+        return [encode_images(model, tubelets)]
 
-    def images(self, images: Images) -> Tensor:
-        return self._see(images.crops())
 
-    def videos(self, videos: Sequence[Tensor]) -> Tensor:
-        frames = self._model.video_temporal_patch_dim
-        filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in videos)
-        return self._see(
-            [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
-        )
+def encode_images(model: Any, images: Sequence[Tensor]) -> Tensor:
+    """[tokens, hidden] of unpadded images or tubelets."""
+    tower = model.vision_model
+    grids, lookup = tower.grids(images), Lookup(tower, images)
 
-    def sound(self, features: Tensor, attention_mask: Tensor | None) -> Tensor:
-        model = self._model
-        features = features.to(model.sound_encoder.device, model.sound_encoder.dtype)
-        mask = None if attention_mask is None else attention_mask.to(features.device)
-        with self._unsharded():
-            heard = model.sound_encoder(input_features=features, attention_mask=mask).last_hidden_state
-        return model.sound_projection(heard)
+    def run(chosen: list[int]) -> Sequence[Tensor]:
+        return tower([images[index] for index in chosen]).split([prod(grids[index]) for index in chosen])
 
-    def _see(self, images: Sequence[Tensor]) -> Tensor:
-        tower = self._model.vision_model
-        grids = tower.grids(images)
+    features = torch.cat(list(lookup.features(list(range(len(images))), run))) if lookup.is_on else tower(images)
+    return model.vision_projector(features, grids)
 
-        def encode(chosen: list[int]) -> Sequence[Tensor]:
-            return tower([images[index] for index in chosen]).split([prod(grids[index]) for index in chosen])
 
-        with self._unsharded():
-            cache = cache_for(tower, images)
-            features = tower(images) if cache is None else torch.cat(cache.fetch(cache.keys(tower, images), encode))
-        return self._model.vision_projector(features, grids)
-
-    def _unsharded(self) -> AbstractContextManager[None]:
-        """Every context-parallel rank encodes everything, so ring attention must not intercept the encoders."""
-        suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
-        return suspend(self._model.cp_mesh) if suspend else nullcontext()
+def _encode_sound(model: Any, features: Tensor, mask: Tensor | None) -> Tensor:
+    features = features.to(model.sound_encoder.device, model.sound_encoder.dtype)
+    mask = None if mask is None else mask.to(features.device)
+    return model.sound_projection(model.sound_encoder(input_features=features, attention_mask=mask).last_hidden_state)

@@ -12,8 +12,8 @@ import torch
 from nemo_automodel.components.models.nemotron_v3.layers import NemotronV3Attention
 from torch import Tensor
 
-from ..insertion.check import read
 from ..insertion.packing import describe_documents, document_starts
+from ..readback import read
 from .attention import attend_within
 
 # What trainers say about packing. `Documents.describe` replaces all of it.

@@ -1,11 +1,11 @@
 """The generator's real images on the learner: plan, reproduce, record, verify. Knows no trainer."""
 
-from .batch import ImageBatch
-from .geometry import Grid, plan
+from ..record.batch import ImageBatch
+from ..record.image_settings import Grid, ImageSettings
+from ..record.record import ImageRecord, Level, Record
+from .geometry import plan
 from .pinning import pin
-from .record import ImageRecord, Level, Record
 from .reproduction import reproduce
-from .settings import ImageSettings
 from .verification import verify
 
 __all__ = [

@@ -7,37 +7,24 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
-from .settings import MERGE, ImageSettings
-
-Size = tuple[int, int]  # height, then width
+from ..core.images import Size
+from ..record.image_settings import MERGE, Grid, ImageSettings
 
 RESERVED_TOKENS = 4  # of the context, which the generator never gives to images
 ROUNDS = 10
 _UNLIMITED = 2**40
 
 
-class Grid(NamedTuple):
-    """One processed image. `height` and `width` are in patches; with tiles, they span all but the thumbnail."""
-
-    height: int
-    width: int
-    tokens: int
-    tiles: int = 1
-
-    def entry_size(self, settings: ImageSettings) -> Size:
-        """The size in pixels of each of this image's entries in `pixel_values`."""
-        if settings.dynamic:
-            return self.height * settings.patch_size, self.width * settings.patch_size
-        return settings.tile_size, settings.tile_size
-
-
 def plan(sizes_hw: Iterable[Sequence[int]], settings: ImageSettings, text_tokens: int = 0) -> list[Grid]:
-    """The grid of each image of one request, from its upright (height, width) in pixels.
+    """The grid that the generator gives each image of a request that misses its cache.
 
-    This predicts a request that misses the generator's cache. A cached image keeps the grid that it first had.
-    Raises `ValueError` for a request that the generator refuses.
+    Args:
+        sizes_hw: each image's upright (height, width) in pixels.
+        text_tokens: how much of the context the generator holds back for the text.
+
+    Raises:
+        ValueError: the generator refuses this request.
     """
     sizes = [_size(index, size) for index, size in enumerate(sizes_hw)]
     if not settings.dynamic:

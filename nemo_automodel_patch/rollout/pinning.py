@@ -5,17 +5,23 @@ from collections.abc import Iterable, Sequence
 
 from PIL import Image
 
+from ..core.images import Size
 from ..errors import count
+from ..record.image_settings import MERGE, Grid, ImageSettings
 from . import sources
-from .geometry import RESERVED_TOKENS, Grid, Size, dynamic_grid, plan
-from .settings import MERGE, ImageSettings
+from .geometry import RESERVED_TOKENS, dynamic_grid, plan
 from .sources import Source
 
 
 def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0) -> list[Image.Image]:
     """Upright, opaque RGB images that the generator and the learner both take as they are, cached or not.
 
-    Pass all the images of a request. `text_tokens` of the context are kept free, for the prompt and the response.
+    Args:
+        images: all the images of one request.
+        text_tokens: how much of the context to keep free, for the prompt and the response.
+
+    Raises:
+        ValueError: an image cannot be read, the settings have tiles, or the context is too short.
     """
     if not settings.dynamic:
         raise ValueError("only dynamic resolution can be pinned: tiles do not depend on the context")

@@ -1,13 +1,11 @@
 """The generator's resize and normalisation, operation for operation, so that the result is equal bit for bit."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from .geometry import Grid, Size
-from .settings import ImageSettings
+from ..core.images import Size
+from ..record.image_settings import Grid, ImageSettings
 
 
 def resized(picture: np.ndarray, grid: Grid, settings: ImageSettings) -> Tensor:
@@ -33,22 +31,12 @@ def normalise(tiles: Tensor, settings: ImageSettings, out: Tensor | None = None)
     return out.div_(255.0).sub_(mean).div_(std)
 
 
-def canvas(sizes: Sequence[Size]) -> Tensor:
-    """Room for entries of these sizes, [entries, 3, height, width], with zeros in the padding and nothing else set."""
-    height, width = (max((size[axis] for size in sizes), default=0) for axis in (0, 1))
-    entries = torch.empty(len(sizes), 3, height, width, dtype=torch.float32, device="cpu")
-    for entry, (rows, columns) in zip(entries, sizes, strict=True):
-        entry[:, rows:] = 0
-        entry[:, :rows, columns:] = 0
-    return entries
-
-
-def padded(entries: Sequence[Tensor]) -> Tensor:
-    """Entries of [3, height, width] on one canvas."""
-    batch = canvas([(entry.shape[1], entry.shape[2]) for entry in entries])
-    for room, entry in zip(batch, entries, strict=True):
-        room[:, : entry.shape[1], : entry.shape[2]] = entry
-    return batch
+def same_pixels(found: Tensor, wanted: Tensor, slack: float) -> bool:
+    """Whether every value is float32 `wanted`'s, give or take `slack`, once that is rounded to `found`'s dtype."""
+    if found.shape != wanted.shape or not found.is_floating_point():
+        return False
+    low, high = (wanted - slack).to(found), (wanted + slack).to(found)
+    return bool(((low <= found) & (found <= high)).all())
 
 
 def _bicubic(source: Tensor, size: Size) -> Tensor:

@@ -1,139 +1,117 @@
-"""Rebuilds the generator's pixels from the source images and the rollout's token counts."""
+"""Rebuilds the generator's pixels from the source images and the rollout's runs of placeholders."""
 
-import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 
-import numpy as np
-
-from ..errors import AlignmentError, Misfit, count
-from ..insertion.record import IMAGE_COUNT, SUBSTITUTED, SWAPPED, cause, compare, unlike
+from ..core import causes
+from ..core.fit import Item, fit, fit_number
+from ..core.runs import Run, runs_of
+from ..errors import AlignmentError, Cause, Misfit, count
+from ..record.batch import ImageBatch, canvas, entry_sizes, views
+from ..record.compare import check_number, compare, wrong_images
+from ..record.image_settings import ImageSettings
+from ..record.measure import Measurement
+from ..record.record import ImageRecord, Record
 from . import sources
-from .batch import ImageBatch, entry_sizes, views
-from .geometry import Grid, candidates, reachable
-from .pixels import canvas, normalise, resized
-from .record import ImageRecord, Record, fingerprint, pictures
-from .settings import ImageSettings
+from .geometry import candidates, reachable
+from .pixels import normalise, resized
 from .sources import Source
-
-AMBIGUOUS_GRID = cause(
-    "ambiguous-grid",
-    "the generator shrank the image, and several of its possible grids have this many tokens.",
-    "pass the generator's captured record, or `rollout.pin` the images before generation",
-)
-IMPOSSIBLE_COUNT = cause(
-    "impossible-count",
-    "these tokens were made for another image, with other settings, or were cut or expanded twice.",
-    "check the order of the images, and that the settings are the generator's",
-)
 
 
 def reproduce(
     images: Iterable[Source], token_counts: Iterable[int], settings: ImageSettings, record: Record | None = None
 ) -> ImageBatch:
-    """The pixels that the generator made of `images`, given how many placeholders each got in the rollout.
+    """The pixels that the generator made of `images`, with a record that seals them for `forward`.
 
-    A `record` supplies the grids and the settings, and the result is checked against it. Without one, each count
-    must fit exactly one grid that the generator could have chosen. Raises `AlignmentError` rather than guess.
+    Args:
+        images: as the generator got them: PIL images, paths, data URLs or the bytes of files.
+        token_counts: the length of each image's run of placeholders in the rollout.
+        record: the generator's. It supplies the grids and the settings. Without one, each count must fit exactly
+            one grid that the generator could have chosen.
+
+    Raises:
+        AlignmentError: the images are not the recorded ones, or a count fits no grid or several.
+        ValueError: an image cannot be read.
     """
-    counts = whole_numbers("token_counts", token_counts)
-    loaded = load_all(images, counts, settings, record)
-    digests = list(map(sources.digest, loaded))
-    if record is None:
-        options = possible_grids(loaded, counts, settings)
-        refuse_ambiguity(loaded, options)
-        blank = [ImageRecord(index, None, grids[0], settings, None, False) for index, grids in enumerate(options)]
-        return render(loaded, digests, Record(blank))
-    check_sources(digests, record)
-    check_counts(counts, record)
-    batch = render(loaded, digests, record)
-    compare(pictures(record), pictures(batch.record))
-    # The generator's own entries stay, unless they have no fingerprint for `forward` to check.
-    entries = (given if given.fingerprint else made for given, made in zip(record, batch.record, strict=True))
-    return ImageBatch(batch.pixel_values, Record(entries))
+    request = Request(images, runs_of(whole_numbers("token_counts", token_counts)), settings, record)
+    request.refuse_ambiguity()
+    return request.render()
 
 
-def render(loaded: Sequence[np.ndarray], digests: Sequence[str | None], planned: Record) -> ImageBatch:
-    """Processes each picture to its planned grid, and records the result."""
-    pixel_values = canvas(entry_sizes(planned))
-    made = []
-    for picture, digest, image, view in zip(loaded, digests, planned, views(pixel_values, planned), strict=True):
-        normalise(resized(picture, image.grid, image.settings), image.settings, out=view)
-        made.append(dataclasses.replace(image, source=digest, fingerprint=fingerprint(view), captured=False))
-    return ImageBatch(pixel_values, Record(made))
+class Request:
+    """A request's source images, opened, and known to fit their runs and their record."""
+
+    def __init__(
+        self, images: Iterable[Source], runs: Sequence[Run], settings: ImageSettings, record: Record | None
+    ) -> None:
+        given = sources.listed(images)
+        fit_number(runs, len(given))
+        if record is not None:
+            check_number(record, len(given))
+        self._record = record and Record(replace(image, sealed=False, repaired=False) for image in record)
+        self._settings = [settings] * len(given) if record is None else [image.settings for image in record]
+        self._pictures = [sources.load(n, source, self._settings[n].color_key) for n, source in enumerate(given)]
+        self._digests = list(map(sources.digest, self._pictures))
+        self._sizes = [(picture.shape[0], picture.shape[1]) for picture in self._pictures]
+        if record is None:  # every grid that the generator may have given each image
+            self._options = [
+                candidates(size, run.length, settings) for size, run in zip(self._sizes, runs, strict=True)
+            ]
+            # An image that no grid fits is reported at its largest.
+            grids = [each or reachable(size, settings) for each, size in zip(self._options, self._sizes, strict=True)]
+            counts = [max((grid.tokens for grid in each), default=None) for each in grids]
+            fit(runs, list(map(Item, counts, self._sizes)), cause=causes.IMPOSSIBLE_COUNT)
+        else:
+            self._options = [[image.grid] for image in record]
+            self._refuse_other_sources(record)
+            fit_record(runs, record)
+
+    def render(self, own: Sequence[Measurement] = ()) -> ImageBatch:
+        """The pixels, sealed. Where several grids fit, that of the learner's `own` image is taken, at level COUNT."""
+        made = []
+        for index, (grids, settings) in enumerate(zip(self._options, self._settings, strict=True)):
+            same = [grid for grid in grids if own and grid.entry_size(settings) == own[index].size]
+            source = self._digests[index] if len(grids) == 1 else None
+            made.append(ImageRecord(index, source, (same or grids)[0], settings, None, False))
+        pixel_values, found = canvas(entry_sizes(Record(made))), []
+        for picture, image, view in zip(self._pictures, made, views(pixel_values, Record(made)), strict=True):
+            normalise(resized(picture, image.grid, image.settings), image.settings, out=view)
+            found.append(Measurement.of(view))
+        made = [replace(image, fingerprint=each.fingerprint) for image, each in zip(made, found, strict=True)]
+        if self._record:
+            for index, (given, exact) in enumerate(zip(self._record, compare(self._record, found), strict=True)):
+                # The generator's own entry stays only on exact evidence: its source digest, or its checksum.
+                proven = given.fingerprint is not None and (given.source is not None or exact)
+                made[index] = given if proven else replace(made[index], index=given.index)
+        sealed = (replace(image, checksum=each.checksum, sealed=True) for image, each in zip(made, found, strict=True))
+        return ImageBatch(pixel_values, Record(sealed))
+
+    def refuse_ambiguity(self, excused: Container[int] = ()) -> None:
+        """Raises `AlignmentError` if several grids fit an image, other than those `excused`."""
+        misfits = []
+        for index, (size, grids) in enumerate(zip(self._sizes, self._options, strict=True)):
+            if len(grids) > 1 and index not in excused:
+                shapes = " or ".join(f"{grid.height}x{grid.width}" for grid in grids)
+                detail = f"{size[0]}x{size[1]} pixels in {grids[0].tokens} placeholders may have been {shapes} patches"
+                misfits.append(Misfit(item=index, placeholders=grids[0].tokens, size=size, detail=detail))
+        if misfits:
+            summary = f"Several grids fit the token count of {len(misfits)} of {count(len(self._sizes), 'image')}."
+            raise AlignmentError(summary, misfits, causes.AMBIGUOUS_GRID)
+
+    def _refuse_other_sources(self, record: Record) -> None:
+        wrong = [index for index, image in enumerate(record) if image.source not in (None, self._digests[index])]
+        places = {record[index].source: f"the generator's image {index}" for index in wrong}
+        origins = {index: places.get(self._digests[index], "not the generator's") for index in wrong}
+        if wrong:
+            misfits = [Misfit(item=index, detail=f"its source is {origin}") for index, origin in origins.items()]
+            swapped = all(self._digests[index] in places for index in wrong)
+            raise wrong_images(misfits, len(record), causes.SWAPPED if swapped else causes.SUBSTITUTED)
 
 
-def load_all(
-    images: Iterable[Source], counts: Sequence[int], settings: ImageSettings, record: Record | None
-) -> list[np.ndarray]:
-    given = sources.listed(images)
-    check_number(len(given), counts, record)
-    each = [settings] * len(given) if record is None else [image.settings for image in record]
-    return [sources.load(index, source, each[index].color_key) for index, source in enumerate(given)]
-
-
-def possible_grids(loaded: Sequence[np.ndarray], counts: Sequence[int], settings: ImageSettings) -> list[list[Grid]]:
-    """At least one grid for each picture."""
-    sizes = [(picture.shape[0], picture.shape[1]) for picture in loaded]
-    options = [candidates(size, tokens, settings) for size, tokens in zip(sizes, counts, strict=True)]
-    misfits = []
-    for index, (size, tokens, grids) in enumerate(zip(sizes, counts, options, strict=True)):
-        if not grids:
-            possible = {grid.tokens for grid in reachable(size, settings)}
-            nearest = sorted(sorted(possible, key=lambda other: abs(other - tokens))[:2])
-            gets = f"only counts such as {' or '.join(map(str, nearest))}" if nearest else "none"
-            detail = f"{count(tokens, 'placeholder')}, but the generator gives {size[0]}x{size[1]} pixels {gets}"
-            misfits.append(Misfit(item=index, placeholders=tokens, size=size, detail=detail))
-    if misfits:
-        summary = f"No grid fits the token count of {len(misfits)} of {count(len(loaded), 'image')}."
-        raise AlignmentError(summary, misfits, IMPOSSIBLE_COUNT)
-    return options
-
-
-def refuse_ambiguity(loaded: Sequence[np.ndarray], options: Sequence[Sequence[Grid]]) -> None:
-    misfits = []
-    for index, (picture, grids) in enumerate(zip(loaded, options, strict=True)):
-        if len(grids) > 1:
-            size, tokens = picture.shape[:2], grids[0].tokens
-            shapes = " or ".join(f"{grid.height}x{grid.width}" for grid in grids)
-            detail = f"{size[0]}x{size[1]} pixels in {tokens} placeholders may have been {shapes} patches"
-            misfits.append(Misfit(item=index, placeholders=tokens, size=size, detail=detail))
-    if misfits:
-        summary = f"Several grids fit the token count of {len(misfits)} of {count(len(loaded), 'image')}."
-        raise AlignmentError(summary, misfits, AMBIGUOUS_GRID)
-
-
-def check_number(images: int, counts: Sequence[int], record: Record | None) -> None:
-    if images != len(counts):
-        summary = f"{count(images, 'image')} for {count(len(counts), 'run')} of placeholders."
-        raise AlignmentError(summary, cause=IMAGE_COUNT)
-    if record is not None and len(record) != images:
-        summary = f"The generator saw {count(len(record), 'image')}, but the learner has {images}."
-        raise AlignmentError(summary, cause=IMAGE_COUNT)
-
-
-def check_counts(counts: Sequence[int], record: Record) -> None:
-    misfits = [
-        Misfit(item=index, placeholders=given, features=seen, detail=f"{given} placeholders, but the record has {seen}")
-        for index, (given, seen) in enumerate(zip(counts, record.token_counts, strict=True))
-        if given != seen
-    ]
-    if misfits:
-        raise unlike(misfits, len(counts), IMPOSSIBLE_COUNT)
-
-
-def check_sources(digests: Sequence[str], record: Record) -> None:
-    wrong = {index: image.source for index, image in enumerate(record) if image.source not in (None, digests[index])}
-    places = {source: index for index, source in wrong.items()}
-    misfits = [
-        Misfit(item=index, detail=f"its source is the generator's image {places[digests[index]]}")
-        if digests[index] in places
-        else Misfit(item=index, detail=f"its source has the digest {digests[index]}, and the generator's had {source}")
-        for index, source in wrong.items()
-    ]
-    if misfits:
-        swapped = all(digests[index] in places for index in wrong)
-        raise unlike(misfits, len(digests), SWAPPED if swapped else SUBSTITUTED)
+def fit_record(runs: Sequence[Run], record: Record, cause: Cause = causes.IMPOSSIBLE_COUNT) -> None:
+    """Raises `AlignmentError` unless each run has the length that the record gives its image."""
+    fit(runs, [Item(image.grid.tokens, image.size, tuple(range(image.grid.tiles))) for image in record], cause=cause)
 
 
 def whole_numbers(name: str, values: Iterable[int]) -> list[int]:

@@ -1,29 +1,34 @@
-"""Says how far the pixels that a learner already has are known to be the generator's."""
+"""Judges the pixels that a learner already has: `verify` says how far they are proven, and `reconcile` mends them."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
+from dataclasses import replace
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from ..errors import AlignmentError, Misfit, count
-from ..insertion import media
-from ..insertion.record import GROUPING, RESIZED, SUBSTITUTED, Picture, cause, compare, fingerprints, joined, unlike
-from . import reproduction, sources
-from .geometry import Size
-from .record import ImageRecord, Level, Record, pictures
-from .settings import MERGE, ImageSettings
+from ..core import causes
+from ..core.fit import Item, fit, fit_number, group_tiles
+from ..core.images import Images, grid_items
+from ..core.runs import Run, runs_of
+from ..errors import AlignmentError
+from ..readback import integers
+from ..record.batch import views
+from ..record.compare import agrees, compare, wrong_images
+from ..record.image_settings import MERGE, ImageSettings
+from ..record.measure import Measurement
+from ..record.record import Level, Record
+from .pixels import same_pixels
+from .reproduction import Request, fit_record, whole_numbers
 from .sources import Source
 
-PROCESSED_DIFFERENTLY = cause(
-    "processed-differently",
-    "the source is the generator's, but the pixels were made with other transparency, rotation or resizing.",
-    "make the learner's pixels with `rollout.reproduce`",
-)
+# How far a normalised value may lie from a reproduction's. One grey level is 0.014.
+REPAIR_SLACK = 1e-4  # the order of float32 operations. Beyond it the image is replaced, which does no harm.
+VERIFY_SLACK = 1e-3  # another resize kernel. Beyond it is an error.
 
 
 def verify(
-    pixel_values: media.Pixels,
+    pixel_values: Tensor | Sequence[Tensor],
     imgs_sizes: Tensor | Sequence[Sequence[int]] | None,
     token_counts: Iterable[int],
     settings: ImageSettings,
@@ -32,88 +37,92 @@ def verify(
     record: Record | None = None,
     num_patches: Iterable[int] | None = None,
 ) -> list[Level]:
-    """Each image's level, or an `AlignmentError` that names what differs.
+    """How far each of the learner's images is known to be the generator's.
 
-    The token counts alone earn `Level.COUNT`. With the source `images`, the pixels must agree with a reproduction
-    and earn `Level.GEOMETRY`, unless several grids fit. Only a `record` captured in the generator earns
-    `Level.PIXELS`. `num_patches` says how many tiles each image has, where the settings have tiles.
+    Args:
+        pixel_values: [entries, 3, height, width], or a list of entries.
+        imgs_sizes: [entries, 2], where the entries are padded.
+        token_counts: the length of each image's run of placeholders. These alone earn `Level.COUNT`.
+        images: the sources. Every value must then equal a reproduction's, which earns `Level.GEOMETRY`.
+        record: one that was captured in the generator earns `Level.PIXELS`, if its source digest or checksum matches.
+        num_patches: how many tiles each image has, where the settings have tiles.
+
+    Raises:
+        AlignmentError: it names each image that differs, and how.
     """
-    counts = reproduction.whole_numbers("token_counts", token_counts)
-    found = _measure(pixel_values, imgs_sizes, _tiles(counts, settings, record, num_patches))
-    reproduction.check_number(len(found), counts, record)
-    loaded = None if images is None else reproduction.load_all(images, counts, settings, record)
+    runs = runs_of(whole_numbers("token_counts", token_counts))
+    sizes = None if imgs_sizes is None else integers("imgs_sizes", imgs_sizes).long().cpu().numpy()
+    if num_patches is None and record and not all(image.settings.dynamic for image in record):
+        num_patches = [image.grid.tiles for image in record]
+    own = Images.read(pixel_values, sizes)
+    items, tiles = _split(own, runs, record[0].settings if record else settings, num_patches)
+    fit_number(runs, len(items))
+    if images is None and record is None:
+        fit(runs, items, cause=causes.RESIZED)
+        return [Level.COUNT] * len(items)
 
-    if record is not None:
-        _against_record(found, loaded, record)
-        reproduction.check_counts(counts, record)
-        return [image.level for image in record]
-    _check_features(found, counts, settings)
-    return [Level.COUNT] * len(found) if loaded is None else _against_sources(found, loaded, counts, settings)
-
-
-def _against_record(found: Sequence[Picture], loaded: Sequence[np.ndarray] | None, record: Record) -> None:
-    if loaded is not None:
-        reproduction.check_sources([sources.digest(picture) for picture in loaded], record)
+    found = list(map(Measurement.of, tiles))
+    if images is None and record is not None:
+        exact = compare(record, found)
+        fit_record(runs, record)
+        return [image.level if exact[n] else min(image.level, Level.GEOMETRY) for n, image in enumerate(record)]
+    made = Request(() if images is None else images, runs, settings, record).render(found)
+    judged = []
+    for index, (image, wanted) in enumerate(zip(made.record, views(made.pixel_values, made.record), strict=True)):
+        pixels = torch.stack(tiles[index])
+        pixels = pixels if pixels.dtype == torch.float16 else pixels.bfloat16()  # as they may have been on the way
+        if record and record[index].fingerprint is None:  # the generator resized on its GPU, in a way that we cannot
+            judged.append(record[index])
+        else:  # a seal that is kept fails the comparison, which then names the cause
+            exact_copy = record and found[index].checksum and found[index].checksum == record[index].checksum
+            near = exact_copy or image.level is Level.COUNT or same_pixels(pixels, wanted, VERIFY_SLACK)
+            judged.append(replace(image, sealed=not near))
     try:
-        compare(pictures(record), found)
+        compare(Record(judged), [each._replace(checksum=each.checksum or "") for each in found])
     except AlignmentError as error:
-        if error.code == SUBSTITUTED.code and loaded is not None and all(image.source for image in record):
-            raise unlike(error.misfits, len(found), PROCESSED_DIFFERENTLY) from None
+        if error.code == causes.SUBSTITUTED.code and record and all(image.source for image in record):
+            raise wrong_images(error.misfits, len(found), causes.PROCESSED_DIFFERENTLY) from None
         raise
+    return made.levels
 
 
-def _against_sources(
-    found: Sequence[Picture], loaded: Sequence[np.ndarray], counts: Sequence[int], settings: ImageSettings
-) -> list[Level]:
-    options = reproduction.possible_grids(loaded, counts, settings)
-    planned = []
-    for index, (picture, grids) in enumerate(zip(found, options, strict=True)):
-        # Among several grids the learner's own gets the benefit of the doubt, and the image a lower level.
-        grid = next((grid for grid in grids if grid.entry_size(settings) == picture.size), grids[0])
-        planned.append(ImageRecord(index, None, grid, settings, None, False))
-    compare(pictures(reproduction.render(loaded, [None] * len(loaded), Record(planned)).record), found)
-    return [Level.GEOMETRY if len(grids) == 1 else Level.COUNT for grids in options]
+def reconcile(
+    runs: Sequence[Run], images: Sequence[Source], own: Images, settings: ImageSettings, record: Record | None
+) -> tuple[list[list[Tensor]], Record]:
+    """The tiles that the learner must train on, image by image, and the record that seals them.
+
+    `own` is what the learner's processor made of `images`. What is right already stays, bit for bit.
+    Raises `AlignmentError` where the generator's pixels cannot be rebuilt exactly.
+    """
+    items, tiles = [Item(None)] * len(images), [list[Tensor]()] * len(images)
+    with contextlib.suppress(AlignmentError):  # pixels that cannot be told apart by image are all made anew
+        split = _split(own, runs, record[0].settings if record else settings)
+        if len(split[0]) == len(images):
+            items, tiles = split
+    fit(runs, [item._replace(resizable=True) for item in items], cause=causes.IMAGE_COUNT)
+
+    request = Request(images, runs, settings, record)
+    found = [Measurement.of(each) for each in tiles if each]
+    made = request.render(found)
+    # Among several grids, the learner's own gets the benefit of the doubt if its pixels are that grid's.
+    request.refuse_ambiguity([n for n, each in enumerate(found) if agrees(replace(made.record[n], sealed=False), each)])
+    sealed = []
+    for index, (image, wanted) in enumerate(zip(made.record, views(made.pixel_values, made.record), strict=True)):
+        if found and found[index].checksum and same_pixels(torch.stack(tiles[index]), wanted, REPAIR_SLACK):
+            sealed.append(replace(image, checksum=found[index].checksum))
+        else:
+            tiles[index] = list(wanted)
+            sealed.append(replace(image, repaired=True))
+    return tiles, Record(sealed)
 
 
-def _tiles(
-    counts: Sequence[int], settings: ImageSettings, record: Record | None, num_patches: Iterable[int] | None
-) -> list[int] | None:
-    """How many entries each image has; None if each has one."""
-    if num_patches is not None:
-        return reproduction.whole_numbers("num_patches", num_patches)
-    if record is not None:
-        return None if all(image.settings.dynamic for image in record) else [image.grid.tiles for image in record]
-    if settings.dynamic:
-        return None
-    return [-(-tokens // _features((settings.tile_size,) * 2, settings)) for tokens in counts]
-
-
-def _measure(
-    pixel_values: media.Pixels, imgs_sizes: Tensor | Sequence[Sequence[int]] | None, tiles: list[int] | None
-) -> list[Picture]:
-    given = None if imgs_sizes is None else media.integers("imgs_sizes", imgs_sizes).long()
-    if given is not None and given.numel() and (given.dim() != 2 or given.shape[1] != 2):
-        media.malformed(f"`imgs_sizes` must be shaped [images, 2], not {list(given.shape)}.")
-    sizes = media.read_images(pixel_values, None if given is None else list(map(tuple, given.tolist()))).sizes
-    tiles = [1] * len(sizes) if tiles is None else tiles
-    groups = list(pairwise(accumulate(tiles, initial=0)))
-    if sum(tiles) != len(sizes) or any(len(set(sizes[first:stop])) != 1 for first, stop in groups):
-        summary = f"The learner's {count(len(sizes), 'tile')} cannot be grouped into images of {tiles} equal tiles."
-        raise AlignmentError(summary, cause=GROUPING)
-    sums = fingerprints(pixel_values, given).cpu().numpy()
-    return [Picture(sizes[first], stop - first, joined(sums[first:stop])) for first, stop in groups]
-
-
-def _check_features(found: Sequence[Picture], counts: Sequence[int], settings: ImageSettings) -> None:
-    misfits = [
-        Misfit(item=index, placeholders=tokens, features=features, size=picture.size, tiles=picture.tiles)
-        for index, (picture, tokens) in enumerate(zip(found, counts, strict=True))
-        if (features := picture.tiles * _features(picture.size, settings)) != tokens
-    ]
-    if misfits:
-        raise unlike(misfits, len(found), RESIZED)
-
-
-def _features(size: Size, settings: ImageSettings) -> int:
-    step = MERGE * settings.patch_size
-    return (size[0] // step) * (size[1] // step)
+def _split(
+    own: Images, runs: Sequence[Run], settings: ImageSettings, tiles: Iterable[int] | None = None
+) -> tuple[list[Item], list[list[Tensor]]]:
+    """Each image's item and unpadded tiles. Unless `tiles` gives their numbers, the settings and the runs do."""
+    cell, crops = MERGE * settings.patch_size, own.crops()
+    if tiles is None:
+        per_tile = max((settings.tile_size // cell) ** 2, 1)
+        tiles = [1] * len(crops) if settings.dynamic else [-(-run.length // per_tile) for run in runs]
+    items = group_tiles(grid_items(own.sizes, cell), whole_numbers("num_patches", tiles), causes.GROUPING)
+    return items, [[crops[entry] for entry in item.entries] for item in items]

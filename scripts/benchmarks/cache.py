@@ -7,14 +7,14 @@ import os
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from common import add_dtype, parser, show, time_in_turns, verdict
 
 from nemo_automodel_patch import settings
-from nemo_automodel_patch.insertion.media import read_images
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
-from nemo_automodel_patch.model.encoder import MediaEncoder
+from nemo_automodel_patch.model.encoder import encode_images
 from nemo_automodel_patch.model.projector import VisionProjector
 from nemo_automodel_patch.model.tower import RadioTower
 
@@ -36,15 +36,15 @@ def vision_parts(layers: int, device: str, dtype: str) -> Any:
 
 def step(model: Any, size: list[int], megabytes: int, encoded: dict[int, int]) -> None:
     os.environ[settings.FEATURE_CACHE_MB] = str(megabytes)
-    tower, calls = model.vision_model, []
-    image = torch.randn(1, 3, *size).to(next(tower.parameters()))  # each step has a new prompt
-    with tower.register_forward_pre_hook(lambda _, args: calls.extend(args[0])):
+    tower = model.vision_model
+    image = torch.randn(3, *size).to(next(tower.parameters()))  # each step has a new prompt
+    with mock.patch.object(RadioTower, "forward", autospec=True, side_effect=RadioTower.forward) as forward:
         for swap in (False, True, True):  # to the reference policy, and back
             if swap:
                 tower.load_state_dict(tower.state_dict())
             for _ in range(ROLLOUTS):
-                MediaEncoder(model).images(read_images(image, None))
-    encoded[megabytes] = len(calls)
+                encode_images(model, [image])
+    encoded[megabytes] = forward.call_count
 
 
 if __name__ == "__main__":

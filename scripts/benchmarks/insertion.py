@@ -11,9 +11,9 @@ from common import parser, show, time_in_turns, verdict
 from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration as Omni
 from torch import Tensor, nn
 
+from nemo_automodel_patch.cli import toy
+from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.insertion.check import check
-from nemo_automodel_patch.insertion.media import Spec
-from nemo_automodel_patch.integrations.automodel import toy
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.device_reads import DeviceReads
@@ -85,10 +85,10 @@ def reads(device: str) -> None:
 
 
 def scaling(device: str, repeats: int) -> None:
-    spec = Spec.of(toy.build())
+    family = NemotronOmni.of_model(toy.build())
 
     def run(inputs: dict[str, Tensor]) -> None:
-        check(inputs["input_ids"], dict(inputs), spec)
+        check(family, inputs["input_ids"], dict(inputs))
 
     sizes = {f"{131072 * n:,} tokens, {256 * n:,} images": ([(640, 768)] * 256 * n, 131072 * n) for n in (1, 10)}
     timings = time_in_turns({name: partial(run, inputs_for(*size, device)) for name, size in sizes.items()}, repeats)

@@ -11,8 +11,8 @@ from packing import SETTINGS, Sample
 from PIL import Image
 
 from nemo_automodel_patch import rollout
-from nemo_automodel_patch.insertion.media import read_images
-from nemo_automodel_patch.model.encoder import MediaEncoder
+from nemo_automodel_patch.core.images import Images
+from nemo_automodel_patch.model.encoder import encode_images
 
 STOCK_FORWARD = inspect.unwrap(NemotronOmniForConditionalGeneration.forward)
 
@@ -35,7 +35,7 @@ def truncated(model: Any, samples: list[Sample], inputs: dict[str, Any]) -> dict
     vars(language_model)["get_input_embeddings"] = model.get_input_embeddings
     stock = SimpleNamespace(
         language_model=language_model,
-        extract_feature_dynamic=lambda pixels, sizes: MediaEncoder(model).images(read_images(pixels, sizes.tolist())),
+        extract_feature_dynamic=lambda pixels, sizes: encode_images(model, Images.read(pixels, sizes.numpy()).crops()),
         img_context_token_id=task.IMAGE,
         cp_mesh=None,
     )
@@ -50,7 +50,7 @@ def swapped(inputs: dict[str, Any]) -> dict[str, Any]:
     """Each image gives way to the next one, stretched to its size: every count fits. Only the record would tell."""
     if "pixel_values" not in inputs:
         return inputs
-    crops = read_images(inputs["pixel_values"], inputs["imgs_sizes"].tolist()).crops()
+    crops = Images.read(inputs["pixel_values"], inputs["imgs_sizes"].numpy()).crops()
     others = zip(crops[1:] + crops[:1], crops, strict=True)
     pixels = [torch.nn.functional.interpolate(other[None], own.shape[1:]) for other, own in others]
     return inputs | {"pixel_values": pixels, "image_record": None}

@@ -8,6 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# transformers would call these packages' CUDA kernels on our CPU tensors.
+sys.modules.update(dict.fromkeys(["mamba_ssm", "causal_conv1d"]))  # type: ignore[arg-type]
+
 import task
 import torch
 import transformers

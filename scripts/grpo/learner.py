@@ -27,7 +27,7 @@ from nemo_automodel_patch.checkpoint import refit_stream
 SAMPLING = {"group": 8, "top_k": 4, "temperature": 0.9}
 # Pictures in each request. A microbatch packs two requests' groups, so rank 0's first has no image.
 PICTURES = [0, 0, 3, 1, 2, 3, 1, 2, 3, 2, 0, 3, 1, 1, 2, 3]
-WARM_UP_STEPS, WARM_UP_RATE, RATE = 200, 3e-3, 2e-3
+WARM_UP_RATE, RATE = 3e-3, 2e-3
 
 
 class Generator:
@@ -77,12 +77,12 @@ def logprobs(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return output.logprobs[inputs["labels"] != IGNORE]
 
 
-def warm_up(model: Any, folder: Path, rng: random.Random) -> None:
+def warm_up(model: Any, folder: Path, steps: int, rng: random.Random) -> None:
     """Learns to see from a teacher, who in the end guesses most colours: that leaves RL room to improve."""
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], WARM_UP_RATE)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, WARM_UP_STEPS)
-    for step in range(WARM_UP_STEPS):
-        samples, guessing = [], 0.7 if step >= 0.75 * WARM_UP_STEPS else 0
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0.05, steps)
+    for step in range(steps):
+        samples, guessing = [], 0.7 if step >= 0.75 * steps else 0
         for problem in [task.pose(pictures, folder, rng) for pictures in PICTURES]:
             grids = rollout.plan([Image.open(path).size[::-1] for path in problem.images], SETTINGS, task.TEXT_TOKENS)
             said = [
@@ -131,7 +131,7 @@ def train_step(model: Any, optimiser: Any, microbatches: list[list[Sample]]) -> 
     return kl
 
 
-def main(folder: Path, steps: int, seed: int, dtype: str) -> None:
+def main(folder: Path, steps: int, seed: int, dtype: str, warm_up_steps: int) -> None:
     dist.init_process_group("gloo", f"file://{folder}/ranks", world_size=2, rank=(rank := int(os.environ["RANK"])))
     generator = Generator(folder, seed, dtype)
     model = NemotronHOmniForCausalLM.from_pretrained(generator.policy, dtype=torch.float32, freeze_tower=True).train()
@@ -140,7 +140,7 @@ def main(folder: Path, steps: int, seed: int, dtype: str) -> None:
     parallelize_model(model, mesh, None, dp_axis_names=("dp",), mp_policy=precision)
 
     (images := folder / f"images-{rank}").mkdir()
-    warm_up(model, images, random.Random(f"{seed} {rank}"))
+    warm_up(model, images, warm_up_steps, random.Random(f"{seed} {rank}"))
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0)
     rng = random.Random(seed)
     generator.refit(model, 0)
@@ -167,4 +167,4 @@ def main(folder: Path, steps: int, seed: int, dtype: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], int(sys.argv[5]))

@@ -27,11 +27,11 @@ ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"
 ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def train(steps: int, seed: int, dtype: str) -> Iterator[Step]:
+def train(steps: int, seed: int, dtype: str, warm_up: int) -> Iterator[Step]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
-        command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype]
+        command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype, str(warm_up)]
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | ENVIRONMENT
         ) as job:
@@ -71,6 +71,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--warm-up", type=int, default=200, metavar="STEPS", help="of imitation, before GRPO")
     parser.add_argument("--json", action="store_true", help="print the steps as JSON, and no table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the run, as .png, .svg or .pdf")
     options = parser.parse_args()
@@ -82,7 +83,7 @@ def main() -> None:
     steps: list[Step] = []
     with Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live:
         live.refresh()
-        for step in train(options.steps, options.seed, options.dtype):
+        for step in train(options.steps, options.seed, options.dtype, options.warm_up):
             steps.append(step)
             live.update(table(steps), refresh=True)
     if options.json:

@@ -1,11 +1,11 @@
-"""The start-up entry and the hook, each case in a new interpreter."""
+"""The start-up entry and the hook, each case in a process of its own."""
 
 import sys
 
 import pytest
 
 from tests.support import stand_in
-from tests.support.processes import ROOT, run, run_python
+from tests.support.processes import ROOT, Forks, run, run_python
 from tests.support.stand_in import MODULE
 
 PRELUDE = f"""
@@ -30,10 +30,11 @@ def state():
 """
 
 
-@pytest.fixture
-def python(tmp_path):
-    stand_in.write(tmp_path)
-    return lambda code, **env: run_python(f"exec({PRELUDE!r})\n{code}", env={"PYTHONPATH": str(tmp_path), **env})
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    folder = stand_in.write(tmp_path_factory.mktemp("stand-in"))
+    with Forks("import torch._dynamo", env={"PYTHONPATH": str(folder)}) as forks:
+        yield lambda code, **env: forks.run(f"exec({PRELUDE!r})\n{code}", **env)
 
 
 def test_start_up_imports_nothing_but_five_modules_of_ours():
@@ -141,16 +142,17 @@ def test_the_off_switch_wins_over_apply_and_a_typo_is_on(python, value, on):
     assert python(code, NEMO_AUTOMODEL_PATCH=value).stdout.strip() == ("live" if on else "off")
 
 
-@pytest.mark.automodel
-def test_the_real_automodel_through_its_alias_its_registry_and_a_reload():
+@pytest.mark.each_release
+def test_the_real_automodel_through_its_registry_its_alias_and_a_reload():
     done = run_python(
         PRELUDE
         + """
-from nemo_automodel.models.nemotron_omni.model import NemotronOmniForConditionalGeneration as cls
 from nemo_automodel._transformers.registry import ModelRegistry
-assert protected(cls) and cls is ModelRegistry.get_model_cls_from_model_arch("NemotronH_Nano_Omni_Reasoning_V3")
-assert protected(importlib.reload(sys.modules[MODULE]).ModelClass)
+assert patch.status()["composite-model"].state == "live" and "nemo_automodel_patch.model.composite" not in sys.modules
+from nemo_automodel.models.nemotron_omni.model import NemotronOmniForConditionalGeneration as cls
+assert protected(cls) and protected(importlib.reload(sys.modules[MODULE]).ModelClass)
 assert "failed" not in {each.state for each in patch.status().values()}, patch.status()
-"""
+""",
+        env={"NEMO_AUTOMODEL_PATCH_COMPOSITE": "1"},
     )
     assert done.stderr.count("is live") == 1

@@ -52,7 +52,11 @@ def test_the_unchanged_stand_in_runs(release):
         ("imgs_sizes=None", "image_grid=None", "`forward` has no `imgs_sizes`"),
         ("def extract_video_feature", "def see_video", "`extract_video_feature` is gone"),
         ("pixel_values, imgs_sizes)", "pixel_values, sizes, frames)", "`extract_feature_dynamic` takes other"),
-        ("    def forward", "    def prepare_model_inputs_for_cp(self, x): ...\n    def forward", "takes other"),
+        (
+            "    def forward",
+            "    def prepare_model_inputs_for_cp(self, x): ...\n    def forward",
+            "no argument `batch`",
+        ),
     ],
 )
 def test_a_changed_class_refuses(release, old, new, change):

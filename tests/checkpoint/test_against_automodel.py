@@ -9,7 +9,7 @@ from nemo_automodel_patch.checkpoint import convert_checkpoint, convert_state_di
 from tests.support import checkpoints
 from tests.support.checkpoints import bits, read
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ def test_a_refit_turns_transformers_logits_into_the_learners(tmp_path, kind, lor
     torch.testing.assert_close(refitted_logits(refit_stream(learner), base, tmp_path / "refitted"), expected)
 
 
-@pytest.mark.automodel
+@pytest.mark.each_release
+@pytest.mark.ranks
 @pytest.mark.parametrize("ep", [1, 2])
 def test_a_sharded_model_is_gathered_one_tensor_at_a_time(ep):
     base = reference.toy_checkpoint("super")

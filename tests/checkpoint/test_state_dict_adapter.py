@@ -12,7 +12,7 @@ from tests.support import checkpoint_jobs, checkpoints, reference
 from tests.support.checkpoints import LAYERS, bits, composite, read
 from tests.support.ranks import on_ranks
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 
 def held(folder):
@@ -46,6 +46,7 @@ def test_the_checkpointer_loads_saves_and_resumes(tmp_path, released, kind):
 
 
 @pytest.mark.parametrize(("world", "ep"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.ranks
 def test_the_same_under_fsdp_and_expert_parallelism(tmp_path, released, world, ep):
     expected = held(released)
     for results in on_ranks(checkpoint_jobs.load_save_and_resume, world, folder=released, out=tmp_path / "step", ep=ep):

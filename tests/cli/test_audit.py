@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
+from nemo_automodel_patch.audit import dataset, headers
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.rollout import sources
-from nemo_automodel_patch.rollout.audit import dataset, headers
 from tests.support.omni import framed
 from tests.support.processes import run
 from tests.support.vllm_images import awkward_files, data_url, encoded, logo, phone_photo, photo

@@ -49,7 +49,7 @@ class TestInAutoModel:
 
     @pytest.fixture
     def model(self, monkeypatch):
-        from nemo_automodel_patch.integrations.automodel import toy
+        from nemo_automodel_patch.cli import toy
 
         monkeypatch.setenv(SETTING, "1")
         model = toy.build()

@@ -7,33 +7,31 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.insertion.check import Shard, check
-from nemo_automodel_patch.insertion.media import Spec
+from nemo_automodel_patch.core.runs import Tokens, find_runs
+from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
+from nemo_automodel_patch.insertion.check import GLOBAL_IDS, check
 from nemo_automodel_patch.insertion.packing import document_starts, partition
-from nemo_automodel_patch.insertion.runs import Tokens, find_runs
 from nemo_automodel_patch.insertion.scatter import insert
 from tests.support.omni import CLOSE, IMAGE, OPEN, WORD, rows
 
 TOKENS = Tokens(IMAGE, OPEN, CLOSE)
-SPEC = Spec(TOKENS, None, pixels_per_feature=1)
+FAMILY = NemotronOmni({"image": TOKENS}, cell=1)
 TEXT = (-1, -1)
 
 sizes = st.tuples(st.integers(1, 3), st.integers(1, 3))
 fillers = st.lists(st.sampled_from([(WORD,), (WORD, IMAGE, WORD)]), max_size=2).map(lambda parts: sum(parts, ()))
 
 
-class Labeller:
+def label(media):
     """Encodes each entry as (its number, the feature's number)."""
-
-    def images(self, images):
-        return torch.tensor([(n, k) for n, (h, w) in enumerate(images.sizes) for k in range(h * w)], dtype=torch.float)
+    return [torch.tensor([(n, k) for n, (h, w) in enumerate(media.data.sizes) for k in range(h * w)]).float()]
 
 
-def labels(ids, entries, shard=None, **arguments):
+def labels(ids, entries, **arguments):
     if entries:
         arguments |= {"pixel_values": torch.zeros(len(entries), 3, 3, 3), "imgs_sizes": torch.tensor(entries)}
-    placements = check(ids, arguments, SPEC, shard)
-    return insert(torch.nn.Module(), torch.full((*ids.shape, 2), -1.0), placements, Labeller()).long()
+    placements = check(FAMILY, ids, arguments)
+    return insert(torch.nn.Module(), torch.full((*ids.shape, 2), -1.0), placements, label).long()
 
 
 @st.composite
@@ -99,7 +97,7 @@ def test_context_parallel_shards_add_up_to_the_whole(layout, ranks):
     found = torch.zeros_like(expected)
     for rank in range(ranks):
         held = partition(starts.numpy(), len(flat), ranks, rank)
-        found[held] = labels(flat[held], entries, Shard(flat, ranks, rank), cu_seqlens=starts)
+        found[held] = labels(flat[held], entries, **{GLOBAL_IDS: flat}, cp_size=ranks, cp_rank=rank, cu_seqlens=starts)
     assert torch.equal(found, expected)
 
 

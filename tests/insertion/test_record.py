@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.insertion.record import measure
+from nemo_automodel_patch.record.measure import measure
 from nemo_automodel_patch.rollout import ImageSettings, reproduce
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import embeddings, framed, rows, stock
@@ -13,12 +13,12 @@ from tests.support.vllm_images import photo
 SMALL = ImageSettings(min_num_patches=4)
 TILED = ImageSettings(dynamic=False, tile_size=64, max_tiles=2)
 
-on_each_release = pytest.mark.automodel
+needs_automodel = pytest.mark.automodel
 
 
 @pytest.fixture(scope="module")
 def model():
-    from nemo_automodel_patch.integrations.automodel import toy
+    from nemo_automodel_patch.cli import toy
 
     return toy.build()
 
@@ -38,7 +38,7 @@ def without_record(given):
     return {name: value for name, value in given.items() if name != "image_record"}
 
 
-@on_each_release
+@needs_automodel
 def test_a_record_changes_no_bit_and_goes_no_further(model):
     given = inputs()
     with stock():
@@ -47,7 +47,7 @@ def test_a_record_changes_no_bit_and_goes_no_further(model):
     assert "image_record" not in embeddings(model, **given)[1]
 
 
-@on_each_release
+@needs_automodel
 def test_same_size_images_swapped_across_rows(model):
     given = inputs()
     given["pixel_values"] = given["pixel_values"][[1, 0, 2]]
@@ -60,7 +60,7 @@ def test_same_size_images_swapped_across_rows(model):
     assert (caught.value.code, [misfit.row for misfit in caught.value.misfits]) == ("swapped", [0, 1])
 
 
-@on_each_release
+@needs_automodel
 @pytest.mark.parametrize(
     ("change", "code"),
     [
@@ -84,7 +84,7 @@ def test_each_cause_is_named(model, change, code):
     assert caught.value.code == code
 
 
-@on_each_release
+@needs_automodel
 def test_tiles_are_grouped_by_the_record_past_padding_tiles(model):
     batch = reproduce([photo(100, 200), photo(64, 64, seed=1)], [12, 4], TILED)
     pixels = torch.cat([batch.pixel_values[:3], torch.zeros(1, 3, 64, 64), batch.pixel_values[3:]]).bfloat16()
@@ -96,7 +96,7 @@ def test_tiles_are_grouped_by_the_record_past_padding_tiles(model):
         model(input_ids=rows(framed(8, 8)), **given)
 
 
-@on_each_release
+@needs_automodel
 def test_the_record_rides_on_the_one_read(model):
     given = inputs()
     with DeviceReads() as reads:
@@ -106,7 +106,7 @@ def test_the_record_rides_on_the_one_read(model):
 
 def test_autocast_does_not_touch_a_fingerprint():
     given = inputs()
-    arguments = given["image_record"], given["pixel_values"], given["imgs_sizes"]
+    arguments = given["pixel_values"], given["imgs_sizes"]
     with torch.autocast("cpu", torch.bfloat16):
         found = measure(*arguments)
     assert torch.equal(found, measure(*arguments))

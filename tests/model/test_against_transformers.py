@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.composite import assert_same_gradients, gradients, load, padded, pictures, prompt, slots
 from tests.support.reference import FIRST_WORD, SOUND, SOUND_END, SOUND_START
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 
 def image_case():

@@ -12,7 +12,7 @@ from nemo_automodel_patch.errors import CheckpointError
 from tests.support import reference
 from tests.support.composite import fresh, load, padded, pictures, prompt, slots
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 QKV = "vision_model.radio_model.model.blocks.1.attn.qkv.weight"
 

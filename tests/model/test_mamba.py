@@ -38,7 +38,7 @@ def test_scan_equals_the_recurrence(lengths, rate):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in (found, expected)))
 
 
-@pytest.mark.automodel
+@pytest.mark.each_release
 def test_the_mixer_finds_documents_where_the_kernels_would():
     mixer, hidden = fresh().language_model.model.layers["0"].mixer, torch.randn(1, 9, 64)
     expected = torch.cat([mixer(document) for document in hidden.split(3, dim=1)], dim=1)
@@ -51,7 +51,7 @@ def test_the_mixer_finds_documents_where_the_kernels_would():
         torch.testing.assert_close(mixer(hidden, **packing), expected)
 
 
-@pytest.mark.automodel
+@pytest.mark.each_release
 def test_off_the_cpu_the_kernels_run_or_nothing_does(monkeypatch):
     mixer = fresh().language_model.model.layers["0"].mixer.to("meta")
     hidden = torch.empty(1, 5, 64, device="meta")

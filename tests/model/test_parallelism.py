@@ -21,7 +21,7 @@ from tests.support.composite import (
 )
 from tests.support.ranks import on_ranks
 
-pytestmark = pytest.mark.automodel
+pytestmark = [pytest.mark.each_release, pytest.mark.ranks]
 
 
 @pytest.mark.parametrize("experts_apart", [False, True])

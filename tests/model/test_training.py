@@ -19,8 +19,9 @@ from tests.support.composite import (
     random_routes,
     slots,
 )
+from tests.support.omni import count_calls
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 LENGTHS = [37, 1, 1, 20, 20, 45]  # across chunk boundaries; shorter than the convolution; equal neighbours
 BOUNDS = torch.tensor([0, *LENGTHS]).cumsum(0).int()
@@ -288,13 +289,14 @@ def test_the_tower_runs_once_and_every_form_of_pixels_gives_the_same(model):
 
 
 def test_the_feature_cache_encodes_each_image_once(monkeypatch):
-    model, images, calls = load(freeze_tower=True), pictures((64, 32), (32, 96)), []
+    model, images = load(freeze_tower=True), pictures((64, 32), (32, 96))
     images.append(images[0])
     arguments = {"input_ids": prompt(slots(images))[None], **padded(images)}
     expected = model(**arguments).logits
     monkeypatch.setenv("NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB", "1")
-    model.vision_model.register_forward_pre_hook(lambda tower, args: calls.append(len(args[0])))
-    for _ in range(2):
+    calls = count_calls(model.vision_model)
+    for training in (False, True):  # a log-prob pass, and then the one that trains
+        model.vision_model.train(training)
         torch.testing.assert_close(model(**arguments).logits, expected, atol=1e-5, rtol=0)
     assert calls == [2]
 

@@ -68,7 +68,7 @@ def test_twin_grids_are_refused_unless_a_record_decides():
 
 @pytest.mark.parametrize("tokens", [599, 299, 1, 0, -3])
 def test_a_count_that_no_grid_has_is_refused(tokens):
-    with pytest.raises(AlignmentError, match="480x640 pixels only counts such as") as caught:
+    with pytest.raises(AlignmentError, match="but 480x640 pixels give 300 features") as caught:
         reproduce([photo(480, 640)], [tokens], RELEASED)
     assert caught.value.code == "impossible-count"
 

@@ -50,7 +50,7 @@ def test_what_is_not_a_checkpoint_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="not a local folder"):
         ImageSettings.from_checkpoint("nvidia/some-model")
     for config, words in [
-        ({"model_type": "llama"}, "is it a Nemotron vision model"),
+        ({"model_type": "llama"}, "is it a vision model"),
         ({"vision_config": LIMITS, "downsample_ratio": 0.25}, "downsample_ratio of 0.25"),
         ({"vision_config": {"min_num_patches": "many"}}, "min_num_patches must be a whole number"),
         ([1], "must hold a JSON object"),

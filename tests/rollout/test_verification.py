@@ -18,7 +18,7 @@ IMAGENET = ImageSettings(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 def generated(images, counts, settings=RELEASED):
     """A batch whose record counts as the generator's. tests/integrations/vllm has the real one."""
     batch = reproduce(images, counts, settings)
-    return batch, Record(dataclasses.replace(image, captured=True) for image in batch.record)
+    return batch, Record(dataclasses.replace(image, captured=True, sealed=False) for image in batch.record)
 
 
 def code(*arguments, **options):
@@ -73,7 +73,9 @@ def test_each_cause_is_named(evidence):
 def test_the_learners_own_processor_passes_only_on_plain_images():
     plain = encoded(page(700, 900))
     _, record = generated([plain], [plan([(700, 900)], RELEASED)[0].tokens])
-    assert verify(transformers_pixels(plain), None, record.token_counts, RELEASED, record=record) == [Level.PIXELS]
+    arguments = transformers_pixels(plain), None, record.token_counts, RELEASED
+    assert verify(*arguments, record=record) == [Level.GEOMETRY]  # its last bits differ, so the checksum proves nothing
+    assert verify(*arguments, record=record, images=[plain]) == [Level.PIXELS]
     for content, tokens, expected in ((phone_photo(), 300, "transposed"), (logo(), 256, "processed-differently")):
         _, record = generated([content], [tokens])
         stock = transformers_pixels(content)
@@ -118,7 +120,8 @@ def test_rounding_and_padding_never_raise_a_false_alarm(height, width, colour, k
     batch, record = generated([image], [height * width], ImageSettings(min_num_patches=4))
     nudged = torch.nextafter(batch.pixel_values, torch.tensor(9.0))
     padded = torch.nn.functional.pad(nudged, (0, 32, 0, 64), value=7.0).to(dtype)
-    assert verify(padded, [size], [height * width], RELEASED, record=record) == [Level.PIXELS]
+    assert verify(padded, [size], [height * width], RELEASED, record=record)[0] >= Level.GEOMETRY
+    assert verify(padded, [size], [height * width], RELEASED, record=record, images=[image]) == [Level.PIXELS]
 
 
 @given(st.integers(0, 1070), st.integers(0, 1890))

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 import nemo_automodel_patch
-from tests.support.omni import SOUND, WORD, framed, noise, padded, rows
+from tests.support.omni import SOUND, WORD, count_calls, framed, noise, padded, rows
 from tests.support.ranks import Collectives
 
 SIZES = [(64, 64), (32, 96), (96, 64)]
@@ -48,7 +50,7 @@ def build(job, seed=0):
     if job.checkpoint:
         model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(job.checkpoint, dtype=torch.float32)
     else:
-        from nemo_automodel_patch.integrations.automodel import toy
+        from nemo_automodel_patch.cli import toy
 
         model = toy.build(layers="*E-", sound=True, seed=seed).float()
     for name in job.frozen:
@@ -139,11 +141,11 @@ def resumed(job, device, model, optimiser):
     return model, optimiser
 
 
-def train_on_ranks(device, job):
+def train_on_ranks(device, job, log=None):
     model, rank = sharded(job, device), dist.get_rank()
-    optimiser, collectives = optimiser_of(model), Collectives()
-    result = {"losses": [], "scores": [], "gradients": [], "tower calls": []}
-    model.vision_model.register_forward_pre_hook(lambda *_: result["tower calls"].append(1))
+    optimiser, collectives = optimiser_of(model), Collectives(log)
+    result = {"losses": [], "scores": [], "gradients": []}
+    result["tower calls"] = count_calls(model.vision_model.radio_model.model.patch_generator)
     for step, microbatches in enumerate(job.schedule):
         with collectives:
             with torch.no_grad():  # a log-prob pass, with the ranks' media the other way round
@@ -193,9 +195,9 @@ def train_in_one_process(device, job):
     return {"losses": losses, "scores": scores, "gradients": gradients, "weights": snapshot(weights)}
 
 
-def train_stock(device, job):
+def train_stock(device, job, log=None):
     nemo_automodel_patch.revert()
-    return train_on_ranks(device, job)
+    return train_on_ranks(device, job, log)
 
 
 def units(model):
@@ -249,9 +251,25 @@ def misuse(device, how):
     loss_of(model, microbatch(0, 0, device))
 
 
+def without_the_wrapping_patch(device, job, when):
+    """Shards and runs a model after the installer of fsdp-vision has failed. Returns the refusal."""
+    from nemo_automodel_patch.errors import UnsupportedUpstreamError
+
+    nemo_automodel_patch.revert()
+    with mock.patch.dict(sys.modules, {"nemo_automodel_patch.fsdp.wrapping": None}):
+        assert nemo_automodel_patch.apply()["fsdp-vision"].state == "failed"
+    try:
+        model = sharded(job, device)
+        if when == "run":
+            loss_of(model, microbatch(1, 0, device))
+    except UnsupportedUpstreamError as error:
+        return str(error)
+    return "it ran"
+
+
 def context_parallel(device):
     """Logits and gradients of this rank's shard, with the patch and without, through AutoModel's own sharding."""
-    from nemo_automodel_patch.integrations.automodel import toy
+    from nemo_automodel_patch.cli import toy
     from tests.support.omni import logits_and_gradients, stock
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("cp",))

@@ -20,13 +20,16 @@ import numpy as np
 import torch
 import typing_extensions
 
-from nemo_automodel_patch import rollout
+from tests.support.vllm_frontend import MEAN, STD
 
 STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
 _FOUND = importlib.util.find_spec("nemo_rl")
 REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
 LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ()  # imported, and never used here
 IMAGE, OPEN, CLOSE = 18, 19, 20
+# What the checkpoint's processor makes of the tests' sizes; it leaves the others alone. A test compares this stand-in
+# with transformers' own processor.
+RESIZED = {(300, 300): (512, 512), (400, 900): (416, 928), (1080, 1920): (1088, 1920)}
 CONFIG = {
     "model_name": "toy",
     "dtensor_cfg": {"enabled": True, "_v2": True, "tensor_parallel_size": 1, "context_parallel_size": 1}
@@ -77,14 +80,12 @@ class Processor:
     image_processor = SimpleNamespace(model_input_names=["pixel_values"], min_num_patches=1024, max_num_patches=13312)
 
     def __call__(self, text, images, return_tensors):
-        settings, pixels = rollout.ImageSettings(), []
+        pixels = []
         for image in images:
-            (grid,) = rollout.plan([(image.height, image.width)], settings)
             source = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()
-            size = grid.height * 16, grid.width * 16
+            size = RESIZED.get((image.height, image.width), (image.height, image.width))
             resized = torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)[0]
-            mean, std = (torch.tensor(values)[:, None, None] for values in (settings.mean, settings.std))
-            pixels.append((resized / 255 - mean) / std)
+            pixels.append((resized / 255 - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None])
         runs = iter([OPEN, *[IMAGE] * (each[0].numel() // 1024), CLOSE] for each in pixels)
         ids = [t for token in self.tokenizer.encode(text) for t in (next(runs, [IMAGE]) if token == IMAGE else [token])]
         return {

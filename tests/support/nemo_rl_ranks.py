@@ -13,7 +13,7 @@ from tests.support.ranks import Collectives
 from tests.support.vllm_images import photo
 
 
-def collectives(device, cases):
+def collectives(device, cases, log=None):
     calls = []
     for case in cases:
         os.environ[settings.FSDP_VISION] = str(int("opted in" in case))
@@ -27,7 +27,7 @@ def collectives(device, cases):
         sharded = fsdp_jobs.Job("plain", frozen=("sound_encoder", "sound_projection"), opt_in=None)
         model = fsdp_jobs.build(sharded).to(device)
         fsdp_jobs.wrap(model, sharded, device)
-        with Collectives() as seen:
+        with Collectives(log) as seen:
             job.model_forward(model, data).logits.float().mean().backward()
         calls.append(seen.calls)
     return calls

@@ -63,6 +63,20 @@ def assert_same_bits(found, expected):
         assert torch.equal(found[name].contiguous().view(torch.uint8), tensor.contiguous().view(torch.uint8)), name
 
 
+def count_calls(module, what=len):
+    """A list that gets `what(input)` for each call of `module`. A hook would switch the feature cache off."""
+    calls = []
+
+    class Counting(type(module)):
+        def forward(self, given, *args, **kwargs):
+            calls.append(what(given))
+            return super().forward(given, *args, **kwargs)
+
+    Counting.__module__ = type(module).__module__
+    module.__class__ = Counting
+    return calls
+
+
 class _Embedded(Exception):
     pass
 

@@ -1,4 +1,4 @@
-"""Real ranks on loopback: NCCL where each can have a GPU, gloo otherwise. A hang is a failure."""
+"""Real ranks on loopback: gloo on the CPU, or NCCL where a test asks for GPUs. A hang is a failure."""
 
 import multiprocessing
 import os
@@ -13,13 +13,16 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Forked from one server that has imported AutoModel, a rank starts in a tenth of a second instead of ten.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
+# That import touches CUDA, which does not survive a fork, so ranks on GPUs are spawned.
+FORKED, SPAWNED = multiprocessing.get_context("forkserver"), multiprocessing.get_context("spawn")
+FORKED.set_forkserver_preload(
     [
+        "tests.conftest",
         "nemo_automodel.components.distributed.parallelizer",
         "nemo_automodel.components.moe.parallelizer",
         "nemo_automodel.components.models.nemotron_omni.model",
-        "nemo_automodel_patch.integrations.automodel.toy",
+        "nemo_automodel_patch.cli.toy",
+        "nemo_automodel_patch.model.composite",
         "timm",
         "torch.distributed.checkpoint",
         "transformers.models.parakeet.modeling_parakeet",
@@ -32,11 +35,11 @@ class RanksFailed(AssertionError):
     pass
 
 
-def join(rank, world, folder, seconds=120):
+def join(rank, world, folder, seconds=120, cuda=False):
     """Joins the group through a file, so that no store listens on the network. Returns this rank's device."""
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
-    device = torch.device("cuda", rank) if torch.cuda.device_count() >= world else torch.device("cpu")
+    device = torch.device("cuda", rank) if cuda else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend, timeout = "nccl" if device.type == "cuda" else "gloo", timedelta(seconds=seconds)
@@ -44,9 +47,9 @@ def join(rank, world, folder, seconds=120):
     return device
 
 
-def _rank(function, rank, world, folder, seconds, arguments):
+def _rank(function, rank, world, folder, seconds, cuda, arguments):
     try:
-        torch.save(function(join(rank, world, folder, seconds), **arguments), f"{folder}/result-{rank}")
+        torch.save(function(join(rank, world, folder, seconds, cuda), **arguments), f"{folder}/result-{rank}")
         dist.barrier()
     except Exception:
         Path(folder, f"error-{rank}").write_text(traceback.format_exc())
@@ -54,11 +57,12 @@ def _rank(function, rank, world, folder, seconds, arguments):
     os._exit(0)
 
 
-def on_ranks(function, world=2, *, seconds=120, **arguments):
+def on_ranks(function, world=2, *, seconds=120, cuda=False, **arguments):
     """Each rank's result of `function(device, **arguments)`, which must be importable."""
+    context = SPAWNED if cuda else FORKED
     with tempfile.TemporaryDirectory() as folder:
         ranks = [
-            CONTEXT.Process(target=_rank, args=(function, rank, world, folder, seconds, arguments))
+            context.Process(target=_rank, args=(function, rank, world, folder, seconds, cuda, arguments))
             for rank in range(world)
         ]
         try:
@@ -69,7 +73,7 @@ def on_ranks(function, world=2, *, seconds=120, **arguments):
                 if any(codes) or time.monotonic() > deadline:
                     errors = "\n".join(path.read_text() for path in sorted(Path(folder).glob("error-*")))
                     raise RanksFailed(f"exit codes {codes}\n{errors}")
-                time.sleep(0.05)
+                time.sleep(0.02)
         finally:
             for rank in ranks:
                 if rank.is_alive():
@@ -79,11 +83,11 @@ def on_ranks(function, world=2, *, seconds=120, **arguments):
 
 
 class Collectives(TorchDispatchMode):
-    """Records each collective's name and the size of its first tensor."""
+    """Records each collective's name and the size of its first tensor, also in a file that outlives a crash."""
 
-    def __init__(self):
+    def __init__(self, folder=None):
         super().__init__()
-        self.calls = []
+        self.calls, self._log = [], folder and Path(folder, f"collectives-{dist.get_rank()}")
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if any(issubclass(kind, dist.tensor.DTensor) for kind in types):
@@ -91,4 +95,18 @@ class Collectives(TorchDispatchMode):
         if function.namespace in ("c10d", "_c10d_functional") and "wait" not in function.name():
             first = args[0][0] if isinstance(args[0], list) else args[0]
             self.calls.append((function.name(), first.numel()))
+            if self._log:
+                with self._log.open("a") as log:
+                    print(*self.calls[-1], file=log)
         return function(*args, **(kwargs or {}))
+
+
+def assert_ranks_diverge(function, folder, **arguments):
+    """The job must fail, and for this reason: at some point its two ranks issued different collectives."""
+    try:
+        on_ranks(function, seconds=15, log=str(folder), **arguments)
+    except RanksFailed as failure:
+        logs = [Path(folder, f"collectives-{rank}").read_text().splitlines() for rank in range(2)]
+        assert any(first != second for first, second in zip(*logs, strict=False)), failure
+    else:
+        raise AssertionError("the job ran")

@@ -266,6 +266,7 @@ def _scratch():
 
 
 if __name__ == "__main__":
+    sys.modules.update(mamba_ssm=None, causal_conv1d=None)  # as tests/conftest.py
     for name, *paths in map(json.loads, sys.stdin):
         with contextlib.redirect_stdout(sys.stderr):
             globals()[name](*map(Path, paths))

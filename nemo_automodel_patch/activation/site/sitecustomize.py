@@ -3,15 +3,25 @@
 import os
 import sys
 
+_NAME = "nemo_automodel_patch"
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_ROOT = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
 
 
 def _start() -> None:
-    root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
-    if root not in sys.path:
-        sys.path.append(root)
-    from nemo_automodel_patch.activation import hook
-
+    """Makes this copy the live one. An installed copy has started by now, but the user asked for ours."""
+    ending = os.path.join(_NAME, "activation", "site")
+    if next((entry for entry in map(os.path.abspath, sys.path) if entry.endswith(ending)), _HERE) != _HERE:
+        return  # the folder of another copy comes first
+    for name in [name for name in sys.modules if name.partition(".")[0] == _NAME]:
+        module = sys.modules.pop(name)
+        if name == f"{_NAME}.activation.hook":
+            module.uninstall()
+    sys.path.insert(0, _ROOT)
+    try:
+        from nemo_automodel_patch.activation import hook
+    finally:
+        sys.path.append(sys.path.pop(0))  # last, so that nothing else in that folder hides the trainer's packages
     hook.start()
 
 

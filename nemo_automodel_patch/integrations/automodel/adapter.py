@@ -4,7 +4,6 @@ It exports them one at a time under names that no generator loads. And it knows 
 remote code, so the attention of transformers' own RADIO stays as it was initialised.
 """
 
-import functools
 import inspect
 import re
 from pathlib import Path
@@ -12,51 +11,46 @@ from types import ModuleType
 from typing import Any
 
 from ...activation.edits import Edits, NotNeeded
+from ...activation.wrapping import Call, required, wrap
 from ...checkpoint import installed, layouts, plan
 from ...checkpoint.catalogue import is_lora
 from ...checkpoint.layouts import HF, Form, Key, Layout
 from ...checkpoint.state import rearrange, unwrapped
-from ...errors import CheckpointError, UnsupportedUpstreamError
+from ...errors import CheckpointError
 
-_CLASS = "NemotronOmniStateDictAdapter"
 _SPLIT = "vision_uses_native_radio"
-_METHODS = ("from_hf", "to_hf", "convert_single_tensor_to_hf")
 _REMOTE, _TRANSFORMERS = (layouts.automodel(tower=tower, fp32_holder=True) for tower in ("remote", "transformers"))
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    cls: Any = getattr(module, _CLASS, None)
-    if not all(hasattr(cls, method) for method in _METHODS):
-        raise UnsupportedUpstreamError(f"it has no class {_CLASS} with {', '.join(_METHODS)}")
+    cls = required(module, "NemotronOmniStateDictAdapter")
     if _SPLIT not in inspect.signature(cls).parameters:
         raise NotNeeded("this AutoModel knows only the legacy tower, whose q, k and v are fused")
-    from_hf, to_hf, export_one = (getattr(cls, method) for method in _METHODS)
+    wrap(edits, cls, "from_hf", _load, "self")
+    wrap(edits, cls, "to_hf", _export, "self state_dict")
+    wrap(edits, cls, "convert_single_tensor_to_hf", _export_fused, "self fqn tensor")
 
-    def mends(adapter: Any) -> bool:
-        return edits.active and getattr(adapter, _SPLIT, False)
 
-    @functools.wraps(from_hf)
-    def load(self: Any, hf_state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        converted = from_hf(self, hf_state_dict, *args, **kwargs)
-        return _renamed(converted, _REMOTE, _tower_of(self.config)) if mends(self) else converted
+def _load(call: Call) -> dict[str, Any]:
+    adapter = call["self"]
+    return _renamed(call(), _REMOTE, _tower_of(adapter.config)) if getattr(adapter, _SPLIT, False) else call()
 
-    @functools.wraps(to_hf)
-    def export(self: Any, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return to_hf(self, _renamed(state_dict, _TRANSFORMERS, _REMOTE) if mends(self) else state_dict, *args, **kwargs)
 
-    @functools.wraps(export_one)
-    def export_fused(self: Any, fqn: str, tensor: Any, **kwargs: Any) -> list[tuple[str, Any]]:
-        name = unwrapped(fqn)
-        key = mends(self) and (_tower_key(name, _REMOTE) or _tower_key(name, _TRANSFORMERS))
-        if not key:
-            return export_one(self, fqn, tensor, **kwargs)
-        ready = _collect(self, key, name, tensor) if key.form is Form.THIRDS else {name: tensor}
-        exclude = kwargs.get("exclude_key_regex")
-        converted, _ = rearrange(ready, plan.group(ready), HF)
-        return [pair for pair in converted.items() if not (exclude and re.match(exclude, pair[0]))]
+def _export(call: Call) -> dict[str, Any]:
+    if getattr(call["self"], _SPLIT, False):
+        _renamed(call["state_dict"], _TRANSFORMERS, _REMOTE)
+    return call()
 
-    for method, wrapper in zip(_METHODS, (load, export, export_fused), strict=True):
-        edits.set(cls, method, wrapper)
+
+def _export_fused(call: Call) -> list[tuple[str, Any]]:
+    adapter, name, tensor = call["self"], unwrapped(call["fqn"]), call["tensor"]
+    key = getattr(adapter, _SPLIT, False) and (_tower_key(name, _REMOTE) or _tower_key(name, _TRANSFORMERS))
+    if not key:
+        return call()
+    ready = _collect(adapter, key, name, tensor) if key.form is Form.THIRDS else {name: tensor}
+    exclude = call.get("exclude_key_regex")
+    converted, _ = rearrange(ready, plan.group(ready), HF)
+    return [pair for pair in converted.items() if not (exclude and re.match(exclude, pair[0]))]
 
 
 def _tower_key(name: str, layout: Layout) -> Key | None:

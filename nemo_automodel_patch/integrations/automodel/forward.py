@@ -1,4 +1,4 @@
-"""Strict insertion for AutoModel's `NemotronOmniForConditionalGeneration`.
+"""Strict insertion for a family's model class in AutoModel.
 
 Upstream's `forward` is called with its media removed, so its truncating branches are never entered, and the features
 are scattered on the output of its token embedding. Its sharding, packing, MTP and loss then run as they are.
@@ -8,114 +8,108 @@ Copying `forward` would mean a copy for each release, and passing `inputs_embeds
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ... import settings
+from ...activation.control import families
 from ...activation.edits import Edits
-from ...errors import refusal
-from ...insertion import sharding
-from ...insertion.check import GLOBAL_IDS, Shard, check, take_media
-from ...insertion.media import Spec
+from ...activation.wrapping import Call, wrap
+from ...core.fit import Media
+from ...errors import UnsupportedUpstreamError, refusal
+from ...families.family import Family
+from ...fsdp.opt_in import register
+from ...insertion.cache import with_cached_tower
+from ...insertion.check import GLOBAL_IDS, check
 from ...insertion.scatter import insert
-from . import shape
-from .encoder import OmniEncoder
 
+# Arguments of `forward` that carry no media. Any other that a release adds is refused on use, and harmless until then.
+_HARMLESS = {
+    *("self", "input_ids", "inputs_embeds", "attention_mask", "labels", "logits_to_keep", "position_ids"),
+    *("output_attentions", "output_hidden_states", "past_key_values", "return_dict", "use_cache", "_pre_embed_only"),
+}
 # The model whose media are being inserted. 0.5's forward calls its other wrapped method, which must not check again.
 _inserting: ContextVar[nn.Module | None] = ContextVar("inserting", default=None)
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    cls = shape.recognise(module)
-    edits.set(cls, "__init__", _registering(cls.__init__))
-    edits.set(cls, "forward", _strict(cls.forward, module, edits))
-    if (prepare := getattr(cls, "prepare_model_inputs_for_cp", None)) is None:
-        return
-    if "pixel_values" in inspect.signature(prepare).parameters:  # 0.5 has a second copy of the insertion there
-        edits.set(cls, "prepare_model_inputs_for_cp", _strict(prepare, module, edits))
-    else:
-        edits.set(cls, "prepare_model_inputs_for_cp", _keeping_global_ids(prepare, edits))
+    family = families()[module.__name__]
+    cls: Any = getattr(module, family.model_classes[0], None)
+    if not isinstance(cls, type):
+        raise UnsupportedUpstreamError(f"it has no class {family.model_classes[0]}")
+    suspend = getattr(module, "cp_dispatcher_suspended", None)  # ring attention must not intercept the encoders
+    changes = family.changes(module)
+    if hasattr(cls, "cp_mesh") != (suspend is not None):
+        changes.append("it has only one of `cp_mesh` and `cp_dispatcher_suspended`")
+    if changes:
+        raise UnsupportedUpstreamError("; ".join(changes))
+
+    wrap(edits, cls, "__init__", _construct, "self")
+    # A method that takes ids and pixels inserts them, whatever its name: 0.5 has a second copy for context parallelism.
+    for name, method in inspect.getmembers(cls, inspect.isfunction):
+        named = {each.name for each in inspect.signature(method).parameters.values() if each.kind != each.VAR_KEYWORD}
+        if name == "forward" or {"input_ids", family.media_arguments[0]} <= named:
+            unknown = named - _HARMLESS - set(family.media_arguments)
+            wrap(edits, cls, name, functools.partial(_strict, family, unknown, suspend), "self input_ids")
+        elif name == "prepare_model_inputs_for_cp":
+            wrap(edits, cls, name, _keep_global_ids, "self batch")
 
 
-def _registering(init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def registering(self: nn.Module, *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        sharding.register(self, opted_in=False)
-
-    return registering
+def _construct(call: Call) -> None:
+    settings.validate()
+    call()
+    register(call["self"], opted_in=False)
 
 
-def _strict(method: Callable[..., Any], module: ModuleType, edits: Edits) -> Callable[..., Any]:
-    parameters = list(inspect.signature(method).parameters.values())[1:]
-    positional = [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    unknown = shape.unknown_parameters(method)
+def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: Call) -> Any:
+    model = call["self"]
+    if _inserting.get() is model:
+        return call()
+    if used := [name for name in unknown if call.get(name) is not None]:
+        raise refusal(type(model).__name__, f"it was given `{used[0]}`, an argument that is new and may carry media")
+    family = family_class.of_model(model)
+    embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
+    placements = check(family, call.get("input_ids"), call, embedded=embedded)
+    if embedded:
+        return call()
 
-    @functools.wraps(method)
-    def strict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        named = dict(zip(positional, args, strict=False))
-        miscalled = len(named) < len(args) or not named.keys().isdisjoint(kwargs)  # upstream raises the TypeError
-        if miscalled or not edits.active or _inserting.get() is self:
-            return method(self, *args, **kwargs)
-        arguments = named | kwargs
-        if used := [name for name in unknown if arguments.get(name) is not None]:
-            raise refusal(shape.CLASS, f"it was given `{used[0]}`, an argument that is new and may carry media")
+    def fill(embeds: Tensor) -> Tensor:
+        def encode(media: Media) -> Sequence[Tensor]:
+            with suspend(model.cp_mesh) if suspend else nullcontext():
+                return family.encode(with_cached_tower(model, family.tower, media), media, embeds)
 
-        shard = _shard(self, arguments)
-        if arguments.get("inputs_embeds") is not None or arguments.get("input_ids") is None:
-            take_media(arguments)  # as upstream: ready embeddings hold the media already
-            return method(self, **arguments)
+        return insert(model, embeds, placements, encode)
 
-        placements = check(arguments["input_ids"], arguments, Spec.of(self), shard)
-        suspend = getattr(module, "cp_dispatcher_suspended", None)
-        with _after_embedding(self, lambda text: insert(self, text, placements, OmniEncoder(self, text, suspend))):
-            return method(self, **arguments)
-
-    return strict
+    with _after_embedding(model, family.embedding(model), fill):
+        return call()
 
 
 @contextmanager
-def _after_embedding(model: Any, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+def _after_embedding(model: nn.Module, embedding: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Changes the output of this thread's first token embedding only: MTP embeds its shifted ids later."""
     pending, thread = [change], threading.get_ident()
 
     def hook(module: nn.Module, args: object, output: Tensor) -> Tensor | None:
         return pending.pop()(output) if pending and threading.get_ident() == thread else None
 
-    handle = model.language_model.get_input_embeddings().register_forward_hook(hook)
-    token = _inserting.set(model)
+    handle, token = embedding.register_forward_hook(hook), _inserting.set(model)
     try:
         yield
     finally:
         _inserting.reset(token)
         handle.remove()
     if pending:
-        raise refusal(shape.CLASS, "its forward did not call the token embedding, so no media were inserted")
+        raise refusal(type(model).__name__, "its forward did not call the token embedding, so no media were inserted")
 
 
-def _keeping_global_ids(prepare: Callable[..., dict[str, Any]], edits: Edits) -> Callable[..., dict[str, Any]]:
-    """0.7 keeps masks of the global placeholders before it shards packed ids. We need their frames too."""
-
-    @functools.wraps(prepare)
-    def keeping(self: Any, batch: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        prepared = prepare(self, batch, *args, **kwargs)
-        if edits.active and "_nemotron_omni_global_image_mask" in prepared:
-            prepared[GLOBAL_IDS] = batch["input_ids"].reshape(-1)
-        return prepared
-
-    return keeping
-
-
-def _shard(model: Any, arguments: dict[str, Any]) -> Shard | None:
-    """A batch that was prepared without us has upstream's masks alone, which say where the placeholders are."""
-    if GLOBAL_IDS not in arguments and (images := arguments.get("_nemotron_omni_global_image_mask")) is not None:
-        ids = torch.where(images, model.img_context_token_id, -1).reshape(-1)
-        if (sound := arguments.get("_nemotron_omni_global_sound_mask")) is not None:
-            ids = torch.where(sound.reshape(-1), model.sound_context_token_id, ids)
-        arguments[GLOBAL_IDS] = ids
-    return Shard.take(arguments)
+def _keep_global_ids(call: Call) -> dict[str, Any]:
+    """0.7 keeps masks of the whole batch's placeholders before it shards packed ids. We need their frames too."""
+    prepared = call()
+    if prepared and "cp_sharder" not in prepared:
+        prepared[GLOBAL_IDS] = call["batch"]["input_ids"].reshape(-1)
+    return prepared

@@ -1,6 +1,6 @@
-"""NeMo-RL, from rollout to loss.
+"""NeMo-RL, from rollout to loss, with one file or folder for each kind of process.
 
-Images are reconciled where the rollout's ids meet the learner's pixels (`gym`, `plain`). The outcome rides on the
-message as a `Note`, and nothing raises there: NeMo-RL swallows or retries a failed rollout. The driver decides once it
-holds the whole batch (`policy`), and the policy worker checks each row again (`microbatch`).
+`generator` reports what vLLM really used. `rollouts` reconciles each message's pixels and puts their record beside
+them; a misfit is only noted there, since NeMo-RL swallows or retries a failed rollout. `driver` raises or masks once
+it holds the whole batch, and `learners` hands the record to `forward`, which checks it.
 """

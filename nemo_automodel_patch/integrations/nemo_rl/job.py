@@ -1,32 +1,34 @@
-"""What the driver knows about the job. It travels in the environment, which NeMo-RL copies into every actor."""
+"""Recognises a job that we protect, and tells every actor. NeMo-RL copies the driver's environment into each."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from ... import settings
-from ...rollout import ImageSettings
+from ...activation.control import families, require
+from ...core.runs import Tokens
+from ...families.family import Family
+from ...record.image_settings import ImageSettings
 
 
 @dataclass(frozen=True)
 class Vision:
-    """How the generator treats this model's images."""
+    """How the generator marks and processes this model's images."""
 
-    token: int  # the placeholder's id
+    tokens: Tokens
     settings: ImageSettings
 
     @classmethod
-    def of(cls, processor: Any) -> Self:
-        token = processor.tokenizer.convert_tokens_to_ids(getattr(processor, "image_token", "<image>"))
-        return cls(token, ImageSettings.from_processor(processor, resize=settings.resize()))
+    def of(cls, family: Family, processor: Any) -> Self:
+        return cls(family.tokens["image"], ImageSettings.from_processor(processor, resize=settings.resize()))
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(fields["token"], ImageSettings(**fields["settings"]))
+        return cls(Tokens(*fields["tokens"]), ImageSettings(**fields["settings"]))
 
 
 @dataclass(frozen=True)
@@ -35,36 +37,44 @@ class Job:
     vision: Vision | None = None
 
     @classmethod
-    def of(cls, policy_config: Mapping[str, Any], processor: Any = None) -> Self:
-        megatron, dtensor = (policy_config.get(name) or {} for name in ("megatron_cfg", "dtensor_cfg"))
-        automodel = not megatron.get("enabled") and bool(dtensor.get("_v2") or not _has_first_dtensor_worker())
-        return cls(automodel, Vision.of(processor) if automodel and is_omni(processor) else None)
-
-    @classmethod
     def current(cls) -> Self:
-        if not (text := settings.job()):
-            return cls()
-        fields = json.loads(text)
-        vision = fields["vision"] and Vision.from_fields(fields["vision"])
-        return cls(fields["automodel"], vision)
+        fields = json.loads(settings.job() or '{"automodel": true, "vision": null}')
+        return cls(fields["automodel"], fields["vision"] and Vision.from_fields(fields["vision"]))
 
     def declare(self) -> None:
         settings.set_job(json.dumps(dataclasses.asdict(self)))
 
 
-def _has_first_dtensor_worker() -> bool:
-    """While it exists it is the default, and it loads the checkpoint's own code instead of AutoModel."""
-    return importlib.util.find_spec("nemo_rl.models.policy.workers.dtensor_policy_worker") is not None
+def uses_automodel(policy_config: Mapping[str, Any]) -> bool:
+    """True unless the config positively chooses another learner, so that a renamed key cannot switch us off."""
+    megatron, dtensor = (policy_config.get(name) or {} for name in ("megatron_cfg", "dtensor_cfg"))
+    # While the first DTensor worker exists it is the default, and it loads the checkpoint's own code.
+    first = importlib.util.find_spec("nemo_rl.models.policy.workers.dtensor_policy_worker") is not None
+    return not megatron.get("enabled") and not (first and dtensor and not dtensor.get("_v2"))
 
 
-def is_omni(processor: Any) -> bool:
-    return is_omni_name(type(processor).__name__)
+def family_of(processor: Any) -> Family | None:
+    """The family of the processor's model, if we know it."""
+    config = checkpoint_config(getattr(getattr(processor, "tokenizer", None), "name_or_path", ""))
+    return next(filter(None, (family.of_processor(processor, config) for family in families().values())), None)
 
 
-def is_omni_name(name: str) -> bool:
-    """A processor's class is remote code, so its name is all there is to go by. Nano's and Super's both fit."""
-    return re.fullmatch(r"NemotronH_\w*Omni\w*Processor", name) is not None
+def protected_family(processor: Any) -> Family | None:
+    """`family_of`, unless another learner trains. Stops the job if NeMo-RL has changed under any of our patches."""
+    family = family_of(processor) if Job.current().automodel else None
+    if family is not None:
+        require("nemo_rl")
+    return family
 
 
-def protects(processor: Any) -> bool:
-    return is_omni(processor) and Job.current().automodel
+@functools.cache
+def checkpoint_config(name: str) -> Mapping[str, Any]:
+    """The config.json beside a tokenizer, from a folder or the hub's local cache. Empty if there is none."""
+    if not name:
+        return {}
+    from transformers import PretrainedConfig
+
+    try:
+        return PretrainedConfig.get_config_dict(name, local_files_only=True)[0]
+    except (OSError, ValueError):
+        return {}

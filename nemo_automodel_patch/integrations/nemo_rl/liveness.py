@@ -6,14 +6,19 @@ from types import ModuleType
 from typing import Any
 
 from ... import __version__
-from ...activation.control import status
+from ...activation.control import families
 from ...activation.edits import Edits
+from ...activation.table import PATCHES
+from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count
 from ...settings import SWITCH
-from .job import Job, is_omni_name
-from .wrapping import Call, around, required
+from .job import Job, checkpoint_config
 
 _ASKED = "_nemo_automodel_patch_asked"
+_FIX = (
+    "Fix: in NeMo-RL's checkout, run `uv add WHEEL` and start once with NRL_FORCE_REBUILD_VENVS=true. "
+    f"Or set {SWITCH}=0 to run unprotected."
+)
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -22,37 +27,33 @@ def install(module: ModuleType, edits: Edits) -> None:
         generation = call["self"]
         if Job.current().vision is not None and not hasattr(generation, _ASKED):
             engine = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
-            require("generation", generation.worker_group.workers, [engine])
+            require_in("generation", generation.worker_group.workers, [engine])
             setattr(generation, _ASKED, True)
         return call()
 
     for name in ("prepare_refit_info", "prepare_for_generation"):
-        around(edits, required(module, "VllmGeneration"), name, "self", first_use)
+        wrap(edits, required(module, "VllmGeneration"), name, first_use, "self")
 
 
-def require_here() -> None:
-    report = {
-        "version": __version__,
-        "patches": {name: (patch.state, patch.detail) for name, patch in status().items()},
-    }
-    if why := _fault(report, []):
-        raise _stop(f"nemo-automodel-patch is not live in the driver: {why}.")
+def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_processor: bool = False) -> None:
+    """Raises `UnsupportedUpstreamError` unless `patches` are live in every one of these Ray actors.
 
-
-def require(role: str, workers: Sequence[Any], patches: Sequence[str], *, omni_only: bool = False) -> None:
-    """Raises unless `patches` are live in every one of these Ray actors. `omni_only` goes by their processor."""
+    With `by_processor`, an actor is held to that only if its own processor is of a family that we protect.
+    """
     import ray
 
     faults = defaultdict(list)
-    for rank, report in enumerate(ray.get([worker.__ray_call__.remote(_probe()) for worker in workers])):
-        needed = [*patches, *["vllm-capture"] * report["has_engine"]]
-        if (not omni_only or is_omni_name(report["processor"])) and (why := _fault(report, needed)):
+    probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
+    for rank, report in enumerate(ray.get(probes)):
+        why = _fault(report, [*patches, *["vllm-capture"] * report["has_engine"]])
+        named = (each.is_named(report["processor"], checkpoint_config(report["model"])) for each in families().values())
+        if why and (not by_processor or any(named)):
             faults[f"{report['python']}: {why}"].append(rank)
     if faults:
         lacking = sum(map(len, faults.values()))
-        lines = [f"  worker {', '.join(map(str, ranks))} in {why}" for why, ranks in faults.items()]
-        summary = f"nemo-automodel-patch is not live in {lacking} of {count(len(workers), f'{role} worker')}."
-        raise _stop("\n".join([summary, *lines]))
+        lines = [f"nemo-automodel-patch is not live in {lacking} of {count(len(workers), f'{role} worker')}."]
+        lines += [f"  worker {', '.join(map(str, ranks))} in {why}" for why, ranks in faults.items()]
+        raise UnsupportedUpstreamError("\n".join([*lines, _FIX]))
 
 
 def _probe() -> Callable[[Any], dict[str, Any]]:
@@ -60,14 +61,15 @@ def _probe() -> Callable[[Any], dict[str, Any]]:
     def probe(worker):  # type: ignore[no-untyped-def]
         import sys
 
-        package = sys.modules.get("nemo_automodel_patch")
+        package, processor = sys.modules.get("nemo_automodel_patch"), getattr(worker, "_processor", None)
         patches = package.status() if package else {}
         return {
             "python": sys.executable,
             "version": package and package.__version__,
             "patches": {name: (patch.state, patch.detail) for name, patch in patches.items()},
             "has_engine": getattr(worker, "llm", None) is not None,
-            "processor": type(getattr(worker, "_processor", None)).__name__,
+            "processor": type(processor).__name__,
+            "model": getattr(getattr(processor, "tokenizer", None), "name_or_path", ""),
         }
 
     return probe
@@ -78,15 +80,8 @@ def _fault(report: Mapping[str, Any], needed: Sequence[str]) -> str | None:
         return "the package is missing, or its start-up hook did not run"
     if report["version"] != __version__:
         return f"it has version {report['version']}, and the driver {__version__}"
+    relied_on = [patch.name for patch in PATCHES if patch.target.startswith("nemo_rl.") or patch.family]
     for name, (state, detail) in report["patches"].items():
-        ours = name.startswith("nemo-rl-") or name == "strict-insertion"
-        if (state != "live" and name in needed) or (state == "failed" and ours):
+        if (state != "live" and name in needed) or (state == "failed" and name in relied_on):
             return f"{name} is {state} ({detail})"
     return None
-
-
-def _stop(message: str) -> UnsupportedUpstreamError:
-    return UnsupportedUpstreamError(
-        f"{message}\nFix: install a release that fits in every environment (docs/nemo-rl.md#install), "
-        f"or set {SWITCH}=0 to run unprotected."
-    )

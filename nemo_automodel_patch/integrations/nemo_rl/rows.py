@@ -1,26 +1,24 @@
-"""Checks each row of a training batch on its own. `forward` cannot: it sees neither rows' images nor masks."""
+"""Checks each row of a training batch on its own. `forward` cannot: it sees neither rows' images nor loss masks."""
 
-import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ... import rollout
-from ...errors import AlignmentError, Misfit
-from ...insertion import media
-from ...insertion.check import read
-from ...insertion.match import Item, infer_tiles, match
-from ...insertion.runs import Run, find_runs
-from ...rollout import Level
-from . import notes
-from .notes import Checked, Note
-from .reconcile import segments
+from ...core.causes import malformed
+from ...core.fit import Item, Media
+from ...core.runs import Run, find_runs
+from ...errors import AlignmentError, Misfit, listed, restated
+from ...families.family import Family
+from ...insertion.check import COUNTS, RECORD, pair
+from ...readback import read
+from ...record.record import Record, from_rows
+from .transport import NOTES, row_refusal, segments
 
+SAMPLED = -1
 # Rows that have these are not plain still images, and are left to `forward`.
 _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
 
@@ -29,55 +27,37 @@ _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
 class Row:
     index: int
     masked: bool
-    prompt: np.ndarray  # the ids, with -1 for whatever the policy sampled
-    pixels: list[Tensor]
-    sizes: list[tuple[int, int]]
-    notes: list[tuple[int, Note]]
+    ids: np.ndarray
+    prompt: np.ndarray  # the ids, with SAMPLED for whatever the policy sampled
     runs: list[Run]
-    images: list[Checked] = field(default_factory=list)
+    entries: int  # in `pixel_values`
+    has_sizes: bool
+    items: list[Item] = field(default_factory=list)  # its images, once they are known to fit
+    record: Record | None = None  # None unless every image has one
     problem: AlignmentError | None = None  # its misfits name the turn and the image
 
-    @property
-    def entries(self) -> int:
-        return sum(map(len, self.pixels))
 
-    def locate(self, image: int) -> dict[str, Any]:
-        """An image's turn, and its place in that turn."""
-        sampled = self.prompt == -1
-        turns = np.cumsum(sampled & ~np.append(False, sampled[:-1]))
-        owners = [int(turns[run.start]) for run in self.runs]
-        turn = owners[min(image, len(owners) - 1)] if owners else 0
-        return {"turn": turn, "item": image - sum(owner < turn for owner in owners)}
-
-
-def check_rows(batch: Mapping[str, Any], spec: media.Spec, *, pixels: bool) -> list[Row]:
-    """With `pixels`, each image is also compared with its record."""
+def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
+    """Each row with its images, or with the reason why they do not fit. Reads the device once."""
     small = {name: batch[name] for name in ("input_ids", "token_mask") if name in batch}
     if "sample_mask" in batch:
         small["sample_mask"] = batch["sample_mask"] != 0
+    names = ("imgs_sizes", "num_frames", "num_patches", COUNTS, RECORD, NOTES)
     for index in range(len(batch["input_ids"])):
-        for name in ("imgs_sizes", "num_frames", notes.KEY):
-            if parts := part_of(batch, name, index):
-                small[f"{name}.{index}"] = torch.cat(parts)
+        small |= {f"{name}.{index}": torch.cat(parts) for name in names if (parts := part_of(batch, name, index))}
     host = read(small)
-    prompts = np.where(host.get("token_mask", 0), -1, host["input_ids"])
 
     rows = []
-    for index, prompt in enumerate(prompts):
-        own = part_of(batch, "pixel_values", index)
+    for index, ids in enumerate(host["input_ids"]):
+        own = {name: host[f"{name}.{index}"] for name in names if f"{name}.{index}" in host}
+        pixels = part_of(batch, "pixel_values", index)
         other = any(part_of(batch, name, index) for name in _OTHER_MEDIA)
-        payload = host.get(f"{notes.KEY}.{index}")
-        row = Row(
-            index,
-            masked="sample_mask" in host and not host["sample_mask"][index],
-            prompt=prompt,
-            pixels=own,
-            sizes=[(height, width) for height, width in host.get(f"imgs_sizes.{index}", np.zeros(0)).tolist()],
-            notes=[] if payload is None else notes.unpack(payload),
-            runs=find_runs(prompt, spec.image, has_media=bool(own) or other),
-        )
-        if not other and np.all(host.get(f"num_frames.{index}", 1) == 1):
-            row.problem = _noted_refusal(row) or _check(row, spec, pixels)
+        prompt = np.where(host["token_mask"][index], SAMPLED, ids) if "token_mask" in host else ids
+        runs = find_runs(prompt, family.tokens["image"], has_media=bool(pixels) or other)
+        masked = "sample_mask" in host and not host["sample_mask"][index]
+        row = Row(index, masked, ids, prompt, runs, sum(map(len, pixels)), len(own.get("imgs_sizes", ())) > 0)
+        if not other and np.all(own.get("num_frames", 1) == 1):
+            row.problem = (row_refusal(own[NOTES]) if NOTES in own else None) or _fit(row, family, pixels, own)
         rows.append(row)
     return rows
 
@@ -87,44 +67,29 @@ def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
     return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
 
 
-def _noted_refusal(row: Row) -> AlignmentError | None:
-    refusals = [(turn, note.refusal) for turn, note in row.notes if note.refusal is not None]
-    misfits = [dataclasses.replace(misfit, turn=turn) for turn, error in refusals for misfit in notes.listed(error)]
-    return notes.restated(refusals[0][1], misfits) if refusals else None
-
-
-def _check(row: Row, spec: media.Spec, pixels: bool) -> AlignmentError | None:
+def _fit(row: Row, family: Family, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:
     try:
-        images = media.read_images(row.pixels, (row.sizes or None) if row.pixels else None)
-        items = infer_tiles(row.runs, media.grid_entries("image", images.sizes, spec))
-        match("image", row.runs, items)
-        if row.sizes and not row.pixels:
-            media.malformed("It has `imgs_sizes`, but no `pixel_values`.")
+        record = from_rows(own[RECORD]) if RECORD in own else Record()
+        if record and sum(image.grid.tiles for image in record) == row.entries:
+            row.record = record
+        (media,) = family.items({"pixel_values": pixels}, own) if pixels else [Media("image", [], [])]
+        row.items = pair(row.runs, media, row.record, own.get(COUNTS))
+        if row.has_sizes and not pixels:
+            malformed("It has `imgs_sizes`, but no `pixel_values`.")
     except AlignmentError as error:
-        return notes.restated(error, [_located(row, misfit) for misfit in notes.listed(error)])
-    row.sizes = images.sizes
-    noted = [image for _, note in row.notes for image in note.images]
-    row.images = noted if len(noted) == len(items) else [Checked(Level.COUNT)] * len(items)
-    return _against_records(row, images.crops(), items) if pixels else None
-
-
-def _against_records(row: Row, crops: list[Tensor], items: list[Item]) -> AlignmentError | None:
-    remaining = iter(crops)
-    for index, (image, item, run) in enumerate(zip(row.images, items, row.runs, strict=True)):
-        tiles = list(islice(remaining, len(item)))
-        if image.record is None:
-            continue
-        try:
-            rollout.verify(tiles, None, [run.length], image.record[0].settings, record=image.record)
-        except AlignmentError as error:
-            return notes.restated(
-                error, [dataclasses.replace(each, **row.locate(index)) for each in notes.listed(error)]
-            )
+        return restated(error, [_located(row, misfit) for misfit in listed(error, row=None)])
     return None
 
 
 def _located(row: Row, misfit: Misfit) -> Misfit:
+    """The misfit with its image's turn, and its place in that turn."""
     image = misfit.item
     if image is None and misfit.positions is not None:  # a run whose image is missing
-        image = [run.positions for run in row.runs].index(misfit.positions)
-    return dataclasses.replace(misfit, row=None, **({} if image is None else row.locate(image)))
+        image = [run.start for run in row.runs].index(misfit.positions[0])
+    if image is None:
+        return misfit
+    sampled = row.prompt == SAMPLED
+    responses = np.cumsum(sampled & ~np.append(False, sampled[:-1]))
+    turns = [int(responses[run.start]) for run in row.runs]
+    turn = turns[min(image, len(turns) - 1)] if turns else 0
+    return replace(misfit, turn=turn, item=image - sum(earlier < turn for earlier in turns))

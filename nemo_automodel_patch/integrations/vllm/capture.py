@@ -7,7 +7,6 @@ no pixels. The object that marks an image's place in the prompt passes from one 
 import dataclasses
 import functools
 import importlib
-import logging
 import threading
 import weakref
 from collections import OrderedDict
@@ -20,16 +19,14 @@ import numpy as np
 from PIL import Image
 
 from ...activation.edits import Edits
-from ...errors import UnsupportedUpstreamError
-from ...rollout.record import ImageRecord, Record
-from ...rollout.settings import ImageSettings
+from ...activation.wrapping import Call, required, wrap
+from ...errors import logger
+from ...record.image_settings import ImageSettings
+from ...record.record import ImageRecord, Record
 from .items import PIXELS, RAW_PIXELS, read_item
 
-PROCESSOR = "NanoNemotronVLMultiModalProcessor"
 MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
 MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its images
-
-logger = logging.getLogger("nemo_automodel_patch")
 
 T = TypeVar("T")
 
@@ -70,65 +67,47 @@ _reported: set[type] = set()
 
 
 def captured_record(output: Any) -> Record | None:
-    """The record of a `RequestOutput` from `LLM` or `AsyncLLM`, finished or not.
+    """What vLLM did with the images of a `RequestOutput` from an `LLM` or `AsyncLLM` in this process.
 
-    It is empty for a request without images, and None for one that was not captured or is long past.
+    Returns an empty record for a request without images, and None for one that was not captured or is long past.
     """
     return _requests.get(_key(output.request_id, output.prompt_token_ids))
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    processor: Any = getattr(module, PROCESSOR, None)
-    intake: Any = getattr(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor", None)
-    if not hasattr(processor, "apply") or not hasattr(intake, "assign_request_id"):
-        raise UnsupportedUpstreamError(f"this vLLM lacks `{PROCESSOR}.apply` or `InputProcessor.assign_request_id`")
-    edits.set(processor, "apply", _observing_apply(processor.apply, edits))
-    edits.set(intake, "assign_request_id", _observing_intake(intake.assign_request_id, edits))
+    processor = required(module, "NanoNemotronVLMultiModalProcessor")
+    intake = required(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor")
+    wrap(edits, processor, "apply", _apply, "self inputs")
+    wrap(edits, intake, "assign_request_id", _assign_request_id, "request")
     if hasattr(processor, "_merge_mm_kwargs"):
-        edits.set(processor, "_merge_mm_kwargs", _observing_merge(processor._merge_mm_kwargs))
+        wrap(edits, processor, "_merge_mm_kwargs", _merge)
 
 
-def _observing_apply(apply: Callable[..., Any], edits: Edits) -> Callable[..., Any]:
-    @functools.wraps(apply)
-    def observed(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        fresh: dict[str, Any] = {}
-        _thread.fresh = fresh
-        try:
-            result = apply(self, inputs, *args, **kwargs)
-        finally:
-            _thread.fresh = None
-        if edits.active:
-            with _harmless():
-                _note_images(self, inputs, result, fresh)
-        return result
-
-    return observed
+def _apply(call: Call) -> Any:
+    _thread.fresh = fresh = dict[str, Any]()
+    try:
+        result = call()
+    finally:
+        _thread.fresh = None
+    with _harmless():
+        _note_images(call["self"], call["inputs"], result, fresh)
+    return result
 
 
-def _observing_merge(merge: Callable[..., Any]) -> Callable[..., Any]:
+def _merge(call: Call) -> Any:
     """The shared-memory cache swaps even a new item for its address, so new items are taken on their way in."""
-
-    @functools.wraps(merge)
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        if (fresh := getattr(_thread, "fresh", None)) is not None:
-            with _harmless():
-                images = zip(*(kwargs[name].get("image", ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
-                missed = [name for name, cached in images if not cached]
-                fresh.update(zip(missed, kwargs["mm_missing_kwargs"].get("image", ()), strict=True))
-        return merge(*args, **kwargs)
-
-    return observed
+    if getattr(_thread, "fresh", None) is not None:
+        with _harmless():
+            images = zip(*(call[name].get("image", ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
+            missed = [name for name, cached in images if not cached]
+            _thread.fresh.update(zip(missed, call["mm_missing_kwargs"].get("image", ()), strict=True))
+    return call()
 
 
-def _observing_intake(assign: Callable[..., Any], edits: Edits) -> staticmethod:
-    @functools.wraps(assign)
-    def observed(request: Any, *args: Any, **kwargs: Any) -> Any:
-        if edits.active:
-            with _harmless():
-                _note_request(request)  # before its id gets a random suffix, which outputs do not show
-        return assign(request, *args, **kwargs)
-
-    return staticmethod(observed)
+def _assign_request_id(call: Call) -> Any:
+    with _harmless():
+        _note_request(call["request"])  # before its id gets a random suffix, which outputs do not show
+    return call()
 
 
 def _note_images(processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...record.image_settings import ImageSettings
+from ...record.measure import Measurement
+from ...record.record import ImageRecord
 from ...rollout import sources
 from ...rollout.geometry import dynamic_grid, plan
 from ...rollout.pixels import normalise
-from ...rollout.record import ImageRecord, fingerprint
-from ...rollout.settings import ImageSettings
 
 PIXELS = "pixel_values_flat"
 RAW_PIXELS = "pixel_values_raw"  # with `device_resize`, the pixels are made on the GPU, out of our sight
@@ -38,8 +39,10 @@ def read_item(
 
     in_bytes = tiles is None or tiles.dtype == torch.uint8
     settings = dataclasses.replace(settings, resize="uint8" if in_bytes else "float32")
-    if tiles is not None:
-        tiles = tiles.reshape(grid.tiles, 3, *grid.entry_size(settings))
-        tiles = normalise(tiles, settings) if in_bytes else tiles
     source = None if picture is None else sources.digest(picture)
-    return ImageRecord(index, source, grid, settings, None if tiles is None else fingerprint(tiles), True), tiles
+    if tiles is None:
+        return ImageRecord(index, source, grid, settings, None, True), None
+    tiles = tiles.reshape(grid.tiles, 3, *grid.entry_size(settings))
+    tiles = normalise(tiles, settings) if in_bytes else tiles.float()
+    found = Measurement.of(tiles)
+    return ImageRecord(index, source, grid, settings, found.fingerprint, True, found.checksum), tiles

@@ -1,16 +1,17 @@
 """Reads the reply of vLLM's `/v1/chat/completions/render`, without vLLM."""
 
 import base64
+import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from ...record.batch import ImageBatch, padded
+from ...record.image_settings import ImageSettings
+from ...record.record import Record
 from ...rollout import sources
-from ...rollout.batch import ImageBatch, assemble
-from ...rollout.record import Record
-from ...rollout.settings import ImageSettings
 from .items import PIXELS, read_item
 
 _DTYPES = {name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32")}
@@ -21,7 +22,9 @@ def read_render_reply(
 ) -> ImageBatch:
     """The pixels that the server made of a request's images, and their record.
 
-    The reply holds no source. Pass the request's `images` to record their digests; tiled images need them.
+    Args:
+        reply: the endpoint's JSON, parsed or not. One that is damaged, or holds no pixels, raises `ValueError`.
+        images: the request's images. The reply holds no source, so these give the digests. Tiled images need them.
     """
     content = reply if isinstance(reply, Mapping) else json.loads(reply)
     if not isinstance(content, Mapping) or "token_ids" not in content:
@@ -46,9 +49,9 @@ def read_render_reply(
                 f"pixels give {entry.grid.tokens}"
             )
         assert tiles is not None
-        entries.append(entry)
+        entries.append(dataclasses.replace(entry, sealed=True))  # these very pixels go to the learner
         pixels.append(tiles)
-    return assemble(pixels, Record(entries))
+    return ImageBatch(padded([tile for tiles in pixels for tile in tiles]), Record(entries))
 
 
 def _decode(index: int, item: str | None) -> dict[str, Any]:

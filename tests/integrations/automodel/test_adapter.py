@@ -13,7 +13,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import VIT, bits, read
 from tests.support.omni import stock
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 
 @pytest.fixture

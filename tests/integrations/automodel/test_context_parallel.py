@@ -12,7 +12,7 @@ from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import IMAGE, SOUND, WORD, embeddings, framed, noise, padded, rows, stock
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 RANKS = 2
 

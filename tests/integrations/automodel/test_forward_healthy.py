@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from nemo_automodel_patch.integrations.automodel import toy
+from nemo_automodel_patch.cli import toy
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import (
     IMAGE,
@@ -23,9 +23,8 @@ from tests.support.omni import (
     stock,
     tiles,
 )
-from tests.support.processes import ROOT, run_python
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 NONE = dict.fromkeys(["pixel_values", "imgs_sizes", "image_flags", "pixel_values_videos", "sound_features"])
 HEALTHY = {
@@ -199,20 +198,3 @@ def test_threads_that_share_a_model_keep_their_own_images(omni):
         for thread in threads:
             thread.join()
     assert all(torch.equal(found[i], expected[i]) for i in (0, 1))
-
-
-def test_a_compiled_model_gets_each_batchs_own_images():
-    code = """
-        import torch
-        from nemo_automodel_patch.integrations.automodel import toy
-        from tests.support.omni import framed, noise, rows
-
-        model = toy.build()
-        compiled = torch.compile(model, backend="eager")
-        for inputs in [{"input_ids": rows([5] * 8)}] + [
-            {"input_ids": rows(framed(4)), "pixel_values": noise(1, 3, 64, 64, seed=seed)} for seed in (0, 1)
-        ]:
-            assert torch.equal(compiled(**inputs).logits, model(**inputs).logits)
-        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-    """
-    run_python(code, env={"TORCHDYNAMO_DISABLE": "0"}, cwd=ROOT)

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.errors import Misfit, UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.automodel import toy
 from tests.support.omni import CLOSE, IMAGE, OPEN, SOUND, WORD, framed, noise, padded, rows, stock, tiles
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 SILENT, OBSCURE = "returns logits", "raises an error that names no cause"
 SMALL, LARGE = (320, 320), (640, 640)

@@ -13,9 +13,8 @@ from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support import reference
 from tests.support.composite import load, padded, pictures, prompt, slots
-from tests.support.processes import run_python
 
-pytestmark = pytest.mark.automodel
+pytestmark = pytest.mark.each_release
 
 SUPER, NANO = "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3"
 SETTING = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
@@ -98,17 +97,15 @@ def test_a_model_that_cannot_be_imported_refuses_instead_of_vanishing(registry, 
         registry.ModelRegistry.resolve_custom_model_cls(SUPER, None)(None)
 
 
+def test_automodels_own_class_is_the_patched_one():
+    from nemo_automodel._transformers.registry import ModelRegistry
+    from nemo_automodel.components.models.nemotron_omni.model import ModelClass
+
+    assert ModelRegistry.get_model_cls_from_model_arch(NANO) is ModelClass and hasattr(
+        ModelClass.forward, "__wrapped__"
+    )
+
+
 def test_the_model_is_strict_with_every_patch_off(registry):
     with pytest.raises(AlignmentError):
         load()(input_ids=prompt([4])[None], **padded(pictures((128, 128))))
-
-
-def test_the_hook_registers_it_without_importing_it():
-    code = """
-        import sys
-        import nemo_automodel._transformers.registry
-        import nemo_automodel_patch
-        state = nemo_automodel_patch.status()["composite-model"].state
-        print(state, "nemo_automodel_patch.model.composite" in sys.modules)
-    """
-    assert run_python(code, env={SETTING: "1"}).stdout.splitlines()[-1] == "live False"

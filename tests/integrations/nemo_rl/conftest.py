@@ -8,6 +8,6 @@ def _each_test_is_a_job(fresh_job):
 
 @pytest.fixture(scope="session")
 def model():
-    from nemo_automodel_patch.integrations.automodel import toy
+    from nemo_automodel_patch.cli import toy
 
     return toy.build(sound=True)

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 
 from nemo_automodel_patch.activation.edits import Edits
-from nemo_automodel_patch.integrations.nemo_rl import gym, microbatch, plain
-from nemo_automodel_patch.integrations.nemo_rl.job import Vision
-from nemo_automodel_patch.integrations.nemo_rl.notes import KEY, Note
-from nemo_automodel_patch.integrations.nemo_rl.wrapping import around
+from nemo_automodel_patch.activation.wrapping import wrap
+from nemo_automodel_patch.integrations.nemo_rl.job import Vision, family_of
+from nemo_automodel_patch.integrations.nemo_rl.learners import automodel as learner
+from nemo_automodel_patch.integrations.nemo_rl.rollouts import gym, plain
+from nemo_automodel_patch.integrations.nemo_rl.transport import record_of
 from nemo_automodel_patch.rollout import Level
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import IMAGE, OPEN
@@ -66,7 +67,7 @@ def test_a_repair_keeps_the_releases_own_packing_and_our_field_may_travel(monkey
     utils = installed(later_utils(), gym.install_attach, monkeypatch)
     pixels = attached(utils, framed(494, 300), [photo(768, 1024), photo(640, 480)])["pixel_values"]
     assert [each.shape[2] * each.shape[3] // 1024 for each in pixels.tensors] == [494, 300]
-    assert pixels.preprocess_mode == "patchify" and KEY in utils.PACKED_MULTIMODAL_FIELDS
+    assert pixels.preprocess_mode == "patchify" and {"image_record", "image_notes"} <= utils.PACKED_MULTIMODAL_FIELDS
 
 
 def test_upstreams_own_repair_is_verified_and_left_alone(monkeypatch):
@@ -84,7 +85,7 @@ def test_upstreams_own_repair_is_verified_and_left_alone(monkeypatch):
     installed(utils, gym.install_attach, monkeypatch)
     message = attached(utils, framed(992), [image], expected_num_tokens_per_image=[992])
     assert message["pixel_values"] is utils.attached
-    assert [(each.level, each.repaired) for each in Note.of(message).images] == [(Level.COUNT, False)]
+    assert [(each.level, each.repaired) for each in record_of(message)] == [(Level.COUNT, False)]
 
 
 def test_a_turn_that_upstream_stripped_and_marked_gets_nothing_back(monkeypatch):
@@ -93,7 +94,7 @@ def test_a_turn_that_upstream_stripped_and_marked_gets_nothing_back(monkeypatch)
 
     rollouts = ModuleType("rollouts")
     rollouts.reattach = reattach
-    installed(rollouts, lambda module, edits: around(edits, module, "reattach", "", gym.reattach), monkeypatch)
+    installed(rollouts, lambda module, edits: wrap(edits, module, "reattach", gym.reattach), monkeypatch)
     source = attached(installed(later_utils(), gym.install_attach, monkeypatch), [], [photo(480, 640)])
     target = {"role": "user", "token_ids": torch.tensor(framed(300)), "_rollout_matched_media": True}
     rollouts.reattach([target], [source], processed_target_ids=set())
@@ -103,8 +104,11 @@ def test_a_turn_that_upstream_stripped_and_marked_gets_nothing_back(monkeypatch)
 def test_per_token_fields_follow_the_engines_ids():
     image = photo(768, 1024)
     message = attached(later_utils(), framed(768), [image])
-    assert plain._images({"vllm_multi_modal_data": [{"image": image}, None]}) == [[image], []]
-    plain.settle([message], [image], np.array(framed(494)), None, Vision.of(job.NANO))
+    assert plain._media({"input_lengths": [1, 1], "vllm_multi_modal_data": [{"image": image}, None]}) == [
+        ([image], []),
+        ([], []),
+    ]
+    plain.follow_engine([message], [image], np.array(framed(494)), None, Vision.of(family_of(job.NANO), job.NANO))
     assert message["token_ids"].tolist() == framed(494)
     assert torch.equal(message["media_token_validity_mask"], message["token_ids"] == IMAGE)
 
@@ -115,7 +119,7 @@ def test_arguments_that_are_built_before_the_call_get_the_mask(model, monkeypatc
         "input_ids": processed_inputs.input_ids,
         "media_token_validity_mask": processed_inputs.input_ids == IMAGE,
     }
-    installed(train, microbatch.install_forward, monkeypatch)
+    installed(train, learner.install_forward, monkeypatch)
     batch = {"input_ids": torch.tensor([[5, OPEN, IMAGE]]), "token_mask": torch.tensor([[0, 1, 1]])}
-    inputs = SimpleNamespace(input_ids=batch["input_ids"], **{microbatch._BATCH: batch})
+    inputs = SimpleNamespace(input_ids=batch["input_ids"], **{learner._BATCH: batch})
     assert not train._build_model_batch(model, inputs)["media_token_validity_mask"].any()

@@ -8,7 +8,7 @@ import torch
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.nemo_rl.notes import KEY
+from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import message
 from tests.support.omni import framed, stock
@@ -95,7 +95,7 @@ def test_a_megatron_teacher_neither_sees_our_field_nor_switches_us_off():
     student, teacher = job.policy(), job.policy(config=job.MEGATRON, init_optimizer=False)
     data = job.train_data([shrunk()])
     teacher.get_logprobs(data)
-    assert KEY not in teacher.worker_group.received[0]
+    assert "image_record" in data and not set(FIELDS) & teacher.worker_group.received[0].keys()
     assert job.step(student, data)["repaired"] == 1
 
 

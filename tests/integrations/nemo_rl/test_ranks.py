@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support.nemo_rl_ranks import collectives
-from tests.support.ranks import RanksFailed, on_ranks
+from tests.support.ranks import assert_ranks_diverge, on_ranks
 
-pytestmark = pytest.mark.automodel
+pytestmark = [pytest.mark.automodel, pytest.mark.ranks]
 
 
 def test_a_text_only_rank_and_a_masked_row_issue_the_same_collectives():
@@ -13,6 +13,5 @@ def test_a_text_only_rank_and_a_masked_row_issue_the_same_collectives():
     assert first == second and all(first)
 
 
-def test_on_stock_a_text_only_rank_fails():
-    with pytest.raises(RanksFailed, match=r"gloo|nccl|exit codes \[.*-6"):
-        on_ranks(collectives, seconds=60, cases=["stock"])
+def test_on_stock_a_text_only_rank_fails(tmp_path):
+    assert_ranks_diverge(collectives, tmp_path, cases=["stock"])

@@ -96,7 +96,7 @@ def test_generation_workers_and_the_gym_actor_are_asked_too(found):
 
 def test_an_alignment_error_reaches_the_driver_with_its_fields(found):
     code, remedy, misfit = found["error"]
-    assert (code, misfit) == ("impossible-count", [0, 0, 7]) and "docs/" in remedy
+    assert (code, misfit) == ("impossible-count", [0, 0, 7]) and "order of the images" in remedy
 
 
 def test_the_worker_class_that_ray_ships_reports_the_engines_prompt(found):

@@ -239,7 +239,7 @@ def test_expanded_ids_are_not_expanded_again(engine):
 
 def test_a_second_expansion_that_happens_anyway_is_caught(engine, monkeypatch):
     policy = job.policy()
-    monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.engine.unexpanded", lambda prompt, token: prompt)
+    monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.generator.unexpanded", lambda prompt, tokens: prompt)
     with pytest.raises(
         AlignmentError, match="sample 0, turn 1, image 0: the engine framed its placeholders twice"
     ) as caught:
@@ -255,7 +255,7 @@ def test_an_image_that_changes_size_between_turns_is_refused(folder):
     engine.llm.generate(vllm_frontend.prompt([image, photo(768, 1024, 23)]), engine.one_token)
     batch["vllm_content"] = [None]
     job.respond(engine.generation, batch)
-    with pytest.raises(AlignmentError, match="sample 0, turn 1, image 0: it had 768 placeholders") as caught:
+    with pytest.raises(AlignmentError, match="sample 0, turn 1, image 0: 494 placeholders, but 768x1024") as caught:
         job.step(policy, job.train_data(batch["message_log"]))
     assert caught.value.code == "resized-between-turns"
 
@@ -263,7 +263,7 @@ def test_an_image_that_changes_size_between_turns_is_refused(folder):
 def test_a_worker_with_an_engine_must_capture(engine):
     def ask():
         with job.local_ray():
-            liveness.require("generation", [job.LocalWorker(llm=engine.llm)], [])
+            liveness.require_in("generation", [job.LocalWorker(llm=engine.llm)], [])
 
     ask()
     with stock(), pytest.raises(UnsupportedUpstreamError, match="vllm-capture is off"):

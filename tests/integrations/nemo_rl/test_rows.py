@@ -2,15 +2,12 @@
 
 import http.server
 import threading
-from pathlib import Path
 
 import pytest
 import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.integrations.nemo_rl.notes import KEY, Note
-from nemo_automodel_patch.rollout import Level
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import CLOSE, IMAGE, OPEN, message
 from tests.support.omni import SOUND, SOUND_OPEN, assert_same_bits, framed, stock
@@ -73,7 +70,7 @@ def test_a_loose_placeholder_in_prose_is_text(model):
         job.forward(model, data())
     seen = job.forward(model, data())
     assert is_text(model, seen, data(), IMAGE) == [True] + [False] * 300
-    assert not {KEY, "media_token_validity_mask", "image_record"} & seen.lm.keys()
+    assert not {"image_notes", "media_token_validity_mask", "image_record"} & seen.lm.keys()
 
 
 @pytest.mark.parametrize("sampled", [[IMAGE], [OPEN, IMAGE], [OPEN, IMAGE, IMAGE, CLOSE]], ids=len)
@@ -126,7 +123,7 @@ def test_a_masked_row_whose_image_does_not_fit_still_visits_the_tower(model, pro
 def test_a_masked_row_that_kept_only_its_sizes_runs(model):
     logs = [log(prompt=[5]), log()]
     logs[0][0]["pixel_values"] = logs[0][0]["pixel_values"].empty_like(logs[0][0]["pixel_values"])
-    del logs[0][0][KEY]
+    del logs[0][0]["image_notes"]
     assert len(job.forward(model, job.train_data(logs, masked=[0])).images) == 1
 
 
@@ -148,9 +145,11 @@ def test_rows_that_trade_images_of_one_size_are_caught_by_their_records(model):
 
     with stock():
         job.forward(model, data())
-    with pytest.raises(AlignmentError, match="turn 0, row 0, image 0: the size is right") as caught:
+    with pytest.raises(
+        AlignmentError, match="row 0, image 0: these are the pixels of the generator's image 1"
+    ) as caught:
         job.forward(model, data())
-    assert caught.value.code == "substituted"
+    assert caught.value.code == "swapped"
 
 
 def test_an_image_cannot_fill_the_slots_of_another_row(model):
@@ -213,14 +212,3 @@ def test_another_model_gets_stock_messages_and_arguments():
     with stock():
         expected = run()
     assert run() == expected
-
-
-def test_notes_in_a_stored_replay_buffer_still_open():
-    text = (Path(__file__).parents[2] / "released" / "notes-v1.json").read_text()
-    note = Note.parse(text)
-    assert [(image.level, image.repaired, image.record.token_counts) for image in note.images] == [
-        (Level.GEOMETRY, True, [494])
-    ]
-    assert (note.refusal.code, note.refusal.misfits[0].size) == ("ambiguous-grid", (1024, 1024))
-    with pytest.raises(ValueError, match="format version 2"):
-        Note.parse(text.replace('"version": 1', '"version": 2', 1))

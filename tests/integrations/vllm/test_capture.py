@@ -13,11 +13,11 @@ from PIL import Image
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, rollout
 from nemo_automodel_patch.activation.edits import Edits
+from nemo_automodel_patch.core.runs import Tokens, find_runs
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.insertion.runs import Tokens, find_runs
 from nemo_automodel_patch.integrations.vllm import capture, captured_record
+from nemo_automodel_patch.record.batch import views
 from nemo_automodel_patch.rollout import ImageSettings, Level, Record
-from nemo_automodel_patch.rollout.batch import views
 from tests.support.vllm_frontend import IMAGE, prompt, start, tower_input, write_checkpoint
 from tests.support.vllm_images import awkward_files, data_url, page, photo
 
@@ -49,7 +49,9 @@ def sent(engine):
 
 
 def counts(output):
-    return [run.length for run in find_runs(output.prompt_token_ids, Tokens.framing(IMAGE), has_media=True)]
+    return [
+        run.length for run in find_runs(output.prompt_token_ids, Tokens(IMAGE, IMAGE + 1, IMAGE + 2), has_media=True)
+    ]
 
 
 def defaults(folder):
@@ -203,7 +205,7 @@ def test_expanded_ids_are_expanded_again_and_caught(engine):
     again = prompt([image]) | {"prompt_token_ids": generate(engine, [image]).prompt_token_ids}
     output = engine[0].generate([again], one_token(), use_tqdm=False)[0]
     assert output.prompt_token_ids.count(IMAGE) == 599
-    with pytest.raises(AlignmentError, match="599 placeholders, but the record has 300"):
+    with pytest.raises(AlignmentError, match="599 placeholders, but 480x640 pixels give 300"):
         rollout.reproduce([image], [599], ImageSettings(), captured_record(output))
 
 
@@ -256,7 +258,7 @@ def test_memory_is_bounded(engine, monkeypatch):
 
 @needs_vllm
 def test_an_unknown_vllm_is_refused():
-    with pytest.raises(UnsupportedUpstreamError, match="lacks"):
+    with pytest.raises(UnsupportedUpstreamError, match="is gone"):
         capture.install(SimpleNamespace(), Edits())
 
 

@@ -1,0 +1,80 @@
+"""The one way to wrap an outside function or method. It passes on whatever arguments a later release adds."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ..errors import UnsupportedUpstreamError
+from .edits import Edits
+
+
+class Call(dict[str, Any]):
+    """One call's arguments by name. Calling it runs the original function with them as they then stand.
+
+    An argument that was not passed reads as its default. One that was passed by position and then removed is None.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature, args: Any, kwargs: Any) -> None:
+        self._function, self.parameters = function, signature.parameters
+        names = [name for name, each in self.parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        self._positional, self._unnamed = names[: len(args)], args[len(names) :]
+        super().__init__(**dict(zip(names, args, strict=False)), **kwargs)
+
+    def __missing__(self, name: str) -> Any:
+        return self.parameters[name].default
+
+    def __call__(self) -> Any:
+        keywords = dict(self)
+        return self._function(*[keywords.pop(name, None) for name in self._positional], *self._unnamed, **keywords)
+
+
+def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], needs: str = "") -> None:
+    """Sends each call of a module's function or a class's method to `handler`, until `edits` is undone.
+
+    Raises `UnsupportedUpstreamError` if it is gone, or lacks one of the arguments that `needs` lists between spaces.
+    """
+    original = required(owner, name)
+    declared = inspect.getattr_static(owner, name, None)
+    if isinstance(declared, classmethod):
+        original = declared.__func__
+    signature = inspect.signature(original)
+    if missing := [parameter for parameter in needs.split() if parameter not in signature.parameters]:
+        raise UnsupportedUpstreamError(f"`{name}` has no argument `{missing[0]}`")
+
+    # The name stays the original's, so Ray pickles it by reference and each process finds its own.
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return handler(Call(original, signature, args, kwargs)) if edits.active else original(*args, **kwargs)
+
+    @functools.wraps(original)
+    async def coroutine(*args: Any, **kwargs: Any) -> Any:
+        return await wrapper(*args, **kwargs)
+
+    replacement = coroutine if inspect.iscoroutinefunction(original) else wrapper
+    if isinstance(owner, ModuleType):
+        edits.replace_function(owner, name, replacement)
+    else:
+        bound = isinstance(declared, staticmethod | classmethod)
+        edits.set(owner, name, type(declared)(replacement) if bound else replacement)
+
+
+def required(owner: Any, name: str) -> Any:
+    """`owner.name`, or an `UnsupportedUpstreamError` that says it is gone."""
+    if not hasattr(owner, name):
+        raise UnsupportedUpstreamError(f"`{name}` is gone")
+    return getattr(owner, name)
+
+
+class Proxy:
+    """`target` with some attributes replaced, for one call. Concurrent calls share the target, so it cannot change."""
+
+    def __init__(self, target: Any, **replaced: Any) -> None:
+        vars(self).update(replaced, _proxied=target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._proxied, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._proxied, name, value)

@@ -1,0 +1,114 @@
+"""One self-contained HTML page with both views of the worst rows."""
+
+import base64
+import heapq
+import io
+from collections.abc import Callable, Iterator
+from html import escape
+
+from PIL import Image
+
+from ..errors import count
+from ..record.image_settings import Grid
+from ..rollout import sources
+from . import headers
+from .findings import MISMATCHES, Auditor, Summary, Verdict, View, label
+
+ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
+h1, h3, li { overflow-wrap: anywhere; }
+section { border-top: 1px solid gray; margin-top: 2rem; }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem; }
+figure { margin: 0; }
+img { max-width: 100%; height: auto; outline: 1px solid gray; }
+th { text-align: left; padding-right: 2rem; }
+</style>
+"""
+
+
+class Worst:
+    """Keeps the few rows that differ most, however many it is shown."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, Verdict]] = []
+
+    def add(self, verdict: Verdict) -> None:
+        if verdict.findings:
+            keep = heapq.heappush if len(self._heap) < ROWS else heapq.heappushpop
+            keep(self._heap, (_severity(verdict), -verdict.row.line, verdict))
+
+    def __iter__(self) -> Iterator[Verdict]:
+        return (verdict for _, _, verdict in sorted(self._heap, reverse=True))
+
+
+def render(title: str, auditor: Auditor, summary: Summary, worst: Worst) -> str:
+    parts = [
+        f"{_HEAD}<title>Audit of {escape(title)}</title>\n<h1>Audit of {escape(title)}</h1>",
+        f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
+        f"{auditor.generator.max_model_len}.</p>",
+        "<table>",
+        *(f"<tr><th>{code}<td>{count(rows, 'row')}" for code, rows in summary.rows_by_code.most_common()),
+        "</table>",
+    ]
+    if summary.context:
+        parts.append(f"<p>A context of {summary.context}, plus the text, holds these images at full size.</p>")
+    if summary.rows_with_findings > ROWS:
+        parts.append(f"<p>The {ROWS} worst rows follow.</p>")
+    for verdict in worst:
+        parts += _section(verdict, auditor)
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _severity(verdict: Verdict) -> float:
+    """Another picture counts as 1, and another size as the share of tokens that differ."""
+    total = 0.0
+    for finding in verdict.findings:
+        if finding.generator_tokens is not None and finding.learner_tokens:
+            total += max(0.001, min(1, abs(1 - finding.generator_tokens / finding.learner_tokens)))
+        else:
+            total += finding.code in MISMATCHES
+    return total
+
+
+def _section(verdict: Verdict, auditor: Auditor) -> Iterator[str]:
+    yield f"<section>\n<h2>Line {verdict.row.line}</h2>\n<ul>"
+    for finding in verdict.findings:
+        where = "" if finding.source is None else f"Image {finding.image} ({escape(finding.source)}): "
+        yield f"<li>{where}<b>{finding.code}</b>: {escape(finding.detail)}"
+    yield "</ul>"
+    affected = sorted({finding.image for finding in verdict.findings if finding.image is not None})
+    for index in affected[:IMAGES_PER_ROW] if verdict.views else ():
+        yield f"<h3>Image {index}: {escape(label(verdict.views[index].source))}</h3>"
+        try:
+            yield _pair(verdict.views[index], auditor)
+        except sources.UNREADABLE as error:  # until now, only its header was read
+            yield f"<p>It cannot be decoded: {escape(str(error))}</p>"
+    yield "</section>"
+
+
+def _pair(view: View, auditor: Auditor) -> str:
+    """Both sides at one scale, so that a smaller grid looks smaller."""
+    scale = LONGEST_SIDE / max(max(grid[:2]) for grid in (view.generator, view.learner) if grid)
+
+    def figure(side: str, grid: Grid | None, see: Callable[[Image.Image], Image.Image]) -> str:
+        if grid is None:
+            return f"<figure><figcaption><b>{side}</b>: its token count does not tell the grid</figcaption></figure>"
+        shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
+        with headers.opened(view.source, auditor.folder) as image:
+            see(image).resize(shown, Image.Resampling.BICUBIC).save(encoded := io.BytesIO(), "JPEG", quality=88)
+        return (
+            f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches, {grid.tokens} tokens</figcaption>"
+            f'<img alt="{side}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"></figure>'
+        )
+
+    generator = figure("Generator", view.generator, lambda image: sources.opaque(sources.upright(image), True))
+    learner = figure("Unpatched learner", view.learner, lambda image: image.convert("RGB"))
+    return f'<div class="pair">{generator}{learner}</div>'

@@ -1,0 +1,94 @@
+"""Every cause that an `AlignmentError` can name. Each remedy must work for someone who has only the wheel."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..errors import AlignmentError, Cause, Misfit
+
+_REPRODUCE = "make the learner's pixels with `nemo_automodel_patch.rollout.reproduce`"
+_PIN = "resize the images before generation with `nemo_automodel_patch.rollout.pin`"
+
+# fmt: off
+# Counts that do not fit.
+RESIZED = Cause("resized",
+    "the generator and the learner resized these differently; vLLM shrinks images to fit its context.",
+    f"{_REPRODUCE}, or find a long enough context with `nemo-automodel-patch audit`.")
+TRUNCATED = Cause("truncated",
+    "truncation: the token ids were cut inside a run of placeholders, and the media were kept whole.",
+    "raise the maximum length, or drop the samples that exceed it.")
+REORDERED = Cause("reordered",
+    "the counts are right but their order is not: the media and the rows were ordered differently.",
+    "keep the media in the order of their placeholders, row by row.")
+MEDIA_MISSING = Cause("media-missing",
+    "media were lost on the way to the model, or text spells out a framed placeholder.",
+    "pass the media, or a `media_token_validity_mask` that is false on those tokens.")
+PLACEHOLDERS_MISSING = Cause("placeholders-missing",
+    "the prompt lacks some placeholders, through truncation or its template, or there are too many tiles.",
+    "make the ids and the media in one processor call, and do not cut the ids afterwards.")
+NOT_EXPANDED = Cause("not-expanded",
+    "the prompt went through the tokenizer alone, so each item has a single placeholder.",
+    "tokenize with the model's processor, together with the media.")
+EXPANDED_TWICE = Cause("expanded-twice",
+    "ids whose placeholders were already expanded went to the generator, which expanded them again.",
+    "send the generator the prompt with one placeholder for each image.")
+TILING = Cause("tiling",
+    "the ids and the pixels were made with different tilings, or `num_patches` does not describe these tiles.",
+    "use the same tile size and tile limit on both sides.")
+MISCOUNTED = Cause("miscounted",
+    "`num_tokens` gives the images other counts than their runs have: two images share a run, or it is out of date.",
+    "frame each image on its own, and make the ids, the pixels and `num_tokens` in one processor call.")
+VIDEO = Cause("video",
+    "the generator sampled other frames or sizes, or pruned the video (EVS).",
+    "use the same frames on both sides, with vLLM's `video_pruning_rate` at 0.")
+SOUND = Cause("sound",
+    "the clips were cut or resampled differently, or were padded and came without `sound_attention_mask`.",
+    "make the ids and the features from the same waveforms, and pass the mask.")
+NO_SOUND_ENCODER = Cause("no-sound-encoder",
+    "the prompt holds sound, and this model was built without a sound encoder.",
+    "load a checkpoint with a `sound_config`, or leave these samples out.")
+MALFORMED = Cause("malformed",
+    "the media arguments contradict each other, or were made for another model.",
+    "check how the batch is collated.")
+
+# Pixels that are not the recorded ones.
+IMAGE_COUNT = Cause("image-count",
+    "images were dropped or added after generation.",
+    "pass one image for each run of placeholders.")
+TRANSPOSED = Cause("transposed", "an EXIF rotation was ignored, or height and width changed places.", f"{_REPRODUCE}.")
+GROUPING = Cause("grouping", "the generator and the learner cut the image into different tiles.", f"{_REPRODUCE}.")
+SWAPPED = Cause("swapped",
+    "the images are the generator's, in another order.",
+    "keep images in the order of their placeholders.")
+NORMALISATION = Cause("normalisation",
+    "the picture is the generator's, but it was scaled with another mean or standard deviation.",
+    "use the checkpoint's `norm_mean` and `norm_std` on both sides, once.")
+SUBSTITUTED = Cause("substituted",
+    "another picture took the image's place, or it was edited, turned or flattened on the way.",
+    "give the learner the very image that the generator received, and change no pixel once it has its record.")
+PROCESSED_DIFFERENTLY = Cause("processed-differently",
+    "the source is the generator's, but the pixels are of another picture, transparency, rotation or resize.",
+    f"{_REPRODUCE}.")
+
+# Token counts from which the generator's pixels cannot be rebuilt.
+AMBIGUOUS_GRID = Cause("ambiguous-grid",
+    "the generator shrank the image, and several of its possible grids have this many tokens.",
+    f"raise vLLM's `max_model_len`, pass its captured record, or {_PIN}.")
+IMPOSSIBLE_COUNT = Cause("impossible-count",
+    "these tokens were made for another image, with other settings, or were cut or expanded twice.",
+    "check the order of the images, and that the settings are the generator's.")
+
+# A trainer's prompt that is not the engine's.
+PROMPT_DIFFERS = Cause("prompt-differs",
+    "the engine tokenised the prompt differently from the learner, or expanded another placeholder.",
+    "use one tokenizer and chat template on both sides, and keep the placeholder out of the text before an image.")
+RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
+    "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
+    f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")
+NOT_REPORTED = Cause("not-reported",
+    "the generation worker lacks this package, or NeMo-RL sends it images in a way that the package does not know.",
+    "install the package in that worker's environment, and check it there with `nemo-automodel-patch doctor`.")
+# fmt: on
+
+
+def malformed(summary: str, misfits: Sequence[Misfit] = ()) -> NoReturn:
+    raise AlignmentError(summary, misfits, MALFORMED)

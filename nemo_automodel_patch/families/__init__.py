@@ -1,0 +1,1 @@
+"""One file for each model family. `family.py` says what a family provides."""

@@ -1,0 +1,191 @@
+"""Nemotron Nano Omni and Nemotron 3.5 Super: images, video and sound."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from ..core.causes import NO_SOUND_ENCODER, malformed
+from ..core.fit import Item, Media, group_tiles
+from ..core.images import Images, grid_items
+from ..core.runs import Tokens
+from ..errors import count, refusal
+from .family import Family
+
+MODULE = "nemo_automodel.components.models.nemotron_omni.model"
+SUPER, NANO = "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3"
+
+_NAMED = ("pixel_values", "image_flags", "imgs_sizes", "pixel_values_videos", "sound_features", "sound_attention_mask")
+# Each encoder method, and the number of arguments that we pass to it.
+_ENCODERS = {"extract_feature": 1, "extract_feature_dynamic": 2, "extract_video_feature": 1, "extract_sound_feature": 2}
+
+
+def framing(placeholder: int) -> Tokens:
+    """Configs name the placeholder only. In Nemotron's vocabularies its frame follows it: 18, 19, 20."""
+    return Tokens(placeholder, placeholder + 1, placeholder + 2)
+
+
+@dataclass(frozen=True)
+class NemotronOmni(Family):
+    pattern = r"nemotron\w*omni"
+    model_classes = ("NemotronOmniForConditionalGeneration", "NemotronHOmniForCausalLM")
+    media_arguments = (*_NAMED, "num_patches")
+    small_arguments = ("imgs_sizes", "image_flags", "num_patches", "sound_attention_mask")
+    tower = "vision_model"
+
+    tokens: Mapping[str, Tokens]
+    cell: int | None = None  # pixels along one side of a feature
+    tubelet: int | None = None  # frames in one; None if the model takes no video
+    sound_encoder: Any = None
+
+    @classmethod
+    def of_model(cls, model: Any) -> Self:
+        sound_encoder = getattr(model, "sound_encoder", None)
+        for name in ["img_context_token_id", *["sound_context_token_id"] * hasattr(model, "sound_encoder")]:
+            if not hasattr(model, name):
+                raise refusal(type(model).__name__, f"it has no `{name}`")
+        tokens = dict.fromkeys(["image", "tubelet"], framing(model.img_context_token_id))
+        if getattr(model, "sound_context_token_id", None) is not None:
+            tokens["clip"] = framing(model.sound_context_token_id)
+        patch, ratio = getattr(model, "patch_size", None), getattr(model, "downsample_ratio", None)
+        cell = round(patch / ratio) if patch and ratio else None
+        return cls(tokens, cell, getattr(model, "video_temporal_patch_dim", None), sound_encoder)
+
+    @classmethod
+    def of_config(cls, config: Mapping[str, Any]) -> Self:
+        """From a checkpoint's config.json, in either spelling. It knows the image tokens alone."""
+        return cls({"image": framing(config.get("img_context_token_id") or config.get("image_token_id") or 18)})
+
+    @classmethod
+    def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
+        """The processor's class is checkpoint code, which may have any name, so the config or the tokens decide too."""
+        if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
+            return None
+        named = cls.is_named(type(processor).__name__, config)
+        if not named and (config or "VL" in type(processor).__name__):  # Nemotron's VL models have the same tokens
+            return None
+        words = getattr(processor, "image_token", "<image>"), "<img>", "</img>"
+        ids = tuple(map(processor.tokenizer.convert_tokens_to_ids, words))
+        if not named and (ids[0] is None or ids != framing(ids[0])):
+            return None
+        return cls({"image": framing(ids[0])}, cell=2 * getattr(processor.image_processor, "patch_size", 16))
+
+    @classmethod
+    def changes(cls, module: ModuleType) -> list[str]:
+        model = getattr(module, cls.model_classes[0])
+        parameters = inspect.signature(model.forward).parameters
+        changes = [f"`forward` has no `{name}`" for name in _NAMED if name not in parameters]
+        for name, arguments in _ENCODERS.items():
+            try:
+                inspect.signature(getattr(model, name)).bind(*[None] * (1 + arguments))
+            except AttributeError:
+                changes.append(f"`{name}` is gone")
+            except TypeError:
+                changes.append(f"`{name}` takes other arguments")
+        return changes
+
+    def embedding(self, model: Any) -> Any:
+        return model.language_model.get_input_embeddings()
+
+    def global_masks(self, arguments: Mapping[str, Any]) -> dict[int, Any]:
+        names = {"image": "_nemotron_omni_global_image_mask", "clip": "_nemotron_omni_global_sound_mask"}
+        return {
+            self.tokens[kind].placeholder: arguments[name]
+            for kind, name in names.items()
+            if arguments.get(name) is not None
+        }
+
+    def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
+        if "pixel_values" in given and "pixel_values_videos" in given:
+            malformed("Images and video share one placeholder, so a batch can hold only one of the two.")
+        media = []
+        if "pixel_values" in given:
+            media.append(self._images(Images.read(given["pixel_values"], host.get("imgs_sizes")), host))
+        if "pixel_values_videos" in given:
+            media.append(self._videos(given["pixel_values_videos"]))
+        if "sound_features" in given and "clip" in self.tokens:
+            media.append(self._sound(given, host.get("sound_attention_mask")))
+        return media
+
+    def encode(self, model: Any, media: Media, embeds: Any) -> list[Any]:
+        """AutoModel's own encoder calls, made exactly as its `forward` makes them, so that no bit changes."""
+        if media.kind == "clip":
+            features, mask = media.data
+            return [model.extract_sound_feature(features.to(embeds), mask if mask is None else mask.to(embeds.device))]
+        if media.kind == "tubelet":
+            return [model.extract_video_feature(video) for video in media.data]
+        images: Images = media.data
+        if not images.padded:
+            return [model.extract_feature(batch) for batch in images.batches]
+        if not images.listed:
+            return [model.extract_feature_dynamic(images.batches[0], images.sizes)]
+        return [model.extract_feature_dynamic(crop[None], [crop.shape[1:]]) for crop in images.crops()]
+
+    def _grid_items(self, sizes: list[tuple[int, int]], kind: str) -> tuple[list[Item], list[int]]:
+        if self.cell is None:
+            raise refusal("this model", "it has no `patch_size` and `downsample_ratio` to predict its features from")
+        items = grid_items(sizes, self.cell, kind)
+        return items, [item.features or 0 for item in items]
+
+    def _images(self, images: Images, host: Mapping[str, np.ndarray]) -> Media:
+        entries, rows = self._grid_items(images.sizes, "image")
+        real = _real_tiles(images, host.get("image_flags"))
+        items = [entry for entry, flag in zip(entries, real, strict=True) if flag]
+        if "num_patches" in host:
+            tiles = host["num_patches"].reshape(-1).tolist()
+            if sum(tiles) == len(real) and min(tiles) >= 0:  # they count the padding tiles too
+                tiles = [sum(real[first:stop]) for first, stop in pairwise(accumulate(tiles, initial=0))]
+            items = group_tiles(items, tiles)
+        return Media("image", items, rows, images)
+
+    def _videos(self, given: Any) -> Media:
+        videos = [given] if hasattr(given, "shape") else list(given)
+        if not all(hasattr(video, "dim") and video.dim() == 4 for video in videos):
+            malformed("`pixel_values_videos` must be shaped [frames, channels, height, width], or be a list of such.")
+        if not self.tubelet:
+            malformed("The batch holds video, but the model's config has no `video_temporal_patch_size`.")
+        sizes = [(video.shape[2], video.shape[3]) for video in videos for _ in range(0, len(video), self.tubelet)]
+        return Media("tubelet", *self._grid_items(sizes, "tubelet"), videos)
+
+    def _sound(self, given: Mapping[str, Any], mask: np.ndarray | None) -> Media:
+        """The mel extractor emits one frame more than its mask counts. vLLM leaves it out; transformers counts it."""
+        features = given["sound_features"]
+        shape = features.shape if hasattr(features, "dim") else ()
+        if len(shape) != 3 or (mask is not None and mask.shape != shape[:2]):
+            malformed("`sound_features` must be shaped [clips, frames, bins], and its mask [clips, frames].")
+        if self.sound_encoder is None:
+            return Media("clip", [], [], cause=NO_SOUND_ENCODER)
+        clips, frames = features.shape[:2]
+        rows, items = self._subsampled(frames), []
+        for index, real in enumerate([frames - 1] * clips if mask is None else (mask != 0).sum(axis=1).tolist()):
+            least, most = self._subsampled(real), min(self._subsampled(real + 1), rows)
+            items.append(Item(least, (real,), (index,), spare=most - least))
+        return Media("clip", items, [rows] * clips, (features, given.get("sound_attention_mask")))
+
+    def _subsampled(self, frames: int) -> int:
+        """The length after Parakeet's log2(factor) strided, padded convolutions."""
+        config: Any = getattr(self.sound_encoder, "config", None)
+        if not hasattr(config, "subsampling_factor"):
+            raise refusal("this model", "its sound encoder is not a Parakeet, whose output length we can predict")
+        kernel, stride = config.subsampling_conv_kernel_size, config.subsampling_conv_stride
+        for _ in range(config.subsampling_factor.bit_length() - 1):
+            frames = (frames + (kernel - 1) // 2 * 2 - kernel) // stride + 1
+        return frames
+
+
+def _real_tiles(images: Images, image_flags: np.ndarray | None) -> list[bool]:
+    """False for each padding tile. As in AutoModel, `imgs_sizes` overrides the flags."""
+    if image_flags is None or images.padded:
+        return [True] * len(images.sizes)
+    flags = image_flags.reshape(-1).tolist()
+    if set(flags) - {0, 1}:
+        malformed(f"`image_flags` must be 0 or 1, but holds {sorted(set(flags))}.")
+    if len(flags) == len(images.sizes):
+        return [flag == 1 for flag in flags]
+    if not images.listed or len(flags) != len(images.batches):
+        malformed(f"`pixel_values` holds {count(len(images.sizes), 'tile')}, but `image_flags` {len(flags)}.")
+    return [flag == 1 for flag, batch in zip(flags, images.batches, strict=True) for _ in range(len(batch))]

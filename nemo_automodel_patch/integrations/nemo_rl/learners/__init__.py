@@ -1,0 +1,1 @@
+"""The policy worker's part, one file for each training backend."""

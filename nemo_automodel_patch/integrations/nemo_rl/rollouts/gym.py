@@ -1,0 +1,119 @@
+"""The Gym path: messages hold the rollout's ids, and the learner's processor adds the pixels."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+from PIL import Image
+
+from .... import settings
+from ....activation.edits import Edits
+from ....activation.wrapping import Call, required, wrap
+from ....rollout.sources import Source
+from .. import liveness
+from ..job import Job, Vision, protected_family, uses_automodel
+from ..transport import FIELDS, NOTES
+from .messages import apply, changes_for, slot_runs
+
+# With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
+PENDING = "image_sources"
+_ORIGIN = "_nemo_automodel_patch_origin"
+_DOWNLOAD_SECONDS = 60
+
+
+def install_attach(module: ModuleType, edits: Edits) -> None:
+    def resolve(call: Call) -> Any:
+        """`resolve_to_image` drops transparency, which the generator lays over white."""
+        image, given = call(), call["image_path_or_image"]
+        if image is not given:
+            setattr(image, _ORIGIN, given)
+        return image
+
+    def attach(call: Call) -> None:
+        family = protected_family(call["processor"]) if call["images"] else None
+        if family is None:
+            return call()
+        call["pad_dynamic_image_shapes"] = True  # AutoModel crops by `imgs_sizes`, so mixed sizes need no opt-in
+        call()
+        message, vision = call["message"], Vision.of(family, call["processor"])
+        ids = message.get("token_ids", ())
+        sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
+        if len(ids):
+            apply(changes_for(message, sources, slot_runs(ids, vision.tokens), vision.settings), message)
+        else:
+            message[PENDING] = {"sources": tuple(sources), **dataclasses.asdict(vision)}
+        return None
+
+    def uses_placeholder(call: Call) -> bool:
+        """Every processed sample passes here, so this stops the job even where our patch of `Policy` cannot."""
+        return protected_family(call["processor"]) is not None or call()
+
+    wrap(edits, module, "uses_image_placeholder", uses_placeholder, "processor")
+    needs = "message images processor pad_dynamic_image_shapes"
+    wrap(edits, module, "attach_image_model_inputs_to_message", attach, needs)
+    wrap(edits, module, "resolve_to_image", resolve, "image_path_or_image")
+    for name in ("iter_logical_segments", "deduplication_enabled"):
+        required(required(module, "PackedTensor"), name)
+    for name in ("PACKED_MULTIMODAL_FIELDS", "WIRE_MULTIMODAL_FIELDS"):  # later releases refuse any other field
+        if hasattr(module, name):
+            edits.set(module, name, getattr(module, name) | set(FIELDS))
+
+
+def reattach(call: Call) -> None:
+    """Wraps `attach_static_multimodal_payload`, which gives each rollout its prompt's shared pixels."""
+    offered = call["source_message_log"] = [dict(message) for message in call["source_message_log"]]
+    users = zip(_users(offered), _users(call["target_message_log"]), strict=False)
+    pairs = [(source, target) for source, target in users if PENDING in source]
+    for source, target in pairs:
+        if "pixel_values" in target:  # the agent's own images, or an earlier pass over the same message
+            packed = type(source["pixel_values"])
+            for key in [key for key, value in source.items() if isinstance(value, packed)]:
+                del source[key]
+        else:
+            vision = Vision.from_fields(source[PENDING])
+            runs = slot_runs(target["token_ids"], vision.tokens)
+            apply(changes_for(source, source[PENDING]["sources"], runs, vision.settings), source)
+    call()
+    for source, target in pairs:
+        if NOTES in source and target.get("pixel_values") is source["pixel_values"]:  # upstream copies no text
+            target[NOTES] = source[NOTES]
+
+
+def install_actor(module: ModuleType, edits: Edits) -> None:
+    def configure(call: Call) -> Any:
+        # The Gym actor may start before the policy does, and must know by then whose learner this is.
+        if call["config"].policy.get("is_vlm"):
+            Job(uses_automodel(call["config"].policy)).declare()
+        return call()
+
+    def spin_up(call: Call) -> Any:
+        actor = call()
+        if settings.job() and Job.current().automodel:
+            liveness.require_in("Gym", [actor], ["nemo-rl-attach"], by_processor=True)
+        return actor
+
+    wrap(edits, module, "setup_nemo_gym_config", configure, "config")
+    if hasattr(module, "spinup_nemo_gym_actor"):
+        wrap(edits, module, "spinup_nemo_gym_actor", spin_up)
+
+
+def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> Source:
+    """The image as the generator receives it."""
+    origin = getattr(image, _ORIGIN, None)
+    if origin is None:
+        return image
+    if origin.startswith("data:"):
+        return origin
+    if origin.startswith(("http://", "https://")):
+        if "jfif" in image.info:  # a JPEG has no transparency to lose
+            return image
+        response = module.requests.get(origin, timeout=_DOWNLOAD_SECONDS)
+        response.raise_for_status()
+        return response.content
+    # NeMo-RL re-encodes a prompt's local files, so the generator never sees their rotation or transparency.
+    return module.image_to_data_url(image) if before_rollout else origin
+
+
+def _users(log: Sequence[Any]) -> list[Any]:
+    return [message for message in log if isinstance(message, Mapping) and message.get("role") == "user"]

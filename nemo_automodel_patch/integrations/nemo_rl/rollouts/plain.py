@@ -1,0 +1,175 @@
+"""The plain path: the learner tokenises the prompt itself, so its ids and pixels are compared with the engine's."""
+
+from collections.abc import AsyncIterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....activation.edits import Edits
+from ....activation.wrapping import Call, Proxy, wrap
+from ....core import causes
+from ....core.fit import fit_number
+from ....core.runs import Run
+from ....errors import AlignmentError, Misfit
+from ....record.record import Record
+from ....rollout.reproduction import fit_record
+from ..generator import ANSWER, ASK
+from ..job import Job, Vision
+from ..transport import NOTES, Message, is_generated, note_of, record_of, refusal_in, segments
+from . import gym
+from .messages import apply, changes_for, slot_runs
+
+OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    def generate(call: Call) -> Any:
+        turn = _Turn(call)
+        return turn.finish(call())
+
+    async def generate_async(call: Call) -> Any:
+        turn = _Turn(call)
+        return turn.finish(await call())
+
+    needs = "policy_generation generation_input_data batch input_lengths"
+    wrap(edits, module, "generate_responses", generate, needs)
+    wrap(edits, module, "generate_responses_async", generate_async, needs)
+    wrap(edits, module, "attach_static_multimodal_payload", gym.reattach, "target_message_log source_message_log")
+
+
+def install_grouping(module: ModuleType, edits: Edits) -> None:
+    def as_tokenised(message: Message) -> Message:
+        return {**message, "token_ids": torch.tensor(message[OWN_IDS])} if OWN_IDS in message else message
+
+    def prompts(call: Call) -> Any:
+        """GRPO cuts prompts by their first length and groups equal ones. A repair must change neither."""
+        call["message_logs"] = [list(map(as_tokenised, log)) for log in call["message_logs"]]
+        return call()
+
+    wrap(edits, module, "extract_initial_prompt_messages", prompts, "message_logs")
+
+
+class _Turn:
+    """One call for responses: asks the workers for their prompts before it, and checks each row after it."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self._generation = call, call["policy_generation"]
+        config = getattr(self._generation, "cfg", {})
+        is_vllm = "vllm" in config["backend"] if "backend" in config else "vllm_cfg" in config
+        self._vision = Job.current().vision if is_vllm else None
+        self._media = _media(call["generation_input_data"]) if self._vision else []
+        self._answers: dict[int, Any] = {}
+        if self._vision and any(images for images, _ in self._media):
+            tokens = list(self._vision.tokens)
+            call["generation_input_data"][ASK] = [tokens if each and not video else None for each, video in self._media]
+            call["policy_generation"] = Proxy(self._generation, generate=self._generate, generate_async=self._stream)
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self._generation.generate(*args, **kwargs)
+        self._answers = dict(enumerate(outputs.pop(ANSWER, ())))
+        return outputs
+
+    async def _stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        async for row, output in self._generation.generate_async(*args, **kwargs):
+            self._answers |= dict(enumerate(output.pop(ANSWER, ()), row))
+            yield row, output
+
+    def finish(self, result: Any) -> Any:
+        for row, (images, video) in enumerate(self._media):
+            *prompt, response = self._call["batch"]["message_log"][row]
+            answer, has_pixels = self._answers.get(row), any(segments(each.get("pixel_values")) for each in prompt)
+            # A video's placeholders look like an image's. And where the context is full, the engine is not called.
+            if video or not (images or has_pixels) or (answer is None and not len(response["token_ids"])):
+                continue
+            try:
+                if answer is None or self._vision is None:
+                    raise AlignmentError("The engine's prompt was not reported.", cause=causes.NOT_REPORTED)
+                record = answer[1] and Record.from_json(answer[1])
+                follow_engine(prompt, images, np.asarray(answer[0]), record, self._vision)
+            except AlignmentError as error:
+                # On the turn's own message, so that the error names that turn.
+                next((each for each in prompt[::-1] if not is_generated(each)), prompt[-1])[NOTES] = note_of(error)
+            self._call["input_lengths"][row] = sum(len(message["token_ids"]) for message in prompt)
+        return result
+
+
+def _media(data: Any) -> list[tuple[list[Any], list[Any]]]:
+    """Each row's source images and videos."""
+    rows = len(data["input_lengths"])
+    if "vllm_multi_modal_data" in data:  # later releases
+        columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in ("image", "video")]
+    else:
+        columns = [data.get(name) or [None] * rows for name in ("vllm_images", "vllm_videos")]
+    return [(_as_list(images), _as_list(videos)) for images, videos in zip(*columns, strict=True)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def follow_engine(
+    prompt: Sequence[Message], images: Sequence[Any], engine: np.ndarray, record: Record | None, vision: Vision
+) -> None:
+    """Gives the prompt's messages the `engine`'s ids and pixels. Raises `AlignmentError` if its ids rule that out."""
+    # A dataset's own examples are assistant messages too, so one of these keys must say that the policy has spoken.
+    keys = {key for message in prompt for key in message}
+    later_turn = any(map(is_generated, prompt)) and keys & {"generation_logprobs", OWN_IDS}
+    if later_turn and any(NOTES in message and refusal_in(message[NOTES]) for message in prompt):
+        return
+    own = np.concatenate([message["token_ids"].numpy() for message in prompt])
+    summary = f"The engine's prompt ({len(engine)} tokens) is not the learner's ({len(own)} tokens)."
+    runs = slot_runs(engine, vision.tokens)[: len(images)]
+    nested = [n for n, run in enumerate(runs) if engine[: run.start][-2:].tolist() == [vision.tokens.start] * 2]
+    if nested:
+        misfits = [Misfit(item=index, detail="the engine framed its placeholders twice") for index in nested]
+        raise AlignmentError(summary, misfits, causes.EXPANDED_TWICE)
+    if later_turn:  # no repair now: the earlier responses were sampled from the prompt as it stands
+        before = sum(map(record_of, prompt), Record())
+        fit_record(runs[: len(before)], before, causes.RESIZED_BETWEEN_TURNS)
+        turned = [n for n, (old, new) in enumerate(zip(before, record or (), strict=False)) if old.size != new.size]
+        if turned:
+            misfits = [Misfit(item=index, detail="it has another grid of as many tokens") for index in turned]
+            raise AlignmentError("The engine resized an image between turns.", misfits, causes.RESIZED_BETWEEN_TURNS)
+        if not np.array_equal(own, engine):
+            raise AlignmentError(summary, [_first_difference(own, engine)], causes.PROMPT_DIFFERS)
+        return
+
+    pictured = [index for index, message in enumerate(prompt) if segments(message.get("pixel_values"))]
+    own_runs = [slot_runs(prompt[index]["token_ids"], vision.tokens) for index in pictured]
+    for side in (runs, [run for found in own_runs for run in found]):
+        fit_number(side, len(images), causes.PROMPT_DIFFERS)
+    changes, first = {}, 0
+    for index, found in zip(pictured, own_runs, strict=True):
+        part, first = slice(first, first + len(found)), first + len(found)
+        media = changes_for(prompt[index], images[part], runs[part], vision.settings, record and record[part])
+        changes[index] = media, _with_runs(prompt[index], found, runs[part])
+    ids = np.concatenate([(changes[n][1] if n in changes else each)["token_ids"] for n, each in enumerate(prompt)])
+    if not np.array_equal(ids, engine):
+        # More than the runs differs. A lone message can still take the engine's ids whole.
+        if len(prompt) > 1 or len(changes[0][1]) > 1:
+            raise AlignmentError(summary, [_first_difference(ids, engine)], causes.PROMPT_DIFFERS)
+        changes[0][1]["token_ids"] = torch.tensor(engine, dtype=prompt[0]["token_ids"].dtype)
+    for index, (media, per_token) in changes.items():
+        prompt[index][OWN_IDS] = tuple(prompt[index]["token_ids"].tolist())
+        apply(media if media[NOTES] else media | per_token, prompt[index])
+
+
+def _with_runs(message: Message, own: Sequence[Run], wanted: Sequence[Run]) -> dict[str, Tensor]:
+    """The message's per-token fields, with each of its `own` runs at the `wanted` run's length."""
+    shape = message["token_ids"].shape
+    repeats = torch.ones(shape, dtype=torch.int64)
+    for run, other in zip(own, wanted, strict=True):
+        repeats[run.start : run.start + run.length] = 0
+        repeats[run.start] = other.length
+    fields = {key: value for key, value in message.items() if isinstance(value, Tensor) and value.shape[:1] == shape}
+    return {key: value.repeat_interleave(repeats, dim=0) for key, value in fields.items()}
+
+
+def _first_difference(own: np.ndarray, engine: np.ndarray) -> Misfit:
+    shared = min(len(own), len(engine))
+    at = int(np.append(own[:shared] != engine[:shared], True).argmax())
+    theirs, ours = engine[at:][:4].tolist(), own[at:][:4].tolist()
+    return Misfit(detail=f"from token {at} the engine has {theirs}, the learner {ours}")

@@ -1,0 +1,112 @@
+"""How the outcome for a message's images reaches the policy. NeMo-RL carries only `PackedTensor`s that far.
+
+The record travels as one, beside the pixels. A refusal is JSON text on the message, which flattening turns into one.
+Release 0.1 kept its records in that text too, so replay buffers may hold them there.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping, MutableMapping
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, required, wrap
+from ...errors import AlignmentError, Cause, Misfit, listed, restated
+from ...insertion.check import RECORD
+from ...record.record import Record, unrecorded
+
+NOTES = "image_notes"
+NOTES_VERSION = 1
+FIELDS = (RECORD, NOTES)
+
+Message = MutableMapping[str, Any]
+
+
+def segments(packed: Any) -> list[Tensor]:
+    """The tensors of a `PackedTensor`, in order. Anything else has none."""
+    parts = packed.iter_logical_segments() if hasattr(packed, "iter_logical_segments") else ()
+    return [part for part in parts if part is not None]
+
+
+def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> Any:
+    """A `PackedTensor` that is deduplicated if `pixels` are: NeMo-RL cannot join the two kinds."""
+    packed = type(pixels)(tensors, 0, **options)
+    if pixels.deduplication_enabled:
+        packed.enable_deduplication()
+    return packed
+
+
+def record_of(message: Mapping[str, Any]) -> Record:
+    return sum(map(Record.from_tensor, segments(message.get(RECORD))), Record())
+
+
+def note_of(error: AlignmentError) -> str:
+    """The text that stands for a refusal, under `NOTES`."""
+    cause = error.code and [error.code, error.likely_cause, error.remedy]
+    misfits = [dataclasses.asdict(misfit) for misfit in listed(error, row=None, positions=None)]
+    refusal = {"summary": error.summary, "misfits": misfits, "cause": cause}
+    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal})
+
+
+def refusal_in(note: str) -> AlignmentError | None:
+    refusal = _parse(note)["refusal"]
+    if refusal is None:
+        return None
+    misfits = [Misfit(**fields) for fields in refusal["misfits"]]
+    return AlignmentError(refusal["summary"], misfits, refusal["cause"] and Cause(*refusal["cause"]))
+
+
+def row_refusal(payload: np.ndarray) -> AlignmentError | None:
+    """All the refusals in a flattened row's `NOTES` as one, whose misfits name their turns."""
+    notes = [(turn, refusal_in(note)) for turn, note in json.loads(payload.astype(np.uint8).tobytes())]
+    refusals = [(turn, error) for turn, error in notes if error is not None]
+    misfits = [misfit for turn, error in refusals for misfit in listed(error, turn=turn)]
+    return restated(refusals[0][1], misfits) if refusals else None
+
+
+def is_generated(message: Mapping[str, Any]) -> bool:
+    return message.get("role") == "assistant"
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    packed = required(module, "PackedTensor")
+
+    def flatten(call: Call) -> Any:
+        if not any(NOTES in message for message in call["message_log"]):
+            return call()
+        call["message_log"] = list(map(_migrated, call["message_log"]))
+        notes, turn = [], 0
+        for message in call["message_log"]:
+            notes += [(turn, message[NOTES])] if NOTES in message else []
+            turn += is_generated(message)
+        return call() | {NOTES: packed(torch.frombuffer(bytearray(json.dumps(notes), "ascii"), dtype=torch.uint8), 0)}
+
+    wrap(edits, module, "message_log_to_flat_messages", flatten, "message_log")
+
+
+def _parse(note: str) -> dict[str, Any]:
+    fields = json.loads(note, object_hook=lambda each: {k: tuple(v) if type(v) is list else v for k, v in each.items()})
+    if fields["version"] != NOTES_VERSION:
+        raise ValueError(
+            f"A rollout's `{NOTES}` has format version {fields['version']!r}, and this release reads {NOTES_VERSION}. "
+            "Install the same release of nemo-automodel-patch in every environment."
+        )
+    return fields
+
+
+def _migrated(message: Message) -> Message:
+    """The message, or a copy with the records of release 0.1 beside its pixels. They have no seal."""
+    images = _parse(message[NOTES])["images"] if NOTES in message else []
+    if not images or not segments(message.get("pixel_values")):
+        return message
+    sizes = [size for part in segments(message.get("imgs_sizes")) for size in part.tolist()]
+    record = Record(
+        dataclasses.replace(Record.from_json(text)[0] if text else unrecorded(sizes[index]), repaired=repaired)
+        for index, (_, repaired, text) in enumerate(images)
+    )
+    return {**message, RECORD: packed_like(message["pixel_values"], record.to_tensor())}

@@ -1,0 +1,162 @@
+"""What decides an image's size and pixels, and where to read it from."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+MERGE = 2  # patches along each side of one token; the generator's tiler supports no other
+RESIZES = ("float32", "uint8")
+
+# Each setting's spellings in configs and processors.
+_SPELLINGS = {
+    "max_model_len": ("max_model_len",),
+    "min_num_patches": ("min_num_patches",),
+    "max_num_patches": ("max_num_patches",),
+    "patch_size": ("patch_size",),
+    "tile_size": ("force_image_size", "image_size"),
+    "max_tiles": ("max_num_tiles",),
+    "thumbnail": ("use_thumbnail",),
+    "mean": ("norm_mean", "image_mean"),
+    "std": ("norm_std", "image_std"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSettings:
+    """How the generator processes images. The defaults are the released checkpoints', as vLLM 0.25.1 runs them.
+
+    Attributes:
+        max_model_len: the generator's context, which a request's images share.
+        min_num_patches, max_num_patches: the limits of one image; a maximum of 0 is none.
+        dynamic: whether each image keeps a grid of its own. Otherwise it is cut into at most `max_tiles` tiles of
+            `tile_size` pixels, and several tiles are followed by a `thumbnail`.
+        resize: "uint8" rounds and clamps the resized image, as vLLM 0.35.0 does by default.
+        color_key: whether an RGB file's transparent colour turns white, as in vLLM 0.35.0.
+    """
+
+    max_model_len: int = 16384
+    min_num_patches: int = 1024
+    max_num_patches: int = 13312
+    patch_size: int = 16
+    dynamic: bool = True
+    tile_size: int = 512
+    max_tiles: int = 12
+    thumbnail: bool = True
+    resize: Literal["float32", "uint8"] = "float32"
+    color_key: bool = False
+    mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
+    std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
+
+    def __post_init__(self) -> None:
+        for name in ("max_model_len", "min_num_patches", "max_num_patches", "patch_size", "tile_size", "max_tiles"):
+            value, least = getattr(self, name), 0 if name == "max_num_patches" else 1
+            if not isinstance(value, int) or isinstance(value, bool) or value < least:
+                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        if not self.dynamic and self.tile_size % (MERGE * self.patch_size):
+            raise ValueError(f"tile_size must be a multiple of {MERGE * self.patch_size}, not {self.tile_size}")
+        if self.resize not in RESIZES:
+            raise ValueError(f"resize must be 'float32' or 'uint8', not {self.resize!r}")
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, _three_numbers(name, getattr(self, name)))
+        if min(self.std) <= 0:
+            raise ValueError(f"std must be positive, not {self.std}")
+
+    @classmethod
+    def from_checkpoint(cls, folder: str | os.PathLike[str], **overrides: Any) -> "ImageSettings":
+        """Reads the JSON files of a local checkpoint. The model's config comes first, as it does for the generator.
+
+        `overrides` are fields that replace what was read. Raises `ValueError` for files that give no valid settings.
+        """
+        model, processor = _checkpoint_sections(Path(folder))
+        return _from_sections([section.get for section in model + processor], overrides, f"{folder}")
+
+    @classmethod
+    def from_processor(cls, processor: Any, **overrides: Any) -> "ImageSettings":
+        """Reads the attributes of a Hugging Face processor, or of its image processor. `overrides` win over them."""
+        source = getattr(processor, "image_processor", processor)
+        return _from_sections([lambda name: getattr(source, name, None)], overrides, type(source).__name__)
+
+
+class Grid(NamedTuple):
+    """One processed image. `height` and `width` are in patches; with tiles, they span all but the thumbnail."""
+
+    height: int
+    width: int
+    tokens: int
+    tiles: int = 1
+
+    def entry_size(self, settings: ImageSettings) -> tuple[int, int]:
+        """The (height, width) in pixels of each of this image's entries in `pixel_values`."""
+        if settings.dynamic:
+            return self.height * settings.patch_size, self.width * settings.patch_size
+        return settings.tile_size, settings.tile_size
+
+
+def learner_settings(folder: str | os.PathLike[str]) -> ImageSettings:
+    """The settings of the checkpoint's own processor, which does not read the model's config."""
+    model, processor = _checkpoint_sections(Path(folder))
+    return _from_sections([section.get for section in processor + model], {}, f"{folder}")
+
+
+def _from_sections(sections: Sequence[Callable[[str], Any]], overrides: Mapping[str, Any], where: str) -> ImageSettings:
+    def find(*names: str) -> Any:
+        return next((value for get in sections for name in names if (value := get(name)) is not None), None)
+
+    found = {field: value for field, names in _SPELLINGS.items() if (value := find(*names)) is not None}
+    found["dynamic"] = "min_num_patches" in found
+    if found["dynamic"]:
+        found.pop("tile_size", None)  # unused, and a tower's `image_size` means something else
+    elif "thumbnail" not in found and "max_tiles" not in found and not {"dynamic", "min_num_patches"} & set(overrides):
+        raise ValueError(f"{where} has neither `min_num_patches` nor `use_thumbnail`: is it a vision model's?")
+    if find("downsample_ratio") not in (None, 1 / MERGE):
+        raise ValueError(f"{where} has a downsample_ratio of {find('downsample_ratio')}; only 0.5 is supported")
+    found["dynamic"] |= "min_num_patches" in overrides
+    try:
+        return ImageSettings(**found | dict(overrides))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _checkpoint_sections(folder: Path) -> tuple[list[Mapping[str, Any]], list[Mapping[str, Any]]]:
+    config, image_processor, processor = (
+        read_json(folder / name) for name in ("config.json", "preprocessor_config.json", "processor_config.json")
+    )
+    if not (config or image_processor or processor):
+        raise FileNotFoundError(f"{folder} is not a local folder with a config.json or a preprocessor_config.json")
+    vision = _section(config, "vision_config")
+    limits = [
+        {name: section.get(name) for name in ("min_num_patches", "max_num_patches")}
+        for section in (_section(vision, "args"), vision)
+    ]
+    return [*limits, config], [image_processor, _section(processor, "image_processor")]
+
+
+def _section(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    return section if isinstance(section := parent.get(name), dict) else {}
+
+
+def read_json(path: Path) -> Mapping[str, Any]:
+    """A checkpoint's JSON object, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _three_numbers(name: str, given: Any) -> tuple[float, ...]:
+    try:
+        numbers = tuple(float(value) for value in given)
+    except (TypeError, ValueError):
+        numbers = ()
+    if len(numbers) != 3 or not all(map(math.isfinite, numbers)):
+        raise ValueError(f"{name} must be three numbers, one for each channel, not {given!r}")
+    return numbers
