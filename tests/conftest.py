@@ -41,3 +41,12 @@ def fresh_job():
     """A NeMo-RL driver declares its job in the environment, which must not reach the next test."""
     with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST="9.0", _NEMO_AUTOMODEL_PATCH_JOB=""):
         yield
+
+
+@pytest.fixture
+def warnings(caplog):
+    """Returns the text of the warnings that this test has caused, also of those that are given once in a process."""
+    from nemo_automodel_patch.errors import warn_once
+
+    warn_once.cache_clear()
+    return lambda: "\n".join(each.getMessage() for each in caplog.records if each.name == "nemo_automodel_patch")

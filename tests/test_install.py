@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,17 @@ def test_the_sitecustomize_folder_activates_and_runs_the_one_that_it_hides(sourc
     assert "cannot protect" in done.stdout
     assert done.stdout.count("theirs ran") == 1 and done.stdout.endswith("theirs\n")
     assert "cannot protect" in run_python(PROBE, python=python, cwd=elsewhere, env={"PYTHONPATH": str(ours)}).stdout
+
+
+def test_a_copy_on_pythonpath_wins_over_an_installed_one(sources, elsewhere):
+    python = environment(sys.executable, elsewhere / "venv")
+    pip(python, "install", "--no-deps", sources["wheel"])
+    for copy in ("first", "second"):
+        zipfile.ZipFile(sources["wheel"]).extractall(elsewhere / copy)
+    first, second = (f"{elsewhere}/{copy}/nemo_automodel_patch/activation/site" for copy in ("first", "second"))
+    code = PROBE + "print(sum(type(finder).__name__ == '_Finder' for finder in sys.meta_path))"
+    for path in (first, f"{first}:{second}", f"{elsewhere}/first"):
+        output = run_python(code, python=python, cwd=elsewhere, env={"PYTHONPATH": path}).stdout
+        assert "cannot protect" in output and output.endswith(
+            f"{elsewhere}/first/nemo_automodel_patch/__init__.py\n1\n"
+        )

@@ -63,16 +63,16 @@ class NemotronOmni(Family):
     @classmethod
     def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
         """The processor's class is checkpoint code, which may have any name, so the config or the tokens decide too."""
-        if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
-            return None
         named = cls.is_named(type(processor).__name__, config)
-        if not named and (config or "VL" in type(processor).__name__):  # Nemotron's VL models have the same tokens
+        sees = hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")
+        if not named and (config or not sees or "VL" in type(processor).__name__):  # Nemotron VL has the same tokens
             return None
         words = getattr(processor, "image_token", "<image>"), "<img>", "</img>"
         ids = tuple(map(processor.tokenizer.convert_tokens_to_ids, words))
         if not named and (ids[0] is None or ids != framing(ids[0])):
             return None
-        return cls({"image": framing(ids[0])}, cell=2 * getattr(processor.image_processor, "patch_size", 16))
+        patch = getattr(getattr(processor, "image_processor", None), "patch_size", None) or 16
+        return cls({"image": framing(ids[0])}, cell=2 * patch)
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:

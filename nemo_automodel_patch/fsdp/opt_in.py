@@ -15,10 +15,10 @@ from ..errors import refusal, warn_once
 CHAINS = {"vision": ("vision_model", "vision_projector"), "sound": ("sound_encoder", "sound_projection")}
 
 # Marks are plain attributes so that they survive copying, pickling and FSDP's change of class.
-MODEL_MARK = "_omni_model_opted_in"
-PART_MARK = "_omni_part_opted_in"  # on every module of an encoder: `fully_shard` is not told whose part it gets
-DECLINED_MARK = "_omni_left_to_root"
-ROOT_MARK = "_omni_root"
+MODEL_MARK = "_media_model_opted_in"
+PART_MARK = "_media_part_opted_in"  # on every module of an encoder: `fully_shard` is not told whose part it gets
+DECLINED_MARK = "_media_left_to_root"
+ROOT_MARK = "_media_root"
 
 
 @dataclass(frozen=True)

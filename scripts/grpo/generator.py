@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# ruff: noqa: E402
 # transformers would call these packages' CUDA kernels on our CPU tensors.
-sys.modules.update(dict.fromkeys(["mamba_ssm", "causal_conv1d"]))  # type: ignore[arg-type]
+sys.modules.update(dict.fromkeys(["mamba_ssm", "causal_conv1d"]))
 
 import task
 import torch

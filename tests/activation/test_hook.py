@@ -47,6 +47,15 @@ def test_start_up_imports_nothing_but_five_modules_of_ours():
     assert [name.partition(".")[0] for name in imported] == ["nemo_automodel_patch"] * 5
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "words"), [("MAX_MASKED", "5%", "must be a share"), ("FSDP_VISON", "1", "is not a setting")]
+)
+def test_start_up_names_a_bad_setting_once_and_goes_on(name, value, words):
+    done = run_python("print('ran')", env={f"NEMO_AUTOMODEL_PATCH_{name}": value})
+    assert done.stdout == "ran\n" and done.stderr.count(f"NEMO_AUTOMODEL_PATCH_{name} {words}") == 1
+    assert run_python("").stderr == ""
+
+
 def test_importing_the_model_is_enough_and_logs_one_line(python):
     done = python(
         "assert state() == 'waiting'\n"

@@ -2,13 +2,16 @@
 
 import importlib
 import importlib.util
+import sys
 from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError, rollout
 from nemo_automodel_patch.activation.edits import Edits, NotNeeded
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations import prime_rl
 from nemo_automodel_patch.integrations.prime_rl import NemotronHOmniAdapter
 from tests.support.omni import framed, stock
@@ -109,3 +112,27 @@ def test_prime_rls_own_adapter_stays():
     with pytest.raises(NotNeeded):
         prime_rl.install(registry, Edits())
     assert registry._BY_MODEL_TYPE["nemotron_h_omni"] is own
+
+
+@pytest.mark.parametrize("change", ["its function", "an argument", "its module"])
+def test_the_adapter_stops_if_the_trainer_would_drop_transparency_first(tmp_path, change):
+    source = STAND_IN["trainer/multimodal.py"]
+    moved = {
+        "its function": {"trainer/multimodal.py": source.replace("materialize_mm_refs", "materialize")},
+        "an argument": {"trainer/multimodal.py": source.replace("refs,", "references,")},
+        "its module": {"trainer/media.py": source},
+    }[change]
+    for name, text in ({name: text for name, text in STAND_IN.items() if "trainer" not in name} | moved).items():
+        (path := tmp_path / "prime_rl" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    module = "prime_rl." + next(iter(moved)).removesuffix(".py").replace("/", ".")
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [str(tmp_path)]):
+        with stock():
+            for name in [name for name in sys.modules if name.startswith("prime_rl")]:
+                del sys.modules[name]
+        importlib.import_module(module)
+        adapter = importlib.import_module("prime_rl.multimodal.registry").get_multimodal_adapter("nemotron_h_omni")
+        with pytest.raises(UnsupportedUpstreamError, match="prime-rl-sources"):
+            adapter.materialize(PROCESSOR.image_processor, [photo(480, 640)], [300])
+    with stock():
+        pass  # patches the modules that are back in place

@@ -308,6 +308,14 @@ def test_media_that_do_not_fit_are_refused_before_the_tower_runs(model, runs):
         model(input_ids=prompt(runs)[None], **padded(pictures((64, 128), (64, 32))))
 
 
+def test_pixels_that_come_with_ready_embeddings_must_fit(model):
+    ids = prompt([2])[None]
+    arguments = {"input_ids": ids, "inputs_embeds": model.get_input_embeddings()(ids)}
+    assert model(**arguments, **padded(pictures((64, 32)))).logits.isfinite().all()
+    with pytest.raises(AlignmentError):
+        model(**arguments, **padded(pictures((64, 64))))
+
+
 def test_lora_reaches_the_backbone_the_tower_and_the_logprobs(model):
     from nemo_automodel.components._peft.lora import PeftConfig, apply_lora_to_linear_modules
 

@@ -2,12 +2,25 @@
 
 import importlib.util
 from itertools import chain
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 
 from tests.support import reference
 from tests.support.reference import FIRST_WORD, IMAGE, IMAGE_END, IMAGE_START
+
+
+class TorchOnCpu:
+    """`torch` for the loader's own module, which asks for the current GPU even where there is none."""
+
+    cuda = SimpleNamespace(current_device=lambda: torch.device("cpu"))
+
+    def device(self, *place):
+        return torch.device("cpu")
+
+    def __getattr__(self, name):
+        return getattr(torch, name)
 
 
 def load(kind="super", **options):

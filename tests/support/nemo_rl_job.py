@@ -290,6 +290,11 @@ def local_ray():
     return mock.patch.dict(sys.modules, ray=SimpleNamespace(get=lambda results: results))
 
 
+def declare_for_gym(config):
+    settings = CONFIG | config | {"is_vlm": True, "generation": {"vllm_cfg": {}}}
+    rl("environments.nemo_gym").setup_nemo_gym_config(SimpleNamespace(policy=settings, env={}), None)
+
+
 def policy(processor=NANO, config=None, workers=None, **options):
     """NeMo-RL's `Policy`, with Ray actors as its `workers` or else with this process."""
     module = rl("models.policy.lm_policy")

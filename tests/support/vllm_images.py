@@ -31,6 +31,11 @@ def page(height, width, words="The quick brown fox"):
     return image
 
 
+def screen(words):
+    """A 1080p screenshot."""
+    return page(1080, 1920, words)
+
+
 def phone_photo(seed=0):
     """A JPEG stored 640 wide and 480 high, to be shown turned by a quarter."""
     exif = Image.Exif()

@@ -51,7 +51,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
     wrap(edits, cls, "__init__", _construct, "self")
     # A method that takes ids and pixels inserts them, whatever its name: 0.5 has a second copy for context parallelism.
-    for name, method in inspect.getmembers(cls, inspect.isfunction):
+    for name, method in inspect.getmembers_static(cls, inspect.isfunction):
         named = {each.name for each in inspect.signature(method).parameters.values() if each.kind != each.VAR_KEYWORD}
         if name == "forward" or {"input_ids", family.media_arguments[0]} <= named:
             unknown = named - _HARMLESS - set(family.media_arguments)

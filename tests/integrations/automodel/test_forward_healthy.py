@@ -38,6 +38,7 @@ HEALTHY = {
     "no frames at all": {"input_ids": rows([WORD, *[IMAGE] * 4, WORD, IMAGE]), **padded((64, 64), (32, 32))},
     "only the closing token cut": {"input_ids": rows(framed(4)[:-2]), **padded((64, 64))},
     "tiles": {"input_ids": rows(framed(12, 4)), **tiles(1, 1, 1, 1)},
+    "counted tiles": {"input_ids": rows(framed(12, 4)), **tiles(1, 1, 1, 1), "num_tokens": [12, 4]},
     "tiles with padding": {"input_ids": rows(framed(8), framed(4)), **tiles(1, 0, 1, 1, 0)},
     "only a padding tile": {"input_ids": rows([WORD] * 4), **tiles(0)},
     "every media argument None": {"input_ids": rows([WORD] * 4), **NONE},
@@ -150,6 +151,16 @@ def test_ready_embeddings_pass_through(omni):
     found, passed_on = embeddings(omni, inputs_embeds=ready, media_token_validity_mask=torch.ones(1, 3))
     assert found is ready
     assert "media_token_validity_mask" not in passed_on
+
+
+def test_ready_embeddings_hold_their_media_already(omni, warnings):
+    ids = rows(framed(4) + framed(5, token=SOUND))
+    ready = noise(*ids.shape, toy.WIDTH)
+    for media in ({}, padded((64, 64))):
+        assert embeddings(omni, input_ids=ids, inputs_embeds=ready, **media)[0] is ready
+    assert not warnings()
+    assert embeddings(omni, inputs_embeds=ready, **padded((64, 64)))[0] is ready
+    assert "cannot be checked" in warnings()
 
 
 def test_the_signature_and_the_state_dict_are_stocks(omni):

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.each_release
 
 SILENT, OBSCURE = "returns logits", "raises an error that names no cause"
 SMALL, LARGE = (320, 320), (640, 640)
+READY = {"inputs_embeds": noise(1, 6, toy.WIDTH)}
 TWICE = [OPEN, OPEN, *[IMAGE] * 4, CLOSE, *[IMAGE] * 3, CLOSE]
 
 
@@ -52,7 +53,7 @@ CASES = {
     "size beyond the pixels": ([framed(8)], sized((64, 128)), OBSCURE, "malformed"),
     "size of zero": ([framed(4)], sized((0, 64)), OBSCURE, "malformed"),
     "negative size": ([framed(1)], sized((-32, -32)), OBSCURE, "malformed"),
-    "size off the patch grid": ([framed(1)], sized((40, 32)), SILENT, "malformed"),
+    "size off the patch grid": ([framed(1)], sized((40, 32)), OBSCURE, "malformed"),
     "odd number of patches": ([framed(2)], sized((48, 64)), OBSCURE, "malformed"),
     "fractional size": ([framed(1)], sized((32.5, 32.0)), SILENT, "malformed"),
     "flat sizes": ([framed(4)], sized(64, 64), OBSCURE, "malformed"),
@@ -61,6 +62,26 @@ CASES = {
     "a tile too few": ([framed(12)], tiles(1, 1, 0), OBSCURE, "tiling"),
     "tiles grouped otherwise": ([framed(8, 4)], tiles(1, 1, 1) | {"num_patches": [1, 2]}, SILENT, "reordered"),
     "tile counts that do not add up": ([framed(8)], tiles(1, 1) | {"num_patches": [3]}, SILENT, "tiling"),
+    "two counted images, one run": (
+        [framed(8)],
+        padded((64, 64), (64, 64)) | {"num_tokens": [4, 4]},
+        SILENT,
+        "miscounted",
+    ),
+    "a count of another image": (
+        [framed(4)],
+        padded((64, 64)) | {"num_tokens": torch.tensor([9])},
+        SILENT,
+        "miscounted",
+    ),
+    "unlike tiles, said to be one image": (
+        [framed(6)],
+        padded((64, 64), (32, 64)) | {"num_patches": [2]},
+        SILENT,
+        "tiling",
+    ),
+    "ready embeddings, and pixels in excess": ([framed(2)], padded((64, 64)) | READY, SILENT, "resized"),
+    "ready embeddings, and a clip in excess": ([framed(2, token=SOUND)], clips(40) | READY, SILENT, "sound"),
     "fewer flags than tiles": ([framed(8)], tiles(1, 1) | {"image_flags": torch.ones(3, 1)}, OBSCURE, "malformed"),
     "pixels alone in excess": ([framed(2)], {"pixel_values": noise(1, 3, 64, 64)}, SILENT, "resized"),
     "a list in excess": ([framed(2)], {"pixel_values": [noise(3, 64, 64)]}, SILENT, "resized"),
@@ -117,8 +138,9 @@ def test_stock_gets_it_wrong(omni, case):
         if behaviour == SILENT:
             assert omni(input_ids=rows(*ids), **media).logits.isfinite().all()
         else:
-            with pytest.raises((RuntimeError, IndexError, AssertionError)):
+            with pytest.raises((RuntimeError, ValueError, IndexError, AssertionError)) as raised:
                 omni(input_ids=rows(*ids), **media)
+            assert "placeholder" not in str(raised.value)
     omni.train()  # stock leaves the tower in eval mode when it raises
 
 

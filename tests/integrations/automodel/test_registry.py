@@ -3,7 +3,6 @@
 import json
 import shutil
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support import reference
-from tests.support.composite import load, padded, pictures, prompt, slots
+from tests.support.composite import TorchOnCpu, load, padded, pictures, prompt, slots
 
 pytestmark = pytest.mark.each_release
 
@@ -30,18 +29,6 @@ def registry(monkeypatch):
     monkeypatch.undo()
     nemo_automodel_patch.revert()
     nemo_automodel_patch.apply()
-
-
-class TorchOnCpu:
-    """`torch` for the loader's own module, which asks for the current GPU even where there is none."""
-
-    cuda = SimpleNamespace(current_device=lambda: torch.device("cpu"))
-
-    def device(self, *place):
-        return torch.device("cpu")
-
-    def __getattr__(self, name):
-        return getattr(torch, name)
 
 
 def chosen(registry, architecture):

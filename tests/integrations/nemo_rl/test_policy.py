@@ -1,5 +1,6 @@
 """The driver: errors that name their place, masking, metrics, and the jobs that must be left alone."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -70,18 +71,14 @@ def test_a_bad_share_stops_the_job_at_its_start(monkeypatch, share):
         job.policy()
 
 
-def test_rollouts_that_went_around_the_patch_are_only_counted():
+def test_rollouts_that_went_around_the_patch_are_only_counted(warnings):
     with stock():
         logs = [healthy()]
     assert job.step(job.policy(), job.train_data(logs)) == {"count_matched": 1}
+    assert "only counted" in warnings()
 
 
-def declare_for_gym(config):
-    policy = job.CONFIG | config | {"is_vlm": True, "generation": {"vllm_cfg": {}}}
-    job.rl("environments.nemo_gym").setup_nemo_gym_config(SimpleNamespace(policy=policy, env={}), None)
-
-
-@pytest.mark.parametrize("start", [declare_for_gym, lambda config: job.policy(config=config)], ids=["gym", "plain"])
+@pytest.mark.parametrize("start", [job.declare_for_gym, lambda config: job.policy(config=config)], ids=["gym", "plain"])
 def test_a_megatron_learner_gets_stock_messages(start):
     with stock():
         expected = shrunk()[0]
@@ -106,6 +103,16 @@ def test_other_jobs_are_neither_asked_nor_checked(processor):
     assert not settings.job()
 
 
+def test_the_stand_in_processor_is_transformers_own():
+    module = pytest.importorskip("transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni")
+    for size in [*job.RESIZED, (480, 640), (640, 480), (512, 512), (768, 1024), (1024, 1024), (1536, 2048)]:
+        made = module.NemotronH_Omni_Reasoning_V3ImageProcessor()([photo(*size)], return_tensors="pt")
+        real = torch.nn.functional.fold(made["pixel_values"].T, (made["image_grid_hw"][0] * 16).tolist(), 16, stride=16)
+        torch.testing.assert_close(
+            job.NANO("<image>", [photo(*size)], None)["pixel_values"][0], real, rtol=0, atol=1e-5
+        )
+
+
 @pytest.fixture
 def changed_upstream(monkeypatch):
     """A NeMo-RL that renamed a function which we wrap."""
@@ -125,6 +132,58 @@ def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
     ):
         job.policy()
     assert job.policy(job.OTHER).cfg and job.policy(config=job.MEGATRON).cfg
+
+
+def test_a_policy_that_lacks_one_method_stops_at_its_start(monkeypatch):
+    module = job.rl("models.policy.lm_policy")
+    with stock():
+        for cls in [cls for cls in module.Policy.__mro__ if "get_topk_logits" in vars(cls)]:
+            monkeypatch.delattr(cls, "get_topk_logits")
+    try:
+        with pytest.raises(UnsupportedUpstreamError, match="`get_topk_logits` is gone"):
+            job.policy()
+    finally:
+        with stock():
+            monkeypatch.undo()
+
+
+def renamed_processor(folder=None, model_type=None):
+    processor = type("MultimodalProcessor", (job.Processor,), {"tokenizer": job.Tokenizer()})()
+    if folder is not None:
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+        processor.tokenizer.name_or_path = str(folder)
+    return processor
+
+
+@pytest.mark.parametrize(("model_type", "slots"), [("nemotron_h_omni", 494), (None, 494), ("internvl_chat", 768)])
+def test_a_processor_of_a_new_name_is_known_by_its_config_or_else_its_tokens(tmp_path, model_type, slots):
+    policy = job.policy(renamed_processor(model_type and tmp_path, model_type))
+    data = respond_with(framed(494), job.plain_prompts([([photo(768, 1024)], "w3")]))
+    job.step(policy, data)
+    assert (data["input_ids"] == job.IMAGE).sum() == slots == data["imgs_sizes"].as_tensor().prod() // 1024
+
+
+def test_another_learner_is_told_that_it_is_not_protected(warnings):
+    job.policy(config=job.MEGATRON)
+    assert "NOT protected" in warnings()
+
+
+def test_a_bad_setting_stops_the_job_at_its_start(monkeypatch):
+    monkeypatch.setenv(settings.FEATURE_CACHE_MB, "2GB")
+    with pytest.raises(ValueError, match=settings.FEATURE_CACHE_MB):
+        job.policy()
+
+
+def test_ids_that_were_cut_inside_an_image_are_not_repaired():
+    def cut(slots):
+        return job.train_data([[message(framed(slots)[:-2], images=[photo(768, 1024)]), message([6], "assistant")]])
+
+    with pytest.raises(
+        AlignmentError, match=r"(?s)494 placeholders, but 768x1024 pixels give 768.*truncation"
+    ) as caught:
+        job.step(job.policy(), cut(494))
+    assert caught.value.code == "truncated"
+    assert job.step(job.policy(), cut(768)) == {"geometry_reproduced": 1}  # only its frame is gone
 
 
 def respond_with(prompt_ids, batch, answer=True):

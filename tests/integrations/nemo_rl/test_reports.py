@@ -15,7 +15,7 @@ from tests.support import nemo_rl_job as job
 from tests.support import vllm_frontend
 from tests.support.nemo_rl_job import IMAGE
 from tests.support.omni import stock
-from tests.support.vllm_images import data_url, logo, phone_photo, photo, url
+from tests.support.vllm_images import data_url, logo, phone_photo, photo, screen, url
 
 pytestmark = pytest.mark.vllm
 BOTH_WAYS = pytest.mark.parametrize("deduplicated", [False, True], ids=["in the actor", "deduplicated"])
@@ -217,6 +217,15 @@ def test_the_plain_path_lays_a_logo_over_white(model, engine, tmp_path):
         wrong = job.forward(model, job.train_data(plain(engine, [([Image.open(path)], "w3")])["message_log"])).images
     right = job.forward(model, job.train_data(plain(engine, [([Image.open(path)], "w3")])["message_log"])).images
     assert same(right, engine.saw()) and not same(wrong, engine.saw())
+
+
+def test_screens_that_differ_in_one_digit_cannot_trade_places(model, folder):
+    engine, policy = Engine(folder), job.policy()
+    data = job.train_data(plain(engine, [([screen(f"Total: {digit}")], "w3") for digit in "17"])["message_log"])
+    assert job.step(policy, data)["pixels_verified"] == 2
+    data["pixel_values"] = data["pixel_values"].slice([1, 0])
+    with pytest.raises(AlignmentError, match="row 0, image 0: these are the pixels of the generator's image 1"):
+        job.forward(model, data)
 
 
 def two_turns(engine, seed):

@@ -152,6 +152,39 @@ def test_rows_that_trade_images_of_one_size_are_caught_by_their_records(model):
     assert caught.value.code == "swapped"
 
 
+def test_forward_itself_catches_one_pixel_that_changed_on_the_way(model):
+    def data(masked=()):
+        made = job.train_data([text([5]), log(), log(seed=1)], masked)
+        next(made["pixel_values"].slice([2]).iter_logical_segments())[0, 0, 100, 100] += 0.05
+        return made
+
+    with stock():
+        job.forward(model, data())
+    with pytest.raises(AlignmentError, match=r"row 2, image 1: .* changed since they were sealed") as caught:
+        job.forward(model, data())
+    assert "insertion/check.py" in "".join(str(entry.path) for entry in caught.traceback)
+    assert len(job.forward(model, data(masked=[2])).images) == 2
+
+
+def test_a_row_without_a_record_leaves_the_others_checked(model):
+    with stock():
+        unrecorded = log(seed=2)
+    data = job.train_data([unrecorded, log()])
+    assert len(job.forward(model, data).images) == 2
+    next(data["pixel_values"].slice([1]).iter_logical_segments())[0, 0, 0, 0] += 0.05
+    with pytest.raises(AlignmentError, match="row 1, image 1"):
+        job.forward(model, data)
+
+
+def test_a_model_without_strict_insertion_gets_no_field_of_ours_and_a_warning(warnings):
+    class OwnCode(torch.nn.Module):
+        def forward(self, **arguments):
+            return arguments
+
+    assert not {"image_record", "image_notes"} & job.model_forward(OwnCode(), job.train_data([log()])).keys()
+    assert "OwnCode has no strict insertion" in warnings()
+
+
 def test_an_image_cannot_fill_the_slots_of_another_row(model):
     with stock():
         logs = [log(prompt=[5]), text(framed(300))]

@@ -1,11 +1,12 @@
 """The Gym path: messages hold the rollout's ids, and the learner's processor adds the pixels."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from itertools import product
 from types import ModuleType
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from .... import settings
 from ....activation.edits import Edits
@@ -13,7 +14,7 @@ from ....activation.wrapping import Call, required, wrap
 from ....rollout.sources import Source
 from .. import liveness
 from ..job import Job, Vision, protected_family, uses_automodel
-from ..transport import FIELDS, NOTES
+from ..transport import FIELDS, segments
 from .messages import apply, changes_for, slot_runs
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
@@ -37,7 +38,8 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
         call["pad_dynamic_image_shapes"] = True  # AutoModel crops by `imgs_sizes`, so mixed sizes need no opt-in
         call()
         message, vision = call["message"], Vision.of(family, call["processor"])
-        ids = message.get("token_ids", ())
+        # Only a message without any tensor may lack ids. In any other, they have been renamed.
+        ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
         sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
         if len(ids):
             apply(changes_for(message, sources, slot_runs(ids, vision.tokens), vision.settings), message)
@@ -62,22 +64,20 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
 
 def reattach(call: Call) -> None:
     """Wraps `attach_static_multimodal_payload`, which gives each rollout its prompt's shared pixels."""
-    offered = call["source_message_log"] = [dict(message) for message in call["source_message_log"]]
-    users = zip(_users(offered), _users(call["target_message_log"]), strict=False)
-    pairs = [(source, target) for source, target in users if PENDING in source]
-    for source, target in pairs:
-        if "pixel_values" in target:  # the agent's own images, or an earlier pass over the same message
+    pending = [source for source in call["source_message_log"] if PENDING in source]
+    targets = [(target, dict(target)) for target in call["target_message_log"]]
+    call()
+    for (target, before), source in product(targets, pending):
+        shared = segments(source["pixel_values"])
+        if not any(given is ours for given in segments(target.get("pixel_values")) for ours in shared):
+            continue
+        if "pixel_values" in before:  # the agent's own images, or an earlier pass over the same message, must stay
             packed = type(source["pixel_values"])
-            for key in [key for key, value in source.items() if isinstance(value, packed)]:
-                del source[key]
+            apply({key: before.get(key) for key, value in source.items() if isinstance(value, packed)}, target)
         else:
             vision = Vision.from_fields(source[PENDING])
             runs = slot_runs(target["token_ids"], vision.tokens)
-            apply(changes_for(source, source[PENDING]["sources"], runs, vision.settings), source)
-    call()
-    for source, target in pairs:
-        if NOTES in source and target.get("pixel_values") is source["pixel_values"]:  # upstream copies no text
-            target[NOTES] = source[NOTES]
+            apply(changes_for(source, source[PENDING]["sources"], runs, vision.settings), target)
 
 
 def install_actor(module: ModuleType, edits: Edits) -> None:
@@ -113,7 +113,3 @@ def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> 
         return response.content
     # NeMo-RL re-encodes a prompt's local files, so the generator never sees their rotation or transparency.
     return module.image_to_data_url(image) if before_rollout else origin
-
-
-def _users(log: Sequence[Any]) -> list[Any]:
-    return [message for message in log if isinstance(message, Mapping) and message.get("role") == "user"]

@@ -23,6 +23,7 @@ from . import gym
 from .messages import apply, changes_for, slot_runs
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
+_CANNOT_ANSWER = (None, "dynamo", "megatron", "sglang", "trtllm")  # generation backends other than vLLM
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -57,9 +58,7 @@ class _Turn:
 
     def __init__(self, call: Call) -> None:
         self._call, self._generation = call, call["policy_generation"]
-        config = getattr(self._generation, "cfg", {})
-        is_vllm = "vllm" in config["backend"] if "backend" in config else "vllm_cfg" in config
-        self._vision = Job.current().vision if is_vllm else None
+        self._vision = Job.current().vision
         self._media = _media(call["generation_input_data"]) if self._vision else []
         self._answers: dict[int, Any] = {}
         if self._vision and any(images for images, _ in self._media):
@@ -84,6 +83,8 @@ class _Turn:
             # A video's placeholders look like an image's. And where the context is full, the engine is not called.
             if video or not (images or has_pixels) or (answer is None and not len(response["token_ids"])):
                 continue
+            if answer is None and getattr(self._generation, "cfg", {}).get("backend") in _CANNOT_ANSWER:
+                continue  # the driver warns of these rows
             try:
                 if answer is None or self._vision is None:
                     raise AlignmentError("The engine's prompt was not reported.", cause=causes.NOT_REPORTED)

@@ -1,0 +1,69 @@
+"""Whichever one name NeMo-RL changes, a job trains on what the generator saw, or it stops."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import drift
+from tests.support import nemo_rl_job as job
+from tests.support.processes import ROOT, Forks
+
+CALLERS = {name: ROOT / "tests/support" / name for name in ("nemo_rl_job.py", "drift_jobs.py")}
+STAND_IN = {f"nemo_rl_stand_in/{path.relative_to(job.STAND_IN)}": path for path in job.STAND_IN.rglob("*.py")}
+OURS = [*(drift.PACKAGE / "integrations/nemo_rl").rglob("*.py"), drift.PACKAGE / "activation/table.py"]
+# All that both sides spell, the processor's class, and the keys of the config.
+NAMES = drift.looked_up(OURS) & drift.defined([*STAND_IN.values(), CALLERS["nemo_rl_job.py"]])
+NAMES = sorted((NAMES | {"NemotronH_Nano_Omni_Reasoning_V3Processor"}) - {"nemo_rl"})
+IMPORTS = """
+import asyncio, gc, importlib, pkgutil, unittest.mock, requests, torch._dynamo, PIL.Image, tests.support.drift
+import nemo_automodel_patch.integrations.automodel.forward, nemo_automodel_patch.integrations.nemo_rl as ours
+[importlib.import_module(module.name) for module in pkgutil.walk_packages(ours.__path__, f"{ours.__name__}.")]
+PIL.Image.init(), gc.freeze()
+"""
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    files = STAND_IN
+    if job.REAL:
+        real = Path(importlib.util.find_spec("nemo_rl").origin).parent
+        files = {f"nemo_rl/{path.relative_to(real)}": path for path in real.rglob("*.py")}
+
+    with Forks(IMPORTS + "import ray, transformers.modeling_utils" * job.REAL) as forks:
+
+        def run(name, patched=True):
+            folder = tmp_path_factory.getbasetemp() / f"drift-{name}"
+            if not folder.exists():
+                drift.copy_renamed(files | CALLERS, name, folder)
+            code = (
+                f"import json, tests.support.drift as drift; print(json.dumps(drift.nemo_rl_outcomes({str(folder)!r})))"
+            )
+            try:
+                done = forks.run(code, NEMO_AUTOMODEL_PATCH=str(int(patched)), TORCH_CUDA_ARCH_LIST="9.0")
+            except AssertionError as error:  # not even the import works
+                return {"import": str(error)}
+            return json.loads(done.stdout.splitlines()[-1])
+
+        yield run
+
+
+def test_unchanged_it_is_wrong_on_stock_and_right_with_us(outcomes):
+    assert set(outcomes("nothing_at_all", patched=False).values()) == {"wrong"}
+    found = outcomes("nothing_at_all")
+    assert "cannot be read" in found.pop("unreadable_on_gym") and set(found.values()) == {"right"}
+
+
+@pytest.mark.timeout(3600)
+def test_no_single_change_lets_a_job_train_on_a_misfit(outcomes):
+    found = {name: outcomes(name) for name in NAMES}
+    assert {name: jobs for name, jobs in found.items() if "wrong" in jobs.values()} == {}
+
+    # A name of Python's or of torch's breaks the job for anyone, which proves nothing. These must not be among them.
+    right = {name for name, jobs in found.items() if "right" in jobs.values()}
+    stopped = {name for name, jobs in found.items() if "UnsupportedUpstreamError" in str(jobs)}
+    assert {"NemotronH_Nano_Omni_Reasoning_V3Processor", "dtensor_cfg", "backend", "cfg", "role"} <= right
+    assert {"Policy", "lm_policy", "get_topk_logits", "rollouts", "message_log_to_flat_messages", "_v2"} <= stopped
+    assert "prompt was not reported" in found["vllm_images"]["shrunk_on_the_plain_path"]
+    assert len(right | stopped) > 50

@@ -1,0 +1,95 @@
+"""What earlier releases stored still opens and works. Version 1 is from release 0.1.0, and version 2 from 0.2.0."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.rollout import ImageBatch, ImageSettings, Level, Record, reproduce, verify
+from tests.support import nemo_rl_job as job
+from tests.support.omni import framed, rows
+from tests.support.vllm_images import photo
+
+HERE = Path(__file__).parent
+
+
+def stored(version):
+    """The record from its JSON, its tensor, and the batch. vLLM 0.25.1 made the pixels from source.png."""
+    tensor = torch.tensor(json.loads((HERE / f"record-v{version}.tensor.json").read_text()))
+    batch = ImageBatch.from_bytes((HERE / f"batch-v{version}.safetensors").read_bytes())
+    return Record.from_json((HERE / f"record-v{version}.json").read_text()), tensor, batch
+
+
+@pytest.fixture(scope="module")
+def model():
+    from nemo_automodel_patch.cli import toy
+
+    return toy.build()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_form_of_the_record_opens_whole_and_verifies(version):
+    record, tensor, batch = stored(version)
+    written = json.loads((HERE / f"record-v{version}.json").read_text())["images"][0]
+    for opened in (record, Record.from_tensor(tensor), batch.record):
+        assert written.items() <= json.loads(opened.to_json())["images"][0].items()
+
+    source = Image.open(HERE / "source.png")
+    made = reproduce([source], [2], ImageSettings(), record)
+    assert made.levels == verify(batch.pixel_values, None, [2], ImageSettings(), record=record, images=[source])
+    assert made.levels == [Level.PIXELS]
+    torch.testing.assert_close(made.pixel_values, batch.pixel_values, rtol=0, atol=1e-5)
+
+
+def test_version_2_is_what_is_written_today():
+    record, tensor, batch = stored(2)
+    assert record[0].sealed and batch.levels == [Level.PIXELS]
+    assert record.to_json() == (HERE / "record-v2.json").read_text().strip() and torch.equal(record.to_tensor(), tensor)
+
+
+@pytest.mark.automodel
+def test_forward_checks_rows_of_both_versions_in_one_tensor(model):
+    (_, first, batch), (_, second, _) = stored(1), stored(2)
+    inputs = {"input_ids": rows(framed(2, 2)), "image_record": torch.cat([first, second])}
+    assert model(torch.cat([batch.pixel_values] * 2).bfloat16(), **inputs).logits.isfinite().all()
+    with pytest.raises(AlignmentError, match="row 0, image 0: the size is right"):
+        model(torch.cat([-batch.pixel_values, batch.pixel_values]).bfloat16(), **inputs)
+
+
+def replayed(name, seed=0, **changes):
+    """A rollout from a replay buffer of release 0.1.0, which kept everything in `image_notes`."""
+    message = job.message(framed(494), images=[photo(768, 1024, seed)])
+    del message["image_record"]
+    message["image_notes"] = json.dumps(json.loads((HERE / name).read_text()) | changes)
+    return [message, job.message([6], "assistant")]
+
+
+@pytest.mark.automodel
+@pytest.mark.usefixtures("fresh_job")
+class TestNotes:
+    def test_their_records_are_counted_and_checked_beside_new_ones(self, model):
+        new = [job.message(framed(300), images=[photo(480, 640)]), job.message([6], "assistant")]
+        data = job.train_data([replayed("notes-v1-repaired.json"), new])
+        assert job.step(job.policy(), data) == {"geometry_reproduced": 2, "repaired": 1}
+        assert len(job.forward(model, data).images) == 2
+        with pytest.raises(AlignmentError, match="row 0, image 0: the size is right"):
+            job.forward(model, job.train_data([replayed("notes-v1-repaired.json", seed=1)]))
+
+    def test_an_image_without_a_record_is_counted(self, model):
+        data = job.train_data([replayed("notes-v1-repaired.json", images=[[1, False, None]])])
+        assert job.step(job.policy(), data) == {"count_matched": 1} and job.forward(model, data).images
+
+    def test_their_refusals_stop_the_run(self):
+        with pytest.raises(AlignmentError, match="sample 0, turn 0, image 0: 1024x1024 pixels") as caught:
+            job.step(job.policy(), job.train_data([replayed("notes-v1.json")]))
+        refusal = json.loads((HERE / "notes-v1.json").read_text())["refusal"]
+        misfit = refusal["misfits"][0] | {"size": (1024, 1024), "sample": 0, "turn": 0}
+        assert (caught.value.code, dataclasses.asdict(caught.value.misfits[0])) == ("ambiguous-grid", misfit)
+
+    def test_a_later_version_is_named(self):
+        with pytest.raises(ValueError, match="format version 2"):
+            job.train_data([replayed("notes-v1.json", version=2)])

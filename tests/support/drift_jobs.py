@@ -1,0 +1,88 @@
+"""NeMo-RL jobs that stock trains on a misfit. Each returns the slots and the pixels that the generator had.
+
+This file and nemo_rl_job.py are NeMo-RL's callers, so tests/drift renames things in them too.
+"""
+
+import asyncio
+from types import SimpleNamespace
+
+import nemo_rl_job as job
+from PIL import Image
+
+from tests.support.omni import framed
+from tests.support.vllm_images import data_url, encoded
+
+GREY = Image.new("RGB", (128, 96), "grey")  # 12 tokens alone, and 6 where vLLM shrinks it
+CLEAR = data_url(encoded(Image.new("RGBA", (128, 96))))
+job.NANO.image_processor.min_num_patches = 4
+
+
+def _pixels(colour, size):
+    return job.NANO("<image>", [Image.new("RGB", size, colour)], None)["pixel_values"][0]
+
+
+def _train(policy, logs, model):
+    job.step(policy, job.train_data(logs))
+    job.model_forward(model, policy.worker_group.received[-1])
+
+
+def _plain(model, asynchronous):
+    response = SimpleNamespace(token_ids=[5], logprobs=None, finish_reason="stop")
+    output = SimpleNamespace(request_id="0", prompt_token_ids=[*framed(6)[1:-1], 3], outputs=[response])
+
+    async def stream(*args, **kwargs):
+        yield output
+
+    limits = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
+    llm = SimpleNamespace(generate=stream if asynchronous else lambda *args, **kwargs: [output], llm_engine=limits)
+    policy, batch = job.policy(), job.plain_prompts([([GREY], "w3")])
+    responding = job.respond(job.generation(llm, None, asynchronous), batch)
+    if asynchronous:
+        asyncio.run(responding)
+    _train(policy, batch["message_log"], model)
+    return 6, _pixels("grey", (96, 64))
+
+
+def _gym(model, url, slots, deduplicated=False):
+    job.declare_for_gym({})
+    policy = job.policy()
+    prompt = job.gym_prompts([url], 1)[0] if deduplicated else None
+    _train(policy, [job.gym_rollout([([url], framed(slots), [6])], prompt=prompt)], model)
+
+
+def shrunk_on_the_plain_path(model):
+    return _plain(model, asynchronous=False)
+
+
+def shrunk_on_the_asynchronous_path(model):
+    return _plain(model, asynchronous=True)
+
+
+def shrunk_on_gym(model):
+    _gym(model, data_url(encoded(GREY)), 6)
+    return 6, _pixels("grey", (96, 64))
+
+
+def transparent_on_gym(model):
+    _gym(model, CLEAR, 12)
+    return 12, _pixels("white", (128, 96))
+
+
+def transparent_and_deduplicated(model):
+    _gym(model, CLEAR, 12, deduplicated=True)
+    return 12, _pixels("white", (128, 96))
+
+
+def unreadable_on_gym(model):
+    """The counts fit, so only the refusal's own way to the driver can stop this one."""
+    job.declare_for_gym({})
+    policy, image = job.policy(), GREY.copy()
+    image._nemo_automodel_patch_origin = "data:image/png;base64,AAAA"
+    _train(policy, [[job.message(framed(12), images=[image]), job.message([6], "assistant")]], model)
+    return 12, None
+
+
+JOBS = (
+    *(shrunk_on_the_plain_path, shrunk_on_the_asynchronous_path, shrunk_on_gym),
+    *(transparent_on_gym, transparent_and_deduplicated, unreadable_on_gym),
+)
