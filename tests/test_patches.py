@@ -40,7 +40,7 @@ def test_applying_and_checking(tree):
     run([*SCRIPT, "--check", tree])
 
 
-@pytest.mark.each_release
+@pytest.mark.automodel
 def test_a_patched_tree_needs_the_package_and_switches_it_on(tree):
     run([*SCRIPT, tree])
     # With -S no start-up entry runs, so only the diff can activate us.

@@ -152,6 +152,13 @@ def test_the_off_switch_wins_over_apply_and_a_typo_is_on(python, value, on):
 
 
 @pytest.mark.each_release
+def test_the_class_behind_automodels_alias_is_the_protected_one():
+    from nemo_automodel.models.nemotron_omni.model import NemotronOmniForConditionalGeneration as aliased
+
+    assert aliased is sys.modules[MODULE].ModelClass and hasattr(aliased.forward, "__wrapped__")
+
+
+@pytest.mark.automodel
 def test_the_real_automodel_through_its_registry_its_alias_and_a_reload():
     done = run_python(
         PRELUDE

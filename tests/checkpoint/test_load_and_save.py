@@ -7,7 +7,7 @@ from nemo_automodel_patch.checkpoint.save import save_weights
 from tests.support import checkpoints
 from tests.support.checkpoints import LAYERS, bits, read
 
-pytestmark = pytest.mark.each_release
+pytestmark = pytest.mark.automodel
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from tests.support import checkpoint_jobs, checkpoints, reference
 from tests.support.checkpoints import LAYERS, bits, composite, read
 from tests.support.ranks import on_ranks
 
-pytestmark = pytest.mark.each_release
+pytestmark = pytest.mark.automodel
+each_release = pytest.mark.each_release  # the tests in which AutoModel's checkpointer takes part
 
 
 def held(folder):
@@ -28,6 +29,7 @@ def released(tmp_path):
     return checkpoints.write(tmp_path / "base", tensors, reference.toy_config("super"))
 
 
+@each_release
 @pytest.mark.parametrize("kind", ["released", "super", "nano"])
 def test_the_checkpointer_loads_saves_and_resumes(tmp_path, released, kind):
     folder = released if kind == "released" else reference.toy_checkpoint(kind)
@@ -45,7 +47,7 @@ def test_the_checkpointer_loads_saves_and_resumes(tmp_path, released, kind):
     assert bits(model.state_dict()) == expected
 
 
-@pytest.mark.parametrize(("world", "ep"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.parametrize(("world", "ep"), [(2, 1), pytest.param(2, 2, marks=each_release), (4, 2)])
 @pytest.mark.ranks
 def test_the_same_under_fsdp_and_expert_parallelism(tmp_path, released, world, ep):
     expected = held(released)

@@ -17,9 +17,9 @@ from tests.support.reference import toy_checkpoint
 
 pytestmark = [pytest.mark.automodel, pytest.mark.ranks]
 
-# AutoModel's two parallelizers change with its releases. A plain `fully_shard` loop does not.
+WRAPPINGS = ["dense", "moe", "plain"]
+# AutoModel's two parallelizers change with its releases, so the fullest jobs run them on each.
 PARALLELIZERS = [pytest.param(name, marks=pytest.mark.each_release) for name in ("dense", "moe")]
-WRAPPINGS = [*PARALLELIZERS, "plain"]
 FROZEN = {
     "all trains": (),
     "frozen tower": ("vision_model", "sound_encoder"),
@@ -64,8 +64,17 @@ def test_with_the_setting_recomputation_meta_loading_and_a_resume(wrapping, froz
     assert_matches_one_process(job)
 
 
-@pytest.mark.parametrize("frozen", ["all trains", "frozen tower"])
-@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize(
+    ("wrapping", "frozen"),
+    [
+        pytest.param("dense", "frozen tower", marks=pytest.mark.each_release),
+        pytest.param("moe", "all trains", marks=pytest.mark.each_release),
+        ("dense", "all trains"),
+        ("moe", "frozen tower"),
+        ("plain", "all trains"),
+        ("plain", "frozen tower"),
+    ],
+)
 def test_the_composite_opts_in_by_itself(wrapping, frozen):
     job = Job(wrapping, FROZEN[frozen], opt_in=None, checkpoint=str(toy_checkpoint("nano")), compute=torch.float32)
     assert_matches_one_process(replace(job, recompute=frozen == "all trains"))
@@ -106,7 +115,7 @@ def test_a_frozen_tower_is_never_gathered(wrapping):
     assert on_ranks(jobs.gathered_in_a_forward, job=replace(job, opt_in=None))[0][0] > language_model
 
 
-@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
 def test_without_the_opt_in_the_wrapping_is_stocks_with_one_warning(wrapping):
     found = on_ranks(jobs.wrap_stock_and_patched, job=Job(wrapping), other_model=False)[0]
     assert found["patched"] == found["stock"]

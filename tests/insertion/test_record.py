@@ -85,6 +85,12 @@ def test_each_cause_is_named(model, change, code):
 
 
 @needs_automodel
+def test_a_record_whose_pixels_and_placeholders_were_both_lost(model):
+    with pytest.raises(AlignmentError, match="describes 3 images, but there are no `pixel_values`"):
+        model(input_ids=rows([40, 41]), image_record=inputs()["image_record"])
+
+
+@needs_automodel
 def test_tiles_are_grouped_by_the_record_past_padding_tiles(model):
     batch = reproduce([photo(100, 200), photo(64, 64, seed=1)], [12, 4], TILED)
     pixels = torch.cat([batch.pixel_values[:3], torch.zeros(1, 3, 64, 64), batch.pixel_values[3:]]).bfloat16()

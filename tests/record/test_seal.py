@@ -10,10 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.core.images import Images
+from nemo_automodel_patch.core.runs import runs_of
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni, framing
 from nemo_automodel_patch.insertion.check import check
 from nemo_automodel_patch.record.measure import Measurement
 from nemo_automodel_patch.rollout import ImageBatch, ImageSettings, Level, Record, reproduce, verify
+from nemo_automodel_patch.rollout.verification import reconcile
 from tests.support.omni import IMAGE, framed, noise, rows
 from tests.support.vllm_images import photo, screen
 
@@ -161,3 +164,13 @@ def test_a_seal_from_the_cpu_holds_on_a_gpu():
     pixels.view(torch.int16)[1, 0, 3, 3] ^= 1
     with pytest.raises(AlignmentError):
         in_forward(batch, pixels)
+
+
+@pytest.mark.parametrize(("error", "repaired"), [(1e-6, False), (1 / 255 / 0.276, True)], ids=["rounding", "one level"])
+def test_the_learners_pixels_are_kept_through_rounding_but_not_one_grey_level_off(error, repaired):
+    source = photo(64, 64)
+    right = reproduce([source], [4], SMALL).pixel_values
+    own = right.clone()
+    own[0, 2, 5, 7] += error
+    ((tile,),), (entry,) = reconcile(runs_of([4]), [source], Images.read(own, None), SMALL, None)
+    assert entry.repaired == repaired and torch.equal(tile, (right if repaired else own)[0])

@@ -38,6 +38,8 @@ def defined(files):
     for node in _nodes(files):
         found |= {getattr(node, field, None) for field in ("name", "arg", "attr")}
         found |= {node.value} if isinstance(node, ast.Constant) else set()
+        if isinstance(node, ast.ClassDef):  # methods that are aliases of another
+            found |= {getattr(name, "id", None) for line in node.body for name in getattr(line, "targets", ())}
     return found
 
 

@@ -84,6 +84,30 @@ def optimiser_of(model):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2, weight_decay=0.1)
 
 
+class OnShards:
+    """The same AdamW on each rank's own shards. Stepping DTensors is slow to start, so only resumed jobs do it."""
+
+    def __init__(self, model):
+        self.model, self.optimiser = model, None
+
+    def step(self):
+        weights = [p for p in self.model.parameters() if p.requires_grad]
+        if self.optimiser is None:  # not earlier: FSDP moves the shards in its first forward
+            self.shards = torch.nn.ParameterList(local(p).detach() for p in weights)
+            self.optimiser = optimiser_of(self.shards)
+        for shard, weight in zip(self.shards, weights, strict=True):
+            shard.grad = local(weight.grad)
+        self.optimiser.step()
+
+    def zero_grad(self):
+        self.model.zero_grad()
+
+
+def local(tensor):
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
 def snapshot(model, of=lambda parameter: parameter):
     tensors = {name.replace("_checkpoint_wrapped_module.", ""): of(p) for name, p in model.named_parameters()}
     return {
@@ -143,7 +167,7 @@ def resumed(job, device, model, optimiser):
 
 def train_on_ranks(device, job, log=None):
     model, rank = sharded(job, device), dist.get_rank()
-    optimiser, collectives = optimiser_of(model), Collectives(log)
+    optimiser, collectives = (optimiser_of if job.resume_in else OnShards)(model), Collectives(log)
     result = {"losses": [], "scores": [], "gradients": []}
     result["tower calls"] = count_calls(model.vision_model.radio_model.model.patch_generator)
     for step, microbatches in enumerate(job.schedule):

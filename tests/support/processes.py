@@ -9,6 +9,7 @@ from pathlib import Path
 from subprocess import PIPE
 
 ROOT = Path(__file__).resolve().parents[2]
+QUICK_IMPORTS = '__import__("gc").set_threshold(50_000)\n'  # as in conftest.py
 
 
 def python_in(environment):
@@ -25,7 +26,7 @@ def run(command, *, env=None, cwd=None, check=True, timeout=540):
 
 
 def run_python(code, *, python=sys.executable, **options):
-    return run([python, "-c", textwrap.dedent(code)], **options)
+    return run([python, "-c", QUICK_IMPORTS + textwrap.dedent(code)], **options)
 
 
 class Forks:
@@ -58,7 +59,7 @@ class Forks:
 
     def __init__(self, imports, env=None):
         env = os.environ | {"NEMO_AUTOMODEL_PATCH": "0", "OMP_NUM_THREADS": "1"} | (env or {})
-        command = [sys.executable, "-c", f"{imports}\n{textwrap.dedent(self.SERVER)}"]
+        command = [sys.executable, "-c", f"{QUICK_IMPORTS}{imports}\n{textwrap.dedent(self.SERVER)}"]
         self._server = subprocess.Popen(command, env=env, cwd=ROOT, stdin=PIPE, stdout=PIPE, text=True)
 
     def __enter__(self):

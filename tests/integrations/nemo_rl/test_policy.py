@@ -223,3 +223,14 @@ def test_a_worker_that_does_not_report_its_prompt_is_refused():
     with pytest.raises(AlignmentError) as caught:
         job.step(policy, data)
     assert caught.value.code == "not-reported"
+
+
+def test_a_worker_with_another_version_of_the_package_is_named(monkeypatch):
+    """The worker reads its version when it is asked; the driver read its own at import."""
+    job.policy()
+    driver = nemo_automodel_patch.__version__
+    monkeypatch.setattr(nemo_automodel_patch, "__version__", "0.0.1")
+    with pytest.raises(
+        UnsupportedUpstreamError, match=f"worker 0 in .*: it has version 0.0.1, and the driver {driver}"
+    ):
+        job.policy()
