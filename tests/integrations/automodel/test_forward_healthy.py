@@ -127,6 +127,7 @@ def test_a_placeholder_that_is_no_slot_is_embedded_as_text(omni, text, masked):
 
 @pytest.mark.parametrize("first_run", [2, 3], ids=["vLLM's count", "HF's count"])
 def test_padding_frames_stay_out_of_the_next_clips_slots(omni, first_run):
+    pytest.importorskip("librosa", reason="the feature extractor needs librosa")
     from transformers import ParakeetFeatureExtractor
 
     waves = [noise(samples, seed=samples).float().numpy() for samples in (16 * 160, 45 * 160)]

@@ -40,6 +40,7 @@ class OwnModel(PreTrainedModel):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    pytest.importorskip("torchao", reason="AutoModel's loader needs torchao")
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("nemo_automodel._transformers.auto_model.torch", TorchOnCpu())
     folder = shutil.copytree(reference.toy_checkpoint("super"), tmp_path / f"super_{abs(hash(tmp_path))}")

@@ -55,6 +55,7 @@ def test_ours_fills_the_gap_and_replaces_automodels_only_when_asked(registry, mo
 
 @pytest.mark.parametrize("kind", ["super", "nano"])
 def test_automodels_loader_builds_and_fills_it(registry, monkeypatch, tmp_path, kind):
+    pytest.importorskip("torchao", reason="AutoModel's loader needs torchao")
     from nemo_automodel import NeMoAutoModelForCausalLM
 
     folder = shutil.copytree(reference.toy_checkpoint(kind), tmp_path / kind)
