@@ -185,7 +185,7 @@ def test_a_real_tower_is_cached_and_follows_pefts_adapters(kind, warnings):
         seen.append(run(IMAGE))
         found = [through_cache(tower, run=run) for _ in range(2)]
         assert [(torch.equal(features, seen[-1]), ran) for features, ran in found] == [(True, True), (True, False)]
-    assert len({features.sum().item() for features in seen}) == 4 and not warnings()
+    assert len({features.numpy().tobytes() for features in seen}) == 4 and not warnings()
 
 
 def test_its_entries_go_where_the_model_goes_and_are_in_no_checkpoint():
