@@ -46,11 +46,15 @@ def max_masked() -> float:
 
 
 def resize() -> str:
-    """How the generator resizes, for trainers that get no record from it."""
+    """How the generator resizes, where it can be neither observed nor recorded."""
     value = _read(RESIZE) or "float32"
     if value not in ("float32", "uint8"):
         raise ValueError(f"{RESIZE} must be float32 or uint8, not {value!r}")
     return value
+
+
+def resize_is_set() -> bool:
+    return bool(_read(RESIZE))
 
 
 def problems() -> list[str]:

@@ -77,7 +77,7 @@ IMPOSSIBLE_COUNT = Cause("impossible-count",
     "these tokens were made for another image, with other settings, or were cut or expanded twice.",
     "check the order of the images, and that the settings are the generator's.")
 
-# A trainer's prompt that is not the engine's.
+# A trainer's prompt or encoder that is not the engine's.
 PROMPT_DIFFERS = Cause("prompt-differs",
     "the engine tokenised the prompt differently from the learner, or expanded another placeholder.",
     "use one tokenizer and chat template on both sides, and keep the placeholder out of the text before an image.")
@@ -87,6 +87,9 @@ RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
 NOT_REPORTED = Cause("not-reported",
     "the generation worker lacks this package, or NeMo-RL sends it images in a way that the package does not know.",
     "install the package in that worker's environment, and check it there with `nemo-automodel-patch doctor`.")
+ENCODER_DIFFERS = Cause("encoder-differs",
+    "the refit left out or changed some of the encoder's weights, or the two sides build it from different configs.",
+    "give both sides the same checkpoint, and look in the generation workers' logs for weights that were not sent.")
 # fmt: on
 
 

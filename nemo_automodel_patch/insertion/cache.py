@@ -1,6 +1,5 @@
 """An opt-in cache of a frozen tower's features: RL shows the model each image dozens of times a step."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from itertools import count, islice
@@ -14,11 +13,8 @@ from .. import settings
 from ..core.fit import Media
 from ..errors import warn_once
 from ..fsdp.opt_in import frozen
-from ..readback import read
-from ..record.measure import block_size, multipliers
+from .digests import digests
 from .tower_state import CACHE, TowerState, Unknowable
-
-_ROW = 2**14  # 32-bit words that one checksum covers
 
 
 class FeatureCache(nn.Module):
@@ -72,10 +68,10 @@ class Lookup:
             return
         # Only content decides: a swap to a reference policy rewrites the weights with the same values, and a write
         # through `.data` leaves no other trace.
-        weights, *digests = _digests([state.tensors, *([image] for image in images)])
+        weights, *pictures = digests([state.tensors, *([image] for image in images)])
         autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
         context = state.description, weights, self._device, autocast, torch.get_float32_matmul_precision()
-        self._keys = [(digest, context) for digest in digests]
+        self._keys = [(picture, context) for picture in pictures]
 
     @property
     def is_on(self) -> bool:
@@ -143,22 +139,3 @@ def _state_of(tower: nn.Module) -> TowerState | None:
     except Unknowable as reason:
         warn_once(f"The feature cache is off for this vision tower: {reason}.")
         return None
-
-
-def _digests(groups: Sequence[Sequence[Tensor]]) -> list[Hashable]:
-    """A digest of every bit of each group of tensors: their device sums rows, and the host hashes the sums."""
-    sums = read({f"{i}.{j}": _row_sums(tensor) for i, group in enumerate(groups) for j, tensor in enumerate(group)})
-    digests: list[Hashable] = []
-    for i, group in enumerate(groups):
-        parts = (f"{each.shape}{each.dtype}".encode() + sums[f"{i}.{j}"].tobytes() for j, each in enumerate(group))
-        digests.append(hashlib.sha256(b"".join(parts)).digest())
-    return digests
-
-
-def _row_sums(tensor: Tensor) -> Tensor:
-    """Sums with odd 64-bit weights. One changed value always shows, and any other change but for a chance of 2**-32."""
-    data = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
-    words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
-    weights, whole = multipliers(b"cache", _ROW, words.device), len(words) // _ROW * _ROW
-    blocks = [*words[:whole].view(-1, _ROW).split(block_size(words.device) // _ROW), words[None, whole:]]
-    return torch.cat([block.long().mul_(weights[: block.shape[1]]).sum(dim=1) for block in blocks])

@@ -1,7 +1,6 @@
 """Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
 
 import os
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -213,8 +212,10 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         placements = check(NemotronOmni.of_model(self), ids, arguments, embedded=embeds is not None)
         if embeds is not None:
             return embeds, False
-        embeds = insert(self, self.get_input_embeddings()(ids), placements, partial(encode, self))
+        embeds = insert(self, self.get_input_embeddings()(ids), placements, self._encode)
         return embeds, int(arguments.get("cp_size") or 1) == 1
+
+    _encode = encode
 
     def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
         """From 0.6 on, AutoModel asks how to shard a `batch`. 0.5 asks for the embeddings of keyword arguments."""

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 MERGE = 2  # patches along each side of one token; the generator's tiler supports no other
-RESIZES = ("float32", "uint8")
+RESIZES: tuple[Literal["float32", "uint8"], ...] = ("float32", "uint8")
+WHITE = (255, 255, 255)
 
 # Each setting's spellings in configs and processors.
 _SPELLINGS = {
@@ -35,7 +36,8 @@ class ImageSettings:
         dynamic: whether each image keeps a grid of its own. Otherwise it is cut into at most `max_tiles` tiles of
             `tile_size` pixels, and several tiles are followed by a `thumbnail`.
         resize: "uint8" rounds and clamps the resized image, as vLLM 0.35.0 does by default.
-        color_key: whether an RGB file's transparent colour turns white, as in vLLM 0.35.0.
+        color_key: whether an RGB file's transparent colour counts as transparent, as in vLLM 0.35.0.
+        background: the colour that shows through whatever is transparent.
     """
 
     max_model_len: int = 16384
@@ -48,6 +50,7 @@ class ImageSettings:
     thumbnail: bool = True
     resize: Literal["float32", "uint8"] = "float32"
     color_key: bool = False
+    background: tuple[int, ...] = WHITE
     mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
 
@@ -64,6 +67,10 @@ class ImageSettings:
             object.__setattr__(self, name, _three_numbers(name, getattr(self, name)))
         if min(self.std) <= 0:
             raise ValueError(f"std must be positive, not {self.std}")
+        levels = _three_numbers("background", self.background)
+        if not all(level in range(256) for level in levels):
+            raise ValueError(f"background must be three whole numbers from 0 to 255, not {self.background!r}")
+        object.__setattr__(self, "background", tuple(map(int, levels)))
 
     @classmethod
     def from_checkpoint(cls, folder: str | os.PathLike[str], **overrides: Any) -> "ImageSettings":
@@ -102,6 +109,11 @@ def learner_settings(folder: str | os.PathLike[str]) -> ImageSettings:
     return _from_sections([section.get for section in processor + model], {}, f"{folder}")
 
 
+def config_settings(config: Mapping[str, Any]) -> ImageSettings:
+    """The settings that a model's config states."""
+    return _from_sections([section.get for section in _model_sections(config)], {}, "the model's config")
+
+
 def _from_sections(sections: Sequence[Callable[[str], Any]], overrides: Mapping[str, Any], where: str) -> ImageSettings:
     def find(*names: str) -> Any:
         return next((value for get in sections for name in names if (value := get(name)) is not None), None)
@@ -127,12 +139,16 @@ def _checkpoint_sections(folder: Path) -> tuple[list[Mapping[str, Any]], list[Ma
     )
     if not (config or image_processor or processor):
         raise FileNotFoundError(f"{folder} is not a local folder with a config.json or a preprocessor_config.json")
+    return _model_sections(config), [image_processor, _section(processor, "image_processor")]
+
+
+def _model_sections(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     vision = _section(config, "vision_config")
     limits = [
         {name: section.get(name) for name in ("min_num_patches", "max_num_patches")}
         for section in (_section(vision, "args"), vision)
     ]
-    return [*limits, config], [image_processor, _section(processor, "image_processor")]
+    return [*limits, config]
 
 
 def _section(parent: Mapping[str, Any], name: str) -> Mapping[str, Any]:

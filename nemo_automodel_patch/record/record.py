@@ -17,7 +17,7 @@ from ..core.images import Size
 from .image_settings import MERGE, RESIZES, Grid, ImageSettings
 from .measure import CHANNELS, SUMS
 
-VERSION = 2  # version 1 lacks `checksum`, `sealed` and `repaired`
+VERSION = 2  # version 1 lacks `checksum`, `sealed`, `repaired` and the settings' `background`
 COLUMNS = 50  # in both versions, so that their rows can be concatenated
 
 _WHOLE_SETTINGS = ("max_model_len", "min_num_patches", "max_num_patches", "patch_size", "tile_size", "max_tiles")
@@ -174,13 +174,15 @@ def _from_fields(fields: dict[str, Any]) -> ImageRecord:
 def _to_row(image: ImageRecord) -> list[int]:
     settings, grid = image.settings, image.grid
     flags = _bits([image.captured, image.fingerprint, image.checksum, image.sealed, image.repaired])
+    switches = _bits(getattr(settings, name) for name in _FLAG_SETTINGS)
+    switches |= int.from_bytes(bytes(255 - level for level in settings.background)) << 8  # 0 is white, as in version 1
     digests = struct.unpack(">2q", bytes.fromhex((image.source or "0" * 16) + (image.checksum or "0" * 16)))
     return [
         *(VERSION, image.index, *image.size, grid.tiles, grid.tokens, grid.height, grid.width),
         *(flags, image.source is not None, *digests),
         *(image.fingerprint or [0] * CHANNELS * SUMS),
         *(getattr(settings, name) for name in _WHOLE_SETTINGS),
-        *(_bits(getattr(settings, name) for name in _FLAG_SETTINGS), RESIZES.index(settings.resize)),
+        *(switches, RESIZES.index(settings.resize)),
         *struct.unpack("<6q", struct.pack("<6d", *settings.mean, *settings.std)),
     ]
 
@@ -194,6 +196,7 @@ def _from_row(row: list[Any]) -> ImageRecord:
     statistics = struct.unpack("<6d", struct.pack("<6q", *row[44:]))
     settings: dict[str, Any] = dict(zip(_WHOLE_SETTINGS, whole, strict=True))
     settings |= {name: bool(switches >> bit & 1) for bit, name in enumerate(_FLAG_SETTINGS)}
+    settings["background"] = tuple(255 - (switches >> shift & 255) for shift in (24, 16, 8))
     settings |= {"resize": dict(enumerate(RESIZES)).get(resize, resize), "mean": statistics[:3], "std": statistics[3:]}
     source = source.to_bytes(8, signed=True).hex() if has_source else None
     seal = checksum.to_bytes(8, signed=True).hex() if has_checksum else None, sealed, repaired

@@ -26,7 +26,7 @@ def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0)
     if not settings.dynamic:
         raise ValueError("only dynamic resolution can be pinned: tiles do not depend on the context")
     given = sources.listed(images)
-    loaded = [sources.load(index, source, settings.color_key) for index, source in enumerate(given)]
+    loaded = [sources.load(index, source, settings) for index, source in enumerate(given)]
     grids = stable_grids([(picture.shape[0], picture.shape[1]) for picture in loaded], settings, text_tokens)
     return [
         Image.fromarray(picture).resize(grid.entry_size(settings)[::-1], Image.Resampling.BICUBIC)

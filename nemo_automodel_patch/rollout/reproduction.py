@@ -51,7 +51,7 @@ class Request:
             check_number(record, len(given))
         self._record = record and Record(replace(image, sealed=False, repaired=False) for image in record)
         self._settings = [settings] * len(given) if record is None else [image.settings for image in record]
-        self._pictures = [sources.load(n, source, self._settings[n].color_key) for n, source in enumerate(given)]
+        self._pictures = [sources.load(n, source, self._settings[n]) for n, source in enumerate(given)]
         self._digests = list(map(sources.digest, self._pictures))
         self._sizes = [(picture.shape[0], picture.shape[1]) for picture in self._pictures]
         if record is None:  # every grid that the generator may have given each image
@@ -66,6 +66,11 @@ class Request:
             self._options = [[image.grid] for image in record]
             self._refuse_other_sources(record)
             fit_record(runs, record)
+
+    @property
+    def doubtful_sources(self) -> list[str]:
+        """Every image's source digest, if several grids fit any of them. Otherwise none."""
+        return self._digests if any(len(grids) > 1 for grids in self._options) else []
 
     def render(self, own: Sequence[Measurement] = ()) -> ImageBatch:
         """The pixels, sealed. Where several grids fit, that of the learner's `own` image is taken, at level COUNT."""

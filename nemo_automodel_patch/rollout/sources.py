@@ -15,6 +15,8 @@ from urllib.request import url2pathname
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..record.image_settings import WHITE, ImageSettings
+
 Source = Image.Image | bytes | str | os.PathLike[str]  # a string is a path, or a data: or file: URL
 
 ORIENTATION = 0x0112  # the EXIF tag
@@ -44,11 +46,11 @@ def listed(images: Iterable[Source]) -> list[Source]:
     return list(images)
 
 
-def load(index: int, source: Source, color_key: bool) -> np.ndarray:
+def load(index: int, source: Source, settings: ImageSettings) -> np.ndarray:
     """The picture that the generator resizes: uint8 [height, width, 3]."""
     try:
         with opened(source) as image:
-            return np.array(opaque(upright(image), color_key))
+            return np.array(opaque(upright(image), settings.color_key, settings.background))
     except UNREADABLE as error:
         raise ValueError(f"image {index} cannot be read: {error}") from error
 
@@ -67,14 +69,14 @@ def has_transparency(image: Image.Image, color_key: bool) -> bool:
     return image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
 
 
-def opaque(image: Image.Image, color_key: bool) -> Image.Image:
-    """RGB, with whatever is transparent laid over white."""
+def opaque(image: Image.Image, color_key: bool, background: tuple[int, ...] = WHITE) -> Image.Image:
+    """RGB, with whatever is transparent laid over the background."""
     if not has_transparency(image, color_key):
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image.convert("RGBA")
-    white = Image.new("RGB", layer.size, "white")
-    white.paste(layer, mask=layer.getchannel("A"))
-    return white
+    flat = Image.new("RGB", layer.size, background)
+    flat.paste(layer, mask=layer.getchannel("A"))
+    return flat
 
 
 def digest(picture: np.ndarray) -> str:

@@ -1,7 +1,7 @@
 """Judges the pixels that a learner already has: `verify` says how far they are proven, and `reconcile` mends them."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -87,11 +87,17 @@ def verify(
 
 
 def reconcile(
-    runs: Sequence[Run], images: Sequence[Source], own: Images, settings: ImageSettings, record: Record | None
+    runs: Sequence[Run],
+    images: Sequence[Source],
+    own: Images,
+    settings: ImageSettings,
+    record: Record | None,
+    ask: Callable[[list[str], list[int]], Record | None],
 ) -> tuple[list[list[Tensor]], Record]:
     """The tiles that the learner must train on, image by image, and the record that seals them.
 
-    `own` is what the learner's processor made of `images`. What is right already stays, bit for bit.
+    `own` is what the learner's processor made of `images`. What is right already stays, bit for bit. Where there
+    is no `record` and several grids fit a run, `ask` is given the source digests and the runs' lengths, to find one.
     Raises `AlignmentError` where the generator's pixels cannot be rebuilt exactly.
     """
     items, tiles = [Item(None)] * len(images), [list[Tensor]()] * len(images)
@@ -102,6 +108,9 @@ def reconcile(
     fit(runs, [item._replace(resizable=True) for item in items], cause=causes.IMAGE_COUNT)
 
     request = Request(images, runs, settings, record)
+    if request.doubtful_sources:
+        record = ask(request.doubtful_sources, [run.length for run in runs])
+        request = Request(images, runs, settings, record) if record else request
     found = [Measurement.of(each) for each in tiles if each]
     made = request.render(found)
     # Among several grids, the learner's own gets the benefit of the doubt if its pixels are that grid's.

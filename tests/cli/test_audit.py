@@ -14,7 +14,7 @@ from PIL import Image, ImageFile
 
 from nemo_automodel_patch.audit import dataset, headers
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.rollout import sources
+from nemo_automodel_patch.rollout import ImageSettings, sources
 from tests.support.omni import framed
 from tests.support.processes import run
 from tests.support.vllm_images import awkward_files, data_url, encoded, logo, phone_photo, photo
@@ -195,7 +195,10 @@ def test_headers_tell_what_decoding_would(tmp_path):
     files["late-exif.png"] = plain[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + plain[-12:]
     for name, content in files.items():
         header = headers.read(data_url(content), tmp_path)
-        generator, learner = sources.load(0, content, True), np.asarray(Image.open(io.BytesIO(content)).convert("RGB"))
+        generator, learner = (
+            sources.load(0, content, ImageSettings(color_key=True)),
+            np.asarray(Image.open(io.BytesIO(content)).convert("RGB")),
+        )
         assert (header.size, header.stored_size) == (generator.shape[:2], learner.shape[:2]), name
         assert (header.orientation != 1 or header.transparent) == (not np.array_equal(generator, learner)), name
 

@@ -35,8 +35,10 @@ def model():
 def test_every_form_of_the_record_opens_whole_and_verifies(version):
     record, tensor, batch = stored(version)
     written = json.loads((HERE / f"record-v{version}.json").read_text())["images"][0]
+    settings = written.pop("settings")
     for opened in (record, Record.from_tensor(tensor), batch.record):
-        assert written.items() <= json.loads(opened.to_json())["images"][0].items()
+        image = json.loads(opened.to_json())["images"][0]
+        assert written.items() <= image.items() and settings.items() <= image["settings"].items()
 
     source = Image.open(HERE / "source.png")
     made = reproduce([source], [2], ImageSettings(), record)

@@ -27,6 +27,7 @@ settings = st.builds(
     dynamic=st.booleans(),
     thumbnail=st.booleans(),
     color_key=st.booleans(),
+    background=st.tuples(*[st.integers(0, 255)] * 3),
     resize=st.sampled_from(["float32", "uint8"]),
     mean=three,
     std=three,

@@ -12,6 +12,7 @@ import inspect
 import os
 import sys
 import typing
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -264,8 +265,17 @@ def forward(model, data):
 
 
 class LocalWorker:
+    """A Ray actor and its handle in one, with the name `str(id(self))`."""
+
+    named, running = weakref.WeakValueDictionary(), None
+
     def __init__(self, **fields):
-        vars(self).update(fields, __ray_call__=SimpleNamespace(remote=lambda function: function(self)))
+        vars(self).update(fields, __ray_call__=SimpleNamespace(remote=self._call))
+        self.named[str(id(self))] = self
+
+    def _call(self, function):
+        LocalWorker.running = str(id(self))
+        return function(self)
 
 
 class Group:
@@ -286,8 +296,30 @@ class Group:
         return True
 
 
+@contextlib.contextmanager
 def local_ray():
-    return mock.patch.dict(sys.modules, ray=SimpleNamespace(get=lambda results: results))
+    """Only this one entry is put back: `patch.dict` would also forget every module that is imported meanwhile."""
+    before = sys.modules.get("ray")
+    sys.modules["ray"] = SimpleNamespace(
+        get=lambda results, timeout=None: results,
+        get_actor=LocalWorker.named.__getitem__,
+        get_runtime_context=lambda: SimpleNamespace(get_actor_name=lambda: LocalWorker.running),
+        is_initialized=lambda: False,
+    )
+    try:
+        yield
+    finally:
+        sys.modules.update(ray=before) if before else sys.modules.pop("ray")
+
+
+def vllm_generation(llms, refit=lambda: None):
+    """NeMo-RL's `VllmGeneration`, with a worker in this process for each of `llms`. None holds no engine."""
+    rl("models.generation.vllm.vllm_worker")
+    made = object.__new__(rl("models.generation.vllm.vllm_generation").VllmGeneration)
+    made.cfg = worker_state(False)["cfg"] | {"colocated": {"enabled": False}}
+    made.worker_group = Group([LocalWorker(llm=llm) for llm in llms])
+    made.weight_synchronizer = SimpleNamespace(sync_weights=lambda **_: refit(), shutdown=lambda: None)
+    return made
 
 
 def declare_for_gym(config):

@@ -3,6 +3,7 @@
 Its one argument is JSON that maps each worker's name to a `runtime_env`.
 """
 
+import asyncio
 import json
 import os
 import socket
@@ -22,6 +23,7 @@ import torch
 
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.actors import run_in
 from tests.support import nemo_rl_job as job
 from tests.support.omni import framed
 from tests.support.vllm_images import photo
@@ -96,10 +98,29 @@ def generation_worker(environment):
 
 
 def first_generation(workers):
-    generation = object.__new__(job.rl("models.generation.vllm.vllm_generation").VllmGeneration)
-    generation.cfg = job.worker_state(False)["cfg"] | {"colocated": {"enabled": False}}
+    generation = job.vllm_generation([])
     generation.worker_group = job.Group(workers)
     generation.prepare_for_generation()
+
+
+@ray.remote(num_cpus=0)
+class Asynchronous:
+    """As NeMo-RL's asynchronous vLLM worker, whose engine's calls must be awaited on the actor's own loop."""
+
+    async def later(self, value):
+        await asyncio.sleep(0.1)
+        return 1 / value
+
+
+def awaited(environment):
+    actor = Asynchronous.options(runtime_env=environment).remote()
+    found = run_in([actor], lambda self: self.later(4))
+    try:
+        run_in([actor], lambda self: self.later(0))
+    except ZeroDivisionError:
+        found.append("raised")
+    ray.kill(actor)
+    return found
 
 
 def spin_up_gym(environment):
@@ -125,6 +146,7 @@ def main(environments):
     for worker in workers.values():
         ray.kill(worker)
 
+    found["awaited"] = awaited(environments["locked"])
     found["gym"] = outcome(lambda: spin_up_gym(environments["rebuilt"]))
     (live, load), (bare, _) = (generation_worker(environments[name]) for name in ("locked", "rebuilt"))
     found["generation"] = outcome(lambda: first_generation([live, bare]))

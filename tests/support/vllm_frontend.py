@@ -4,8 +4,11 @@ Only the engine core, which needs a GPU build, is a stand-in: it keeps each requ
 """
 
 import asyncio
+import contextlib
+import http.server
 import json
 import os
+import threading
 from unittest import mock
 
 import torch
@@ -20,8 +23,8 @@ TEMPLATE = (
 )
 
 
-def write_checkpoint(folder, *, dynamic=True, dtype="float32"):
-    """A config with the released checkpoints' image settings, and a tokenizer with their special tokens."""
+def write_checkpoint(folder, *, dynamic=True, dtype="float32", **fields):
+    """A config with the released checkpoints' image settings and `fields`, and a tokenizer with their tokens."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -47,7 +50,7 @@ def write_checkpoint(folder, *, dynamic=True, dtype="float32"):
         "norm_std": STD,
         "vision_config": {"args": limits},
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | fields))
     return folder
 
 
@@ -58,9 +61,12 @@ def _register_config():
     class ToyOmniConfig(PretrainedConfig):
         model_type = "toy_omni"
 
-        def __init__(self, vision_config=None, text_config=None, **fields):
+        def __init__(self, vision_config=None, text_config=None, sound_config=None, **fields):
             self.vision_config = PretrainedConfig(**(vision_config or {}))
-            self.text_config = NemotronHConfig(vocab_size=64, max_position_embeddings=2**18)
+            self.text_config = NemotronHConfig(
+                **{"vocab_size": 64, "max_position_embeddings": 2**18} | (text_config or {})
+            )
+            self.sound_config = sound_config and PretrainedConfig(**sound_config)
             super().__init__(**fields)
 
     AutoConfig.register(ToyOmniConfig.model_type, ToyOmniConfig, exist_ok=True)
@@ -94,6 +100,12 @@ class Core:
     async def get_supported_tasks_async(self):
         return ("generate",)
 
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        return []
+
+    async def collective_rpc_async(self, *args):
+        return self.collective_rpc(*args)
+
     def __getattr__(self, name):
         return mock.AsyncMock() if name.endswith("_async") else mock.Mock(return_value=False)
 
@@ -103,7 +115,7 @@ class Core:
         return EngineCoreOutputs(outputs=[EngineCoreOutput(request.request_id, [5], finish_reason=FinishReason.LENGTH)])
 
 
-def start(folder, *, asynchronous=False, **options):
+def start(folder, *, asynchronous=False, core=None, **options):
     """An `LLM` or an `AsyncLLM`, and its core."""
     import vllm.platforms
     from vllm.platforms.cpu import CpuPlatform
@@ -120,7 +132,7 @@ def start(folder, *, asynchronous=False, **options):
     from vllm.v1.engine.core_client import EngineCoreClient
 
     _register_config()
-    core = Core()
+    core = core or Core()
     defaults = {"dtype": "float32", "max_model_len": 8192, "disable_log_stats": True, "enforce_eager": True}
     options = {"model": str(folder), **defaults, **options}
     with (
@@ -132,6 +144,49 @@ def start(folder, *, asynchronous=False, **options):
         return AsyncLLM.from_engine_args(AsyncEngineArgs(**options)) if asynchronous else LLM(**options), core
 
 
+@contextlib.contextmanager
+def server(llm):
+    """The address of a server on loopback, behind which stand vLLM's real handlers for its models and for rendering."""
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.models.serving import BaseModelPath, OpenAIModelRegistry
+    from vllm.entrypoints.scale_out.render.serving import ServingRender
+    from vllm.renderers.online_renderer import OnlineRenderer
+
+    options = {"request_logger": None, "chat_template": None, "chat_template_content_format": "auto"}
+    models = OpenAIModelRegistry(llm.model_config, [BaseModelPath(name="toy", model_path=llm.model_config.model)])
+    serving = ServingRender(models, OnlineRenderer(model_config=llm.model_config, renderer=llm.renderer, **options))
+    loop = asyncio.new_event_loop()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer("/v1/models", models.show_available_models)
+
+        def do_POST(self):
+            request = ChatCompletionRequest(**json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.answer("/v1/chat/completions/render", lambda: serving.render_chat_request(request))
+
+        def answer(self, path, handler):
+            if self.path != path or self.headers["Authorization"] not in (None, "Bearer right"):
+                return self.send_error(404 if self.path != path else 401)
+            body = loop.run_until_complete(handler()).model_dump_json().encode()
+            self.send_response(200), self.end_headers(), self.wfile.write(body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as listener, contextlib.closing(loop):
+        threading.Thread(target=listener.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{listener.server_port}"
+        finally:
+            listener.shutdown()
+
+
+def chat(llm, urls):
+    """The output for one message with these images."""
+    from vllm import SamplingParams
+
+    content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": "w3"}]
+    return llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1), use_tqdm=False)[0]
+
+
 def prompt(images):
     return {
         "prompt_token_ids": [2, *[IMAGE, 3] * len(images)],
@@ -139,7 +194,7 @@ def prompt(images):
     }
 
 
-def tower_input(item):
+def tower_input(item, mean=MEAN, std=STD):
     """[tiles, 3, height, width] as vLLM's model hands an item to its tower, by vLLM's own normalisation."""
     fields = item.get_data()
     pixels = fields["pixel_values_flat"]
@@ -153,4 +208,4 @@ def tower_input(item):
     from vllm.model_executor.layers.fusion.mm_input_norm import FusedMMInputNorm
 
     with set_current_vllm_config(VllmConfig()):
-        return FusedMMInputNorm(MEAN, STD, 1 / 255, layout="bchw").forward_native(pixels, torch.float32)
+        return FusedMMInputNorm(mean, std, 1 / 255, layout="bchw").forward_native(pixels, torch.float32)

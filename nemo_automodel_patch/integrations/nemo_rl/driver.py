@@ -1,7 +1,6 @@
 """On the driver, with the whole batch in hand and no collective begun: raise or mask, and count."""
 
 import copy
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from types import ModuleType
@@ -15,13 +14,11 @@ from ...errors import AlignmentError, count, listed, restated, warn_once
 from ...families.family import Family
 from ...record.record import Level
 from . import liveness
-from .job import Job, Vision, family_of, uses_automodel
+from .job import Job, Vision, family_of, logger, uses_automodel
 from .rows import Row, check_rows
 from .transport import FIELDS
 
 _GATE = "_nemo_automodel_patch_gate"
-
-logger = logging.getLogger("nemo_rl.images")  # NeMo-RL shows its own loggers' INFO lines
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -54,8 +51,13 @@ def _start(call: Call) -> None:
     return None
 
 
+def gate_of(policy: Any) -> "Gate | None":
+    """None for a policy that we do not protect."""
+    return getattr(policy, _GATE, None)
+
+
 def _admit(call: Call) -> tuple["Gate | None", list[Row]]:
-    gate, data = getattr(call["self"], _GATE, None), call["data"]
+    gate, data = gate_of(call["self"]), call["data"]
     if gate is not None:
         return gate, gate.admit(data)
     ours = [name for name in FIELDS if name in data]
@@ -76,6 +78,8 @@ def _train(call: Call) -> Any:
     results = call()
     if gate is not None:
         metrics = gate.close_step(rows)
+        if "generation_logprobs" in call["data"] and not gate.refitted:
+            warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
         if not call["eval_mode"]:
             logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
             results["all_mb_metrics"] |= {name: [value] for name, value in metrics.items()}  # summed, then logged
@@ -88,6 +92,8 @@ class Gate:
     def __init__(self, family: Family, max_masked: float) -> None:
         self._family, self._max_masked = family, max_masked
         self._masked: dict[int, int] = {}  # the images of each row that this step has masked
+        self.refitted = False
+        self.encoder_gap: float | None = None  # between the generator's encoder and the learner's, when last compared
 
     def admit(self, data: Any) -> list[Row]:
         """Masks the rows whose images do not fit, or raises `AlignmentError` if that is not allowed."""
@@ -113,7 +119,7 @@ class Gate:
             row.masked = True
         return rows
 
-    def close_step(self, rows: Sequence[Row]) -> dict[str, int]:
+    def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
         """The step's metrics."""
         images = [image for row in rows if not row.masked for image in row.record or ()]
         levels = Counter(image.level for image in images)
@@ -124,6 +130,7 @@ class Gate:
             "images/repaired": sum(image.repaired for image in images),
             "images/masked": sum(masked.values()),
             "images/masked_samples": len(masked),
+            **({} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}),
         }
 
     def _error(self, broken: Sequence[Row], masked: int, samples: int) -> AlignmentError:

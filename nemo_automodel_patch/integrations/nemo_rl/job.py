@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import importlib.util
 import json
+import logging
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,6 +15,11 @@ from ...activation.control import families, require
 from ...core.runs import Tokens
 from ...families.family import Family
 from ...record.image_settings import ImageSettings
+from .actors import run_in
+
+logger = logging.getLogger("nemo_rl.images")  # NeMo-RL shows its own loggers' INFO lines
+
+_early_actors: list[weakref.ref[Any]] = []
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,33 @@ class Vision:
 class Job:
     automodel: bool = True  # whether the learner is AutoModel. Until the driver says, images are protected.
     vision: Vision | None = None
+    engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
 
     @classmethod
     def current(cls) -> Self:
-        fields = json.loads(settings.job() or '{"automodel": true, "vision": null}')
-        return cls(fields["automodel"], fields["vision"] and Vision.from_fields(fields["vision"]))
+        fields = json.loads(settings.job() or json.dumps(vars(cls())))
+        vision = fields["vision"] and Vision.from_fields(fields["vision"])
+        return cls(fields["automodel"], vision, tuple(fields["engines"]))
 
     def declare(self) -> None:
+        """Tells this process, the actors that it starts from now on, and those of `keep_informed`."""
         settings.set_job(json.dumps(dataclasses.asdict(self)))
+        _inform([actor for each in _early_actors if (actor := each()) is not None])
+
+
+def keep_informed(actor: Any) -> None:
+    """For an actor that makes pixels, and starts while the engines and the policy still do."""
+    _early_actors.append(weakref.ref(actor))
+    _inform([actor])
+
+
+def _inform(actors: list[Any]) -> None:
+    if actors:
+        run_in(actors, functools.partial(_take_job, description=settings.job()))
+
+
+def _take_job(actor: Any, description: str) -> None:
+    settings.set_job(description)
 
 
 def uses_automodel(policy_config: Mapping[str, Any]) -> bool:
@@ -57,6 +83,12 @@ def family_of(processor: Any) -> Family | None:
     """The family of the processor's model, if we know it."""
     config = checkpoint_config(getattr(getattr(processor, "tokenizer", None), "name_or_path", ""))
     return next(filter(None, (family.of_processor(processor, config) for family in families().values())), None)
+
+
+def family_of_model(model: Any) -> Any:
+    """The family of a model whose `forward` is strict, or None."""
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    return next((each.of_model(model) for each in families().values() if classes & set(each.model_classes)), None)
 
 
 def protected_family(processor: Any) -> Family | None:

@@ -2,58 +2,45 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 from ... import __version__
 from ...activation.control import families
-from ...activation.edits import Edits
 from ...activation.table import PATCHES
-from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count
 from ...settings import SWITCH
-from .job import Job, checkpoint_config
+from .job import checkpoint_config
 
-_ASKED = "_nemo_automodel_patch_asked"
+_IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
 _FIX = (
     "Fix: in NeMo-RL's checkout, run `uv add WHEEL` and start once with NRL_FORCE_REBUILD_VENVS=true. "
     f"Or set {SWITCH}=0 to run unprotected."
 )
 
 
-def install(module: ModuleType, edits: Edits) -> None:
-    def first_use(call: Call) -> Any:
-        # Not in `__init__`: the engines may start before the policy, which is what says whose job this is.
-        generation = call["self"]
-        if Job.current().vision is not None and not hasattr(generation, _ASKED):
-            engine = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
-            require_in("generation", generation.worker_group.workers, [engine])
-            setattr(generation, _ASKED, True)
-        return call()
-
-    for name in ("prepare_refit_info", "prepare_for_generation"):
-        wrap(edits, required(module, "VllmGeneration"), name, first_use, "self")
-
-
-def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_processor: bool = False) -> None:
+def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_processor: bool = False) -> bool:
     """Raises `UnsupportedUpstreamError` unless `patches` are live in every one of these Ray actors.
 
     With `by_processor`, an actor is held to that only if its own processor is of a family that we protect.
+    Returns whether any actor was.
     """
     import ray
 
-    faults = defaultdict(list)
+    faults, held = defaultdict(list), False
     probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
     for rank, report in enumerate(ray.get(probes)):
-        why = _fault(report, [*patches, *["vllm-capture"] * report["has_engine"]])
+        why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
         named = (each.is_named(report["processor"], checkpoint_config(report["model"])) for each in families().values())
-        if why and (not by_processor or any(named)):
+        matters = not by_processor or any(named)
+        held |= matters
+        if why and matters:
             faults[f"{report['python']}: {why}"].append(rank)
     if faults:
         lacking = sum(map(len, faults.values()))
         lines = [f"nemo-automodel-patch is not live in {lacking} of {count(len(workers), f'{role} worker')}."]
         lines += [f"  worker {', '.join(map(str, ranks))} in {why}" for why, ranks in faults.items()]
         raise UnsupportedUpstreamError("\n".join([*lines, _FIX]))
+    return held
 
 
 def _probe() -> Callable[[Any], dict[str, Any]]:

@@ -1,6 +1,7 @@
-"""What vLLM really did to each request's images. Importing this does not import vLLM."""
+"""How vLLM processes images, and what it did to each request's. Importing this does not import vLLM."""
 
 from .capture import captured_record
+from .observation import observe
 from .render import read_render_reply
 
-__all__ = ["captured_record", "read_render_reply"]
+__all__ = ["captured_record", "observe", "read_render_reply"]

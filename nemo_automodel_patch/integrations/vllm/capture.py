@@ -17,12 +17,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import logger
-from ...record.image_settings import ImageSettings
+from ...record.image_settings import WHITE, ImageSettings
 from ...record.record import ImageRecord, Record
+from .engine import PROCESSOR, input_processor_class
 from .items import PIXELS, RAW_PIXELS, read_item
 
 MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
@@ -46,6 +48,10 @@ class Recent(Generic[T]):
             self._values.move_to_end(key)
             return self._values[key][0]
 
+    def items(self) -> list[tuple[Any, T]]:
+        with self._lock:
+            return [(key, value) for key, (value, _) in self._values.items()]
+
     def put(self, key: Hashable, value: T, weight: int = 1) -> None:
         with self._lock:
             self.weight += weight - self._values.pop(key, (None, 0))[1]
@@ -61,7 +67,7 @@ class _Seen(NamedTuple):
 
 _requests: Recent[Record | None] = Recent(MAX_ENTRIES)
 _images: "weakref.WeakKeyDictionary[Any, Recent[_Seen]]" = weakref.WeakKeyDictionary()  # by processor
-_places: dict[int, ImageRecord] = {}  # by the id of a live placeholder range
+_places = WeakIdKeyDictionary()  # each live placeholder range's `ImageRecord`
 _thread = threading.local()  # `fresh`: the items that the running `apply` has just made, by name
 _reported: set[type] = set()
 
@@ -74,11 +80,32 @@ def captured_record(output: Any) -> Record | None:
     return _requests.get(_key(output.request_id, output.prompt_token_ids))
 
 
+def records_ending_with(sources: list[str], tokens: list[int]) -> list[tuple[int, Record]]:
+    """Of each request whose last images have these source digests and counts: its `prompt_key`, and their record."""
+    found = []
+    for (_, prompt), record in _requests.items():
+        if record and record.images[-1].source == sources[-1]:
+            last = record[-len(sources) :]
+            if [image.source for image in last] == sources and last.token_counts == tokens:
+                found.append((prompt, last))
+    return found
+
+
+def prompt_key(prompt_token_ids: Sequence[int]) -> int:
+    """The same in every process: Python salts the hashes of strings, and not those of numbers."""
+    return hash(tuple(prompt_token_ids))
+
+
+def moved(place: Any, new_place: Any) -> None:
+    """Says that an item's placeholder range has been replaced."""
+    if place in _places:
+        _places[new_place] = _places[place]
+
+
 def install(module: ModuleType, edits: Edits) -> None:
-    processor = required(module, "NanoNemotronVLMultiModalProcessor")
-    intake = required(importlib.import_module("vllm.v1.engine.input_processor"), "InputProcessor")
+    processor = required(module, PROCESSOR)
     wrap(edits, processor, "apply", _apply, "self inputs")
-    wrap(edits, intake, "assign_request_id", _assign_request_id, "request")
+    wrap(edits, input_processor_class(), "assign_request_id", _assign_request_id, "request")
     if hasattr(processor, "_merge_mm_kwargs"):
         wrap(edits, processor, "_merge_mm_kwargs", _merge)
 
@@ -121,24 +148,25 @@ def _note_images(processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]
         key = name, place.get_num_embeds()
         seen, pixels = known.get(key), fields.get(PIXELS, fields.get(RAW_PIXELS))
         if pixels is not None and (seen is None or seen.pixels() is not pixels):
-            image, _ = read_item(index, fields, settings(), _picture(inputs.mm_data_items["image"][index]))
+            given = inputs.mm_data_items["image"]
+            used = dataclasses.replace(settings(), background=_background(given.data[index], processor.info))
+            image, _ = read_item(index, fields, used, _picture(given[index]))
             known.put(key, seen := _Seen(image, weakref.ref(pixels)))
         if seen is not None:
-            _places[id(place)] = seen.image
-            weakref.finalize(place, _places.pop, id(place), None).atexit = False
+            _places[place] = seen.image
 
 
 def _note_request(request: Any) -> None:
     places = [feature.mm_position for feature in request.mm_features or () if feature.modality == "image"]
     record = None
-    if all(id(place) in _places for place in places):
-        record = Record(dataclasses.replace(_places[id(place)], index=index) for index, place in enumerate(places))
+    if all(place in _places for place in places):
+        record = Record(dataclasses.replace(_places[place], index=index) for index, place in enumerate(places))
     _requests.put(_key(request.request_id, request.prompt_token_ids), record, 1 + len(places))
 
 
 def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
     """Every `LLM` counts its requests from 0, so an id alone could name another engine's request."""
-    return request_id, hash(tuple(prompt_token_ids or ()))
+    return request_id, prompt_key(prompt_token_ids or ())
 
 
 def _settings(info: Any, overrides: Any) -> ImageSettings:
@@ -157,6 +185,14 @@ def _settings(info: Any, overrides: Any) -> ImageSettings:
         std=config.norm_std,
         **{name: limits[name] for name in ("min_num_patches", "max_num_patches") if name in limits},
     )
+
+
+def _background(given: Any, info: Any) -> tuple[int, ...]:
+    """Only an image that vLLM loaded from a file gets the configured colour. From 0.29 on, it says which that was."""
+    if not hasattr(given, "original_bytes"):
+        return WHITE
+    options = getattr(given, "io_config", None) or info.ctx.get_mm_config().media_io_kwargs.get("image", {})
+    return options.get("rgba_background_color", WHITE)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...record.image_settings import ImageSettings
+from ...record.image_settings import Grid, ImageSettings
 from ...record.measure import Measurement
 from ...record.record import ImageRecord
 from ...rollout import sources
@@ -28,8 +28,6 @@ def read_item(
         patch = settings.patch_size
         height, width = map(int, fields["imgs_sizes"])
         grid = dynamic_grid(height // patch, width // patch)
-        if tiles is not None and tiles.dim() == 2:  # one row for each patch
-            tiles = tiles.reshape(grid.height, grid.width, 3, patch, patch).permute(2, 0, 3, 1, 4)
     elif picture is None:
         raise ValueError(f"image {index} is tiled, and how its tiles are arranged can only be told from its source")
     else:
@@ -42,7 +40,15 @@ def read_item(
     source = None if picture is None else sources.digest(picture)
     if tiles is None:
         return ImageRecord(index, source, grid, settings, None, True), None
-    tiles = tiles.reshape(grid.tiles, 3, *grid.entry_size(settings))
-    tiles = normalise(tiles, settings) if in_bytes else tiles.float()
+    tiles = read_pixels(fields, grid, settings).float()
     found = Measurement.of(tiles)
     return ImageRecord(index, source, grid, settings, found.fingerprint, True, found.checksum), tiles
+
+
+def read_pixels(fields: Mapping[str, Any], grid: Grid, settings: ImageSettings) -> Tensor:
+    """[tiles, 3, height, width], normalised. Pixels that vLLM has normalised itself keep their dtype."""
+    tiles, patch = fields[PIXELS], settings.patch_size
+    if settings.dynamic and tiles.dim() == 2:  # one row for each patch
+        tiles = tiles.reshape(grid.height, grid.width, 3, patch, patch).permute(2, 0, 3, 1, 4)
+    tiles = tiles.reshape(grid.tiles, 3, *grid.entry_size(settings))
+    return normalise(tiles, settings) if tiles.dtype == torch.uint8 else tiles

@@ -38,8 +38,8 @@ def read_render_reply(
 
     entries, pixels = [], []
     for index, (item, place) in enumerate(zip(encoded, places, strict=True)):
-        fields = _decode(index, item)
-        picture = None if given is None else sources.load(index, given[index], settings.color_key)
+        fields = decode_item(index, item)
+        picture = None if given is None else sources.load(index, given[index], settings)
         if settings.dynamic != ("imgs_sizes" in fields):
             raise ValueError(f"the server and the settings disagree on tiling: pass dynamic={not settings.dynamic}")
         entry, tiles = read_item(index, fields, settings, picture)
@@ -54,7 +54,8 @@ def read_render_reply(
     return ImageBatch(padded([tile for tiles in pixels for tile in tiles]), Record(entries))
 
 
-def _decode(index: int, item: str | None) -> dict[str, Any]:
+def decode_item(index: int, item: str | None) -> dict[str, Any]:
+    """The fields of one entry of a reply's `kwargs_data`."""
     try:
         import msgpack
     except ImportError:

@@ -94,6 +94,10 @@ def test_generation_workers_and_the_gym_actor_are_asked_too(found):
     assert "not live in 1 of 1 Gym worker." in found["gym"]
 
 
+def test_a_question_to_an_asynchronous_actor_is_awaited_there(found):
+    assert found["awaited"] == [0.25, "raised"]
+
+
 def test_an_alignment_error_reaches_the_driver_with_its_fields(found):
     code, remedy, misfit = found["error"]
     assert (code, misfit) == ("impossible-count", [0, 0, 7]) and "order of the images" in remedy

@@ -58,7 +58,7 @@ def defaults(folder):
     """What a user of this vLLM release passes, with no record to go by."""
     import vllm
 
-    newer = {"resize": "uint8", "color_key": True} if vllm.__version__ != "0.25.1" else {}
+    newer = {"resize": "uint8", "color_key": True} if vllm.__version__ == "0.35.0" else {}
     return ImageSettings.from_checkpoint(folder, max_model_len=8192, **newer)
 
 

@@ -1,14 +1,14 @@
-import asyncio
 import base64
 import copy
 
 import pytest
+import requests
 import torch
 
 from nemo_automodel_patch import rollout
 from nemo_automodel_patch.integrations.vllm import read_render_reply
 from nemo_automodel_patch.rollout import ImageSettings, Level
-from tests.support.vllm_frontend import start, write_checkpoint
+from tests.support.vllm_frontend import server, start, write_checkpoint
 from tests.support.vllm_images import data_url, logo, phone_photo
 
 FILES = [phone_photo(), logo()]
@@ -16,28 +16,10 @@ FILES = [phone_photo(), logo()]
 
 def replies(folder, times=1):
     """What the endpoint's real handler answers, as JSON."""
-    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-    from vllm.entrypoints.openai.models.serving import BaseModelPath, OpenAIModelRegistry
-    from vllm.entrypoints.scale_out.render.serving import ServingRender
-    from vllm.renderers.online_renderer import OnlineRenderer
-
-    llm, _ = start(folder)
-    renderer = OnlineRenderer(
-        model_config=llm.model_config,
-        renderer=llm.renderer,
-        request_logger=None,
-        chat_template=None,
-        chat_template_content_format="auto",
-    )
-    models = OpenAIModelRegistry(llm.model_config, [BaseModelPath(name="toy", model_path=str(folder))])
     content = [{"type": "image_url", "image_url": {"url": data_url(file)}} for file in FILES]
-
-    async def ask():
-        serving, message = ServingRender(models, renderer), {"role": "user", "content": content}
-        requests = [ChatCompletionRequest(model="toy", messages=[message]) for _ in range(times)]
-        return [(await serving.render_chat_request(request)).model_dump(mode="json") for request in requests]
-
-    return asyncio.run(ask())
+    request = {"model": "toy", "messages": [{"role": "user", "content": content}]}
+    with server(start(folder)[0]) as address:
+        return [requests.post(f"{address}/v1/chat/completions/render", json=request).json() for _ in range(times)]
 
 
 @pytest.fixture(scope="module")

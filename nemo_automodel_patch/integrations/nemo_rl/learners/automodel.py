@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from .... import settings
-from ....activation.control import families, require
+from ....activation.control import require
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, wrap
 from ....core.images import grid_items
@@ -18,7 +18,7 @@ from ....core.runs import find_runs
 from ....errors import listed, refusal, restated, warn_once
 from ....insertion.check import COUNTS, MASK, RECORD
 from ....record.record import ImageRecord, Record, unrecorded
-from ..job import Job
+from ..job import Job, family_of_model
 from ..rows import Row, check_rows, part_of
 from ..transport import FIELDS, segments
 
@@ -61,8 +61,7 @@ def install_forward(module: ModuleType, edits: Edits) -> None:
 
 def _family_of(model: Any, inputs: Any) -> Any:
     """The model's family, if its `forward` is strict and the microbatch passed through `install_data`."""
-    classes, batch = {cls.__name__ for cls in type(model).__mro__}, getattr(inputs, _BATCH, {})
-    family = next((each for each in families().values() if classes.intersection(each.model_classes)), None)
+    family, batch = family_of_model(model), getattr(inputs, _BATCH, {})
     if family is None and RECORD in batch:
         warn_once(f"{type(model).__name__} has no strict insertion, so only the driver checks this job's images.")
     if family is None or not batch:
@@ -76,7 +75,7 @@ def _family_of(model: Any, inputs: Any) -> Any:
                 "The driver does not protect this job, so its images are only counted, and neither repaired nor "
                 "verified. Install this package in the driver's environment too."
             )
-    return family.of_model(model)
+    return family
 
 
 def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The Gym path: messages hold the rollout's ids, and the learner's processor adds the pixels."""
 
 import dataclasses
+from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from types import ModuleType
 from typing import Any
@@ -12,10 +14,10 @@ from .... import settings
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
 from ....rollout.sources import Source
-from .. import liveness
-from ..job import Job, Vision, protected_family, uses_automodel
-from ..transport import FIELDS, segments
-from .messages import apply, changes_for, slot_runs
+from .. import engines, liveness
+from ..job import Job, Vision, keep_informed, protected_family, uses_automodel
+from ..transport import FIELDS, Message, segments
+from .messages import Changes, apply, changes_for, slot_runs
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
 PENDING = "image_sources"
@@ -25,7 +27,7 @@ _DOWNLOAD_SECONDS = 60
 
 def install_attach(module: ModuleType, edits: Edits) -> None:
     def resolve(call: Call) -> Any:
-        """`resolve_to_image` drops transparency, which the generator lays over white."""
+        """`resolve_to_image` drops transparency, which the generator lays over its background."""
         image, given = call(), call["image_path_or_image"]
         if image is not given:
             setattr(image, _ORIGIN, given)
@@ -37,12 +39,12 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
             return call()
         call["pad_dynamic_image_shapes"] = True  # AutoModel crops by `imgs_sizes`, so mixed sizes need no opt-in
         call()
-        message, vision = call["message"], Vision.of(family, call["processor"])
+        message, vision = call["message"], Job.current().vision or Vision.of(family, call["processor"])
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
         ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
         sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
         if len(ids):
-            apply(changes_for(message, sources, slot_runs(ids, vision.tokens), vision.settings), message)
+            apply(_changes(message, sources, ids, vision), message)
         else:
             message[PENDING] = {"sources": tuple(sources), **dataclasses.asdict(vision)}
         return None
@@ -76,8 +78,13 @@ def reattach(call: Call) -> None:
             apply({key: before.get(key) for key, value in source.items() if isinstance(value, packed)}, target)
         else:
             vision = Vision.from_fields(source[PENDING])
-            runs = slot_runs(target["token_ids"], vision.tokens)
-            apply(changes_for(source, source[PENDING]["sources"], runs, vision.settings), target)
+            apply(_changes(source, source[PENDING]["sources"], target["token_ids"], vision), target)
+
+
+def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision) -> Changes:
+    """Gym returns no record, so where the ids leave an image's grid in doubt, the engines are asked for theirs."""
+    ask = partial(engines.recorded, ids.tolist())
+    return changes_for(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
 
 
 def install_actor(module: ModuleType, edits: Edits) -> None:
@@ -89,8 +96,9 @@ def install_actor(module: ModuleType, edits: Edits) -> None:
 
     def spin_up(call: Call) -> Any:
         actor = call()
-        if settings.job() and Job.current().automodel:
-            liveness.require_in("Gym", [actor], ["nemo-rl-attach"], by_processor=True)
+        protected = settings.job() and Job.current().automodel
+        if protected and liveness.require_in("Gym", [actor], ["nemo-rl-attach"], by_processor=True):
+            keep_informed(actor)
         return actor
 
     wrap(edits, module, "setup_nemo_gym_config", configure, "config")

@@ -1,7 +1,7 @@
 """Applies `reconcile` to one NeMo-RL message."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ def changes_for(
     runs: Sequence[Run],
     settings: ImageSettings,
     record: Record | None = None,
+    ask: Callable[[list[str], list[int]], Record | None] = lambda sources, tokens: None,
 ) -> Changes:
     """What gives the message the generator's pixels for `runs`, and their record. A misfit gives a note instead."""
     pixels = message["pixel_values"]
@@ -41,7 +42,7 @@ def changes_for(
     key = tuple((run.length, run.cut) for run in runs), settings, record and record.images
     if key not in known:
         try:
-            tiles, sealed = reconcile(runs, sources, _own_images(message), settings, record)
+            tiles, sealed = reconcile(runs, sources, _own_images(message), settings, record, ask)
         except AlignmentError as error:
             known[key] = {RECORD: None, NOTES: note_of(error)}
         except ValueError as error:  # a source that cannot be read

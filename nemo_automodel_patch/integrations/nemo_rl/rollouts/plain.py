@@ -1,6 +1,7 @@
 """The plain path: the learner tokenises the prompt itself, so its ids and pixels are compared with the engine's."""
 
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,6 +15,7 @@ from ....core import causes
 from ....core.fit import fit_number
 from ....core.runs import Run
 from ....errors import AlignmentError, Misfit
+from ....record.image_settings import WHITE
 from ....record.record import Record
 from ....rollout.reproduction import fit_record
 from ..generator import ANSWER, ASK
@@ -143,9 +145,10 @@ def follow_engine(
     for side in (runs, [run for found in own_runs for run in found]):
         fit_number(side, len(images), causes.PROMPT_DIFFERS)
     changes, first = {}, 0
+    settings = replace(vision.settings, background=WHITE)  # vLLM's setting is for the files that it loads itself
     for index, found in zip(pictured, own_runs, strict=True):
         part, first = slice(first, first + len(found)), first + len(found)
-        media = changes_for(prompt[index], images[part], runs[part], vision.settings, record and record[part])
+        media = changes_for(prompt[index], images[part], runs[part], settings, record and record[part])
         changes[index] = media, _with_runs(prompt[index], found, runs[part])
     ids = np.concatenate([(changes[n][1] if n in changes else each)["token_ids"] for n, each in enumerate(prompt)])
     if not np.array_equal(ids, engine):

@@ -1,0 +1,90 @@
+"""Runs the probe picture through a learner's vision encoder, sharded or not, and leaves no trace on the model.
+
+FSDP takes the first of its units that runs for the root, and prefetches in the order in which they ran. So the probe
+goes around it: each rank gathers copies of the weights itself, and runs the modules on those without FSDP's hooks.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...families.family import Family
+from ...fsdp.opt_in import CHAINS, frozen
+from ...insertion.tower_state import CACHE
+from ...record.image_settings import ImageSettings
+from ...rollout.pixels import normalise
+from ...rollout.probe import gap, probe_picture
+
+
+class Probe(NamedTuple):
+    features: Tensor  # float32 and flat, on the CPU
+    noise: float  # their gap from those of the same tower in float32; 0 unless it was asked for
+    trains: bool  # whether any of the encoder's weights does
+
+
+def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_noise: bool) -> Probe:
+    """Every rank must call this. They all issue the same collectives, and none for weights that each holds whole."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+    tower, projector = (getattr(model, name) for name in CHAINS["vision"])
+    pixels = normalise(torch.from_numpy(probe_picture(settings)).permute(2, 0, 1)[None].float(), settings).bfloat16()
+    sizes = {"imgs_sizes": np.array([pixels.shape[2:]])} if settings.dynamic else {}
+
+    def features(dtype: torch.dtype) -> Tensor:
+        (media,) = family.items({"pixel_values": pixels.to(device, dtype)}, sizes)
+        with _whole(tower, device, dtype):
+            own = getattr(model, "_encode", None)  # the composite's
+            return (own(media) if own else family.encode(model, media, None))[0].float().flatten().cpu()
+
+    trains = not (frozen(tower) and frozen(projector))
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng([device] * (device.type == "cuda")),
+        _whole(tower, device, torch.bfloat16),
+        _whole(projector, device, torch.bfloat16),
+    ):
+        found = features(torch.bfloat16)
+        return Probe(found, gap(found, features(torch.float32)) if with_noise else 0.0, trains)
+
+
+@contextmanager
+def _whole(part: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Gives each module new tables of weights, buffers and hooks, and afterwards its own back."""
+    before = [(module, dict(vars(module))) for module in part.modules()]
+    try:
+        for module, own in before:
+            weights = {name: _gathered(weight, device, dtype) for name, weight in own["_parameters"].items()}
+            vars(module).update(
+                _parameters={
+                    name: each if each is None else nn.Parameter(each, False) for name, each in weights.items()
+                },
+                _buffers={name: _gathered(buffer, device, None) for name, buffer in own["_buffers"].items()},
+                _modules={name: child for name, child in own["_modules"].items() if name != CACHE},
+                _forward_hooks=_local(own["_forward_hooks"]),
+                _forward_pre_hooks=_local(own["_forward_pre_hooks"]),
+                training=False,
+            )
+        yield
+    finally:
+        for module, own in before:
+            vars(module).clear()
+            vars(module).update(own)
+
+
+def _gathered(tensor: Any, device: torch.device, dtype: torch.dtype | None) -> Tensor | None:
+    if tensor is None:
+        return None
+    tensor = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _local(hooks: dict[int, Any]) -> OrderedDict[int, Any]:
+    return OrderedDict(
+        (key, hook)
+        for key, hook in hooks.items()
+        if not getattr(hook, "__module__", "").startswith("torch.distributed")
+    )

@@ -1,0 +1,133 @@
+"""What a job asks its vLLM engines: before step 0 how they process images, and later what they did with one."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from ... import settings
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, required, wrap
+from ...errors import UnsupportedUpstreamError, count, warn_once
+from ...record.image_settings import ImageSettings
+from ...record.record import Record
+from ..vllm import observe
+from ..vllm.capture import prompt_key, records_ending_with
+from . import liveness
+from .actors import run_in
+from .job import Job, logger
+
+_ENGINES = "_nemo_automodel_patch_engines"  # on a `VllmGeneration`: its workers that hold an engine which takes images
+_LOOKUP_SECONDS = 60
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    def first_use(call: Call) -> Any:
+        # Not in `__init__`: the engines may start before the policy, which is what says whose job this is.
+        engines_of(call["self"])
+        return call()
+
+    for name in ("prepare_refit_info", "prepare_for_generation"):
+        wrap(edits, required(module, "VllmGeneration"), name, first_use, "self")
+
+
+def engines_of(generation: Any) -> list[Any]:
+    """The workers that hold an engine. The first call checks them all, and tells the job their settings."""
+    job = Job.current()
+    if job.vision is not None and not hasattr(generation, _ENGINES):
+        workers = generation.worker_group.workers
+        reporting = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
+        liveness.require_in("generation", workers, [reporting])
+        answers = {rank: answer for rank, answer in enumerate(run_in(workers, _observe)) if answer is not None}
+        if answers:
+            agreed = _agreed({rank: seen for rank, (_, seen) in answers.items()}, job.vision.settings)
+            names = tuple(name for name, _ in answers.values() if name)
+            dataclasses.replace(job, vision=dataclasses.replace(job.vision, settings=agreed), engines=names).declare()
+        setattr(generation, _ENGINES, [workers[rank] for rank in answers])
+    return getattr(generation, _ENGINES, [])
+
+
+def recorded(ids: Sequence[int], sources: Sequence[str], tokens: Sequence[int]) -> Record | None:
+    """What the engines did with the images that a turn added, unless they no longer know or did it in several ways.
+
+    Args:
+        ids: the ids that the turn added, which in a first turn are the request's.
+        sources, tokens: each image's source digest, and the length of its run.
+    """
+    if not Job.current().engines:
+        return None
+    import ray
+
+    try:
+        engines = [ray.get_actor(name) for name in Job.current().engines]
+        answers = run_in(engines, partial(_records, sources=list(sources), tokens=list(tokens)), _LOOKUP_SECONDS)
+    except (ValueError, ray.exceptions.RayError) as error:  # an engine is gone, or busy
+        warn_once(f"vLLM could not be asked which size it gave an image ({type(error).__name__}).")
+        return None
+    found = [each for answer in answers for each in answer]
+    records = [record for prompt, record in found if prompt == prompt_key(ids)] or [record for _, record in found]
+    return records[0] if len({tuple(image.grid for image in record) for record in records}) == 1 else None
+
+
+def _records(worker: Any, sources: list[str], tokens: list[int]) -> list[tuple[int, Record]]:
+    return records_ending_with(sources, tokens)
+
+
+def _observe(worker: Any) -> tuple[str | None, ImageSettings | str] | None:
+    """In a worker: its actor's name, and its engine's settings or why they cannot be had."""
+    import ray
+
+    if worker.llm is None or not worker.llm.model_config.get_multimodal_config().get_limit_per_prompt("image"):
+        return None
+    name = ray.get_runtime_context().get_actor_name()
+    try:
+        return name, observe(worker.llm)
+    except UnsupportedUpstreamError as error:
+        return name, str(error)
+    except Exception as error:  # the driver decides what follows, whatever a new vLLM raises
+        return name, f"vLLM could not be asked how it processes images: {type(error).__name__}: {error}"
+
+
+def _agreed(answers: dict[int, ImageSettings | str], learner: ImageSettings) -> ImageSettings:
+    """The engines' one answer. Raises `UnsupportedUpstreamError` if they have none, or the learner cannot follow it."""
+    ranks = defaultdict(list)
+    for rank, answer in answers.items():
+        if isinstance(answer, ImageSettings):
+            ranks[answer].append(rank)
+        elif settings.resize_is_set():
+            warn_once(f"{answer}\nAs {settings.RESIZE} is set, images are made by it and the checkpoint, unconfirmed.")
+            return learner
+        else:
+            raise UnsupportedUpstreamError(
+                f"Generation worker {rank}: {answer}\nTo train on the checkpoint's settings unconfirmed, set "
+                f"{settings.RESIZE} to float32 or uint8."
+            )
+    first, *others = ranks
+    if others:
+        differing = [name for name, value in vars(first).items() if any(vars(each)[name] != value for each in others)]
+        groups = (f"worker {', '.join(map(str, ranks[each]))}: {_shown(each, differing)}" for each in ranks)
+        raise UnsupportedUpstreamError(
+            "The generation workers process images differently.\n  " + "\n  ".join(groups) + "\nFix: give every node "
+            "the same vLLM; NRL_FORCE_REBUILD_VENVS=true rebuilds their environments."
+        )
+    if (first.dynamic, first.patch_size) != (learner.dynamic, learner.patch_size):
+        raise UnsupportedUpstreamError(
+            f"vLLM {_form(first)}, but the learner's processor {_form(learner)}. Their counts of tokens can be equal "
+            "while their pixels are not.\nFix: have `min_num_patches` in both config.json (under `vision_config`) and "
+            "preprocessor_config.json, or in neither, and the same `patch_size` in both."
+        )
+    if settings.resize_is_set() and first.resize != settings.resize():
+        warn_once(f"{settings.RESIZE} is {settings.resize()}, but vLLM resizes in {first.resize}, so that is used.")
+    names = ["max_model_len", "dynamic", "resize", "background", "color_key"]
+    logger.info("Observed in %s: %s", count(len(answers), "vLLM engine"), _shown(first, names))
+    return first
+
+
+def _shown(known: ImageSettings, names: list[str]) -> str:
+    return ", ".join(f"{name}={getattr(known, name)}" for name in names)
+
+
+def _form(known: ImageSettings) -> str:
+    return f"{'keeps each image whole' if known.dynamic else 'cuts images into tiles'} (patches of {known.patch_size})"

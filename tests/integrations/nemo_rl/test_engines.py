@@ -1,0 +1,185 @@
+"""A job asks vLLM's real front end for its settings and records, and compares its real encoder with the learner's."""
+
+import functools
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from PIL import Image
+
+import nemo_automodel_patch
+from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.job import Job, keep_informed
+from tests.support import nemo_rl_job as job
+from tests.support import vllm_model
+from tests.support.omni import framed, stock
+from tests.support.reference import toy_checkpoint
+from tests.support.vllm_frontend import chat, start, tower_input, write_checkpoint
+from tests.support.vllm_images import data_url, encoded, logo, photo, url
+
+pytestmark = pytest.mark.vllm
+BLACK = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+
+
+@pytest.fixture(autouse=True)
+def _actors_are_local():
+    for name in ("algorithms.grpo", "environments.nemo_gym", "models.generation.vllm.vllm_worker"):
+        job.rl(name)
+    with job.local_ray():
+        yield
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    @functools.cache
+    def started(black=False, dynamic=True, context=1024):
+        folder = write_checkpoint(tmp_path_factory.mktemp("checkpoint"), dynamic=dynamic)
+        return start(folder, max_model_len=context, mm_processor_cache_gb=0, **BLACK if black else {})
+
+    return started
+
+
+def begin(*llms, processor=job.NANO):
+    """A job up to its first rollout."""
+    policy, generation = job.policy(processor), job.vllm_generation(llms)
+    generation.prepare_for_generation()
+    return SimpleNamespace(policy=policy, generation=generation)
+
+
+def rollout(engine, urls):
+    """Whether the learner gets vLLM's pixels on the Gym path, and its batch."""
+    llm, core = engine
+    data = job.train_data([job.gym_rollout([(urls, list(chat(llm, urls).prompt_token_ids), [5])])])
+    theirs = [tower_input(feature.data)[0] for feature in core.requests[-1].mm_features]
+    sizes = data["imgs_sizes"].as_tensor()
+    ours = [
+        pixels[:, :high, :wide] for pixels, (high, wide) in zip(data["pixel_values"].as_tensor(), sizes, strict=True)
+    ]
+    close = functools.partial(torch.allclose, rtol=2**-7, atol=1e-4)  # the learner's are in bfloat16
+    return all(a.shape == b.shape and close(a.float(), b) for a, b in zip(ours, theirs, strict=True)), data
+
+
+def test_a_logo_is_laid_over_the_colour_that_vllm_uses(engine):
+    black, urls = engine(black=True), [data_url(logo())]
+    job.policy()
+    assert not rollout(black, urls)[0]  # unobserved, it is "repaired" to white
+    begin(None, black[0])
+    assert rollout(black, urls)[0]
+
+
+def test_the_resize_and_the_colour_key_need_no_setting(engine):
+    keyed = Image.new("RGB", (640, 480), "red")
+    keyed.paste(photo(200, 200))
+    begin(engine()[0])
+    assert rollout(engine(), [data_url(encoded(keyed, transparency=(255, 0, 0)))])[0]
+    assert rollout(engine(), [url(400, 900)])[0]
+
+
+def test_an_actor_that_started_earlier_is_told(engine, monkeypatch):
+    job.policy()
+    keep_informed(actor := job.LocalWorker())
+    told = []
+    monkeypatch.setattr(actor.__ray_call__, "remote", lambda function: told.append(settings.job()) or function(actor))
+    begin(engine(black=True)[0])
+    assert '"background": [0, 0, 0]' in told[-1]
+
+
+def test_workers_that_disagree_stop_the_job(engine):
+    expected = r"worker 0, 2: background=\(255, 255, 255\)\n  worker 1: background=\(0, 0, 0\)"
+    with pytest.raises(UnsupportedUpstreamError, match=expected):
+        begin(engine()[0], engine(black=True)[0], engine()[0])
+
+
+def test_a_learner_that_tiles_when_vllm_does_not_stops_the_job(engine):
+    llm, _ = engine(context=8192)
+    tiled, whole = (chat(each, [url(1664, 2048)]) for each in (engine(dynamic=False, context=8192)[0], llm))
+    assert tiled.prompt_token_ids == whole.prompt_token_ids  # so no count could tell
+    processor = type(job.NANO)()
+    processor.image_processor = SimpleNamespace(model_input_names=["pixel_values"], use_thumbnail=True)
+    with pytest.raises(UnsupportedUpstreamError, match=r"vLLM keeps each image whole.* cuts images into tiles"):
+        begin(llm, processor=processor)
+
+
+def test_the_resize_setting_gives_way_to_what_is_observed(engine, monkeypatch, warnings):
+    begin(engine()[0])
+    real = Job.current().vision.settings.resize
+    monkeypatch.setenv(settings.RESIZE, "uint8" if real == "float32" else "float32")
+    begin(engine()[0])
+    assert f"but vLLM resizes in {real}" in warnings() and rollout(engine(), [url(400, 900)])[0]
+
+
+def test_an_engine_that_cannot_be_observed_stops_the_job_unless_the_resize_is_set(engine, monkeypatch, warnings):
+    llm = SimpleNamespace(model_config=engine()[0].model_config)
+    with pytest.raises(UnsupportedUpstreamError, match=rf"(?s)worker 0: .*renderer.*set {settings.RESIZE}"):
+        begin(llm)
+    monkeypatch.setenv(settings.RESIZE, "uint8")
+    begin(llm)
+    assert "unconfirmed" in warnings() and Job.current().vision.settings.resize == "uint8"
+
+
+def test_a_grid_that_the_ids_leave_in_doubt_is_fetched_from_the_engine(engine):
+    draw, square = random.Random(0), engine(context=1024)
+    requests = [[url(side, side, seed) for side in draw.choices([640, 800, 1024], k=2)] for seed in range(3)]
+    policy = job.policy()
+    for urls in requests:
+        with pytest.raises(AlignmentError, match="Several grids fit"):
+            job.step(policy, rollout(square, urls)[1])
+    started = begin(None, square[0])
+    for urls in requests:
+        right, data = rollout(square, urls)
+        assert right and job.step(started.policy, data) == {"pixels_verified": 2, "repaired": 2}
+
+
+class Refits:
+    """A learner, and vLLM after a dummy load, with the same toy checkpoint."""
+
+    def __init__(self, kind, frozen=False):
+        self.llm, self.core = vllm_model.start(kind)
+        self.weights = {name: each for name, each in vllm_model.weights(kind).items() if not name.startswith("sound")}
+        self.model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint(kind))
+        self.model.requires_grad_(not frozen)
+        self.policy = job.policy(workers=[job.LocalWorker(model=self.model, rank=0)])
+        self.generation = job.vllm_generation([self.llm], lambda: self.llm.collective_rpc("update_weights") and None)
+
+    def run(self, changes=None):
+        """One refit, and the step's gap."""
+        self.core.next_weights = self.weights | (changes or {})
+        job.rl("algorithms.grpo").refit_policy_generation(self.policy, self.generation, False)
+        data = job.train_data([[job.message(framed()), job.message([6], "assistant")]])
+        return job.step(self.policy, data).get("encoder_gap", 0)
+
+
+@pytest.mark.parametrize("kind", ["nano", "super"])
+def test_after_a_healthy_refit_the_gap_is_a_metric(kind, warnings):
+    assert 0 <= Refits(kind).run() < 0.02 and "encoder" not in warnings()
+
+
+def test_an_encoder_that_stock_leaves_wrong_stops_the_job():
+    refits = Refits("nano")
+
+    def stock_refit():
+        with stock():
+            vllm_model.refit(refits.core.model, refits.weights)
+
+    refits.generation.weight_synchronizer.sync_weights = lambda **_: stock_refit()
+    with pytest.raises(AlignmentError, match=r"vision encoder is not the learner's. On 1 of its 1 ranks") as caught:
+        refits.run()
+    assert caught.value.code == "encoder-differs"
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_later_refits_are_compared_if_the_encoder_trains(frozen):
+    refits = Refits("nano", frozen)
+    first, stale = refits.run(), {"mlp1.3.weight": 1.1 * refits.weights["mlp1.3.weight"]}
+    if frozen:
+        assert refits.run(stale) == first
+    else:
+        with pytest.raises(AlignmentError, match=r"differ by up to 10\.\d%"):
+            refits.run(stale)
+
+
+def test_a_job_that_refits_in_another_way_is_told_that_nothing_was_compared(warnings):
+    job.step(job.policy(), job.train_data([[job.message(framed()), job.message([6], "assistant")]]))
+    assert "vision encoder is not compared" in warnings()
