@@ -1,8 +1,8 @@
 """vLLM's real encoders after a load or a refit, against transformers' model with the same checkpoint."""
 
 import asyncio
-import re
 import functools
+import re
 
 import pytest
 import torch
