@@ -29,6 +29,12 @@ def framing(placeholder: int) -> Tokens:
     return Tokens(placeholder, placeholder + 1, placeholder + 2)
 
 
+def _tubelet(config: Mapping[str, Any]) -> int:
+    """The frames in one, by a checkpoint's config. The released ones have 2."""
+    key = "video_temporal_patch_size"
+    return config.get(key) or (config.get("vision_config") or {}).get(key) or 2
+
+
 @dataclass(frozen=True)
 class NemotronOmni(Family):
     pattern = r"nemotron\w*omni"
@@ -72,7 +78,7 @@ class NemotronOmni(Family):
         if not named and (ids[0] is None or ids != framing(ids[0])):
             return None
         patch = getattr(getattr(processor, "image_processor", None), "patch_size", None) or 16
-        return cls({"image": framing(ids[0])}, cell=2 * patch)
+        return cls({"image": framing(ids[0])}, cell=2 * patch, tubelet=_tubelet(config))
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:

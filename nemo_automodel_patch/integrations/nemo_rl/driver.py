@@ -1,24 +1,28 @@
-"""On the driver, with the whole batch in hand and no collective begun: raise or mask, and count."""
+"""On the driver: starts the protection with the policy, and passes each batch through it on its way to any workers."""
 
 import copy
-from collections import Counter
-from collections.abc import Sequence
+import inspect
+import logging
+from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
-from ... import settings
+import torch
+
+from ... import __version__, settings
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
-from ...errors import AlignmentError, count, listed, restated, warn_once
-from ...families.family import Family
-from ...record.record import Level
+from ...errors import count, warn_once
 from . import liveness
-from .job import Job, Vision, family_of, logger, uses_automodel
-from .rows import Row, check_rows
-from .transport import FIELDS
+from .gate import Gate
+from .job import Job, Vision, family_of, is_ours, logger, route_of
+from .learners import megatron
+from .route import AUTOMODEL
+from .transport import FIELDS, NOTES, part_of, row_refusal, segments
 
 _GATE = "_nemo_automodel_patch_gate"
+_CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -26,117 +30,100 @@ def install(module: ModuleType, edits: Edits) -> None:
     # First, so that it stops the job if one of the others does not fit.
     wrap(edits, cls, "__init__", _start, "self config processor init_optimizer")
     wrap(edits, cls, "train", _train, "self data eval_mode")
-    for name in ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits"):
+    for name in _CHECKED:
         wrap(edits, cls, name, _infer, "self data")
+    _wrap_batch_methods(edits, cls, but=("train", *_CHECKED))
+
+
+def install_teachers(module: ModuleType, edits: Edits) -> None:
+    _wrap_batch_methods(edits, required(module, "TeacherWorkerGroup"))
+
+
+def install_value(module: ModuleType, edits: Edits) -> None:
+    _wrap_batch_methods(edits, required(module, "Value"))
+
+
+def _wrap_batch_methods(edits: Edits, cls: type, but: Collection[str] = ()) -> None:
+    for name, method in list(vars(cls).items()):
+        public = inspect.isfunction(method) and not name.startswith("_") and name not in but
+        if public and "data" in inspect.signature(method).parameters:
+            wrap(edits, cls, name, _pass_on, "self data")
 
 
 def _start(call: Call) -> None:
-    family = family_of(call["processor"])
+    policy, processor = call["self"], call["processor"]
+    family = family_of(processor)
     if family is None:
         return call()
-    automodel = uses_automodel(call["config"])
-    if automodel:
-        settings.validate()
+    settings.validate()
+    route = route_of(call["config"], gym=Job.current().route.gym, data_plane=hasattr(policy, "train_from_meta"))
+    if not route.obstacle:
         require("nemo_rl")
     if call["init_optimizer"]:  # a teacher is a policy too, and has no say
-        Job(automodel, Vision.of(family, call["processor"]) if automodel else None).declare()
-    if not automodel:
-        warn_once("This policy does not run on AutoModel (`dtensor_cfg._v2`), so its images are NOT protected.")
-        return call()
+        Job(route, Vision.of(family, processor) if route.repairs else None).declare()
+        level = logging.INFO if route.protected else logging.WARNING
+        logger.log(level, "nemo-automodel-patch %s; %s", __version__, route.summary())
     call()
-    workers = call["self"].worker_group.workers
-    liveness.require_in("policy", workers, ["nemo-rl-microbatch", "nemo-rl-forward"])
-    logger.info("nemo-automodel-patch is live in the driver and in %s", count(len(workers), "policy worker"))
-    setattr(call["self"], _GATE, Gate(family, settings.max_masked()))
+    if route.obstacle:
+        return None
+    if route.learner == AUTOMODEL:
+        workers = policy.worker_group.workers
+        liveness.require_in("policy", workers, ["nemo-rl-microbatch", "nemo-rl-forward"])
+        logger.info("nemo-automodel-patch is live in the driver and in %s", count(len(workers), "policy worker"))
+    else:
+        logger.info("nemo-automodel-patch is live in the driver; the policy workers do not need it")
+    setattr(policy, _GATE, Gate(family, route, trains=call["init_optimizer"]))
     return None
 
 
-def gate_of(policy: Any) -> "Gate | None":
+def gate_of(policy: Any) -> Gate | None:
     """None for a policy that we do not protect."""
     return getattr(policy, _GATE, None)
 
 
-def _admit(call: Call) -> tuple["Gate | None", list[Row]]:
-    gate, data = gate_of(call["self"]), call["data"]
-    if gate is not None:
-        return gate, gate.admit(data)
-    ours = [name for name in FIELDS if name in data]
-    if ours and not uses_automodel(call["self"].cfg):  # another backend would pass them to its model
-        call["data"] = copy.copy(data)
-        for name in ours:
-            del call["data"][name]
-    return None, []
-
-
 def _infer(call: Call) -> Any:
-    _admit(call)
+    gate = gate_of(call["self"])
+    if gate is None:
+        return _pass_on(call)
+    _hand_over(call, [row.index for row in gate.admit(call["data"]) if row.problem])
     return call()
 
 
 def _train(call: Call) -> Any:
-    gate, rows = _admit(call)
+    gate, data = gate_of(call["self"]), call["data"]
+    if gate is None:
+        unseen = not settings.job() and segments(data.get("pixel_values"))
+        if unseen and is_ours("", call["self"].cfg.get("model_name", "")):
+            warn_once("This policy was built without a processor, so its images are NOT protected.")
+        return _pass_on(call)
+    rows = gate.admit(data, final=True)
+    _hand_over(call, [row.index for row in rows if row.problem])
     results = call()
-    if gate is not None:
-        metrics = gate.close_step(rows)
-        if "generation_logprobs" in call["data"] and not gate.refitted:
-            warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
-        if not call["eval_mode"]:
-            logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
-            results["all_mb_metrics"] |= {name: [value] for name, value in metrics.items()}  # summed, then logged
+    metrics = gate.close_step(rows)
+    if "generation_logprobs" in data and gate.route.learner == AUTOMODEL and not gate.refitted:
+        warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
+    if not call["eval_mode"]:
+        logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
+        results["all_mb_metrics"] |= {name: [value] for name, value in metrics.items()}  # summed, then logged
     return results
 
 
-class Gate:
-    """One policy's decisions. A step shows it the same rows several times: for log-probs, and then to train."""
+def _pass_on(call: Call) -> Any:
+    """For a teacher, a value model or a calibration. The policy will raise for each refused row, or mask it."""
+    data = call["data"]
+    if any(name in data for name in FIELDS):
+        notes = (part_of(data, NOTES, row) for row in range(len(data["input_ids"])))
+        _hand_over(call, [row for row, note in enumerate(notes) if note and row_refusal(note[0].numpy())])
+    return call()
 
-    def __init__(self, family: Family, max_masked: float) -> None:
-        self._family, self._max_masked = family, max_masked
-        self._masked: dict[int, int] = {}  # the images of each row that this step has masked
-        self.refitted = False
-        self.encoder_gap: float | None = None  # between the generator's encoder and the learner's, when last compared
 
-    def admit(self, data: Any) -> list[Row]:
-        """Masks the rows whose images do not fit, or raises `AlignmentError` if that is not allowed."""
-        rows = check_rows(data, self._family)
-        if "generation_logprobs" in data and any(row.items and not row.record for row in rows):
-            warn_once(
-                "Some rollouts were made without this package, or by code that it does not wrap, so their images are "
-                "only counted, and neither repaired nor verified."
-            )
-        broken = [row for row in rows if row.problem is not None and not row.masked]
-        if not broken:
-            return rows
-        masked = self._masked | {row.index: max(len(row.runs), 1) for row in broken}
-        error = self._error(broken, len(masked), len(rows))
-        if len(masked) / len(rows) > self._max_masked or "sample_mask" not in data:
-            self._masked = {}
-            raise error
-        logger.warning("Masked out of the loss: %s", error)
-        self._masked = masked
-        for row in broken:
-            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
-            data["sample_mask"][row.index] = 0
-            row.masked = True
-        return rows
-
-    def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
-        """The step's metrics."""
-        images = [image for row in rows if not row.masked for image in row.record or ()]
-        levels = Counter(image.level for image in images)
-        levels[Level.COUNT] += sum(len(row.items) for row in rows if not row.masked and not row.record)
-        masked, self._masked = self._masked, {}
-        return {
-            **{f"images/{str(level).replace(' ', '_')}": levels[level] for level in reversed(Level)},
-            "images/repaired": sum(image.repaired for image in images),
-            "images/masked": sum(masked.values()),
-            "images/masked_samples": len(masked),
-            **({} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}),
-        }
-
-    def _error(self, broken: Sequence[Row], masked: int, samples: int) -> AlignmentError:
-        problems = [(row.index, row.problem) for row in broken if row.problem is not None]
-        misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
-        summary = f"{masked} of {count(samples, 'sample')} cannot be trained on what the generator saw"
-        if 0 < self._max_masked < masked / samples:
-            summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
-        return restated(problems[0][1], misfits, f"{summary}. Sample {problems[0][0]}: {problems[0][1].summary}")
+def _hand_over(call: Call, broken: list[int]) -> None:
+    """Gives the workers a batch in which the `broken` rows do no harm. Only AutoModel's policy gets our fields."""
+    owner, data, vision = call["self"], call["data"], Job.current().vision
+    gate, is_policy = gate_of(owner), hasattr(owner, "get_reference_policy_logprobs")
+    if not is_policy or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
+        call["data"] = megatron.stock_batch(data, broken, gate.tokens if gate else vision.tokens if vision else None)
+    elif broken:
+        call["data"] = data = copy.copy(data)
+        data["sample_mask"] = data.get("sample_mask", torch.ones(len(data["input_ids"]))).clone()
+        data["sample_mask"][broken] = 0

@@ -3,8 +3,11 @@
 It acts only on batches in which the driver asks for it, so other jobs never meet it.
 """
 
+import contextlib
+import copy
 import functools
-from collections.abc import AsyncIterator, Callable, Sequence
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,8 +16,10 @@ from ...activation.wrapping import Proxy
 from ...core.runs import Tokens, find_runs
 from ...errors import UnsupportedUpstreamError
 from ..vllm import captured_record
+from .job import Vision
+from .rollouts.lengths import shrunk
 
-ASK = "report_engine_prompts"  # one entry a row: the placeholder's `Tokens` as a list, or None
+ASK = "report_engine_prompts"  # one entry a row: the fields of the job's `Vision`, or None
 ANSWER = "engine_prompts"  # one entry a row: (ids, the record as JSON or None), or None
 
 
@@ -37,10 +42,7 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, data, *args, **kwargs)
         from nemo_automodel_patch.integrations.nemo_rl.generator import PromptRecorder
 
-        recorder = PromptRecorder(self.llm, data[ASK])
-        result = method(recorder.worker(self, recorder.generate), data, *args, **kwargs)
-        result[ANSWER] = recorder.prompts
-        return result
+        return PromptRecorder(self, data).run(lambda worker, batch: method(worker, batch, *args, **kwargs))
 
     return generate
 
@@ -48,61 +50,131 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
 def _reporting_async(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     async def generate_async(self: Any, data: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        recorder = None
         if ASK in data:
             from nemo_automodel_patch.integrations.nemo_rl.generator import PromptRecorder
 
-            recorder = PromptRecorder(self.llm, data[ASK])
-            self = recorder.worker(self, recorder.stream)
-        results = method(self, data, *args, **kwargs)
-        try:
-            async for index, result in results:
-                if recorder is not None:
-                    result[ANSWER] = [recorder.prompts[index]]
-                yield index, result
-        finally:
-            await results.aclose()  # upstream cancels its requests when it is closed
+            results = PromptRecorder(self, data).run_async(lambda worker, batch: method(worker, batch, *args, **kwargs))
+        else:
+            results = method(self, data, *args, **kwargs)
+        async with contextlib.aclosing(results):  # upstream cancels its requests when it is closed
+            async for result in results:
+                yield result
 
     return generate_async
 
 
+class _OtherPrompt(Exception):
+    """The engine's ids are not those in the worker's batch."""
+
+
 class PromptRecorder:
-    """Stands between one call of a worker and its engine, and keeps the prompts that the engine used."""
+    """Stands between one call of a worker and its engine, and keeps the prompts that the engine used.
 
-    def __init__(self, llm: Any, tokens: Sequence[list[int] | None]) -> None:
-        self._llm, self._tokens = llm, tokens
-        self.prompts: list[tuple[list[int], str | None] | None] = [None] * len(tokens)
+    The worker lays its result out by the batch's ids: lengths, log-probs and routed experts. So where the engine used
+    other ids, the worker's method runs a second time, on those ids and the outputs that the engine has already given.
+    """
 
-    def worker(self, worker: Any, generate: Callable[..., Any]) -> Proxy:
-        return Proxy(worker, llm=Proxy(self._llm, generate=generate))
+    def __init__(self, worker: Any, data: Any) -> None:
+        self._worker, self._data, self._outputs = worker, data, list[Any]()
+        self._visions = [fields and Vision.from_fields(fields) for fields in data[ASK]]
+        self._ids = [
+            ids[:length].tolist() for ids, length in zip(data["input_ids"], data["input_lengths"], strict=True)
+        ]
+        self._shrinks = [False] * len(self._ids)
+        self._answers: list[tuple[list[int], str | None] | None] = [None] * len(self._ids)
+        for row, (vision, (images, _)) in enumerate(zip(self._visions, media_of(data), strict=True)):
+            # The worker would refuse the prompt for its length before vLLM could shrink it.
+            ids = vision and shrunk(self._ids[row], images, vision, worker.cfg["vllm_cfg"]["max_model_len"])[0]
+            self._ids[row], self._shrinks[row] = ids or self._ids[row], bool(ids)
 
-    def generate(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        outputs = self._llm.generate(list(map(unexpanded, prompts, self._tokens)), *args, **kwargs)
-        for row, output in enumerate(outputs):
-            self._keep(row, output)
-        return outputs
+    def run(self, method: Callable[[Any, Any], Any]) -> Any:
+        try:
+            result = method(*self._arguments(self._generate))
+        except _OtherPrompt:
+            result = method(*self._arguments(self._generate))
+        result[ANSWER] = self._answers
+        return result
 
-    async def stream(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def run_async(self, method: Callable[[Any, Any], Any]) -> AsyncGenerator[Any]:
         """The asynchronous worker takes one row a call."""
-        (tokens,) = self._tokens
-        async for output in self._llm.generate(unexpanded(prompt, tokens), *args, **kwargs):
-            if self.prompts[0] is None:
-                self._keep(0, output)
+        try:
+            results = [each async for each in method(*self._arguments(self._stream))]
+        except _OtherPrompt:
+            results = [each async for each in method(*self._arguments(self._stream))]
+        for index, result in results:
+            result[ANSWER] = [self._answers[index]]
+            yield index, result
+
+    def _arguments(self, generate: Callable[..., Any]) -> tuple[Proxy, Any]:
+        data, given = copy.copy(self._data), self._data["input_ids"]
+        data["input_lengths"] = data["input_lengths"].new_tensor(list(map(len, self._ids)))
+        shape = len(given), max(given.shape[1], *map(len, self._ids))
+        data["input_ids"] = given.new_full(shape, self._worker.cfg["_pad_token_id"])
+        for row, ids in zip(data["input_ids"], self._ids, strict=True):
+            row[: len(ids)] = row.new_tensor(ids)
+        return Proxy(self._worker, llm=Proxy(self._worker.llm, generate=generate)), data
+
+    def _generate(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
+        if not self._outputs:
+            requests = [self._request(row, prompt) for row, prompt in enumerate(prompts)]
+            self._keep(self._worker.llm.generate(requests, *args, **kwargs))
+        return self._outputs
+
+    async def _stream(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        if not self._outputs:
+            last = []
+            async for output in self._worker.llm.generate(self._request(0, prompt), *args, **kwargs):
+                self._answers[0] = self._answers[0] or self._answer(0, output)  # while its record is recent
+                last = [output]
+            self._keep(last)
+        for output in self._outputs:
             yield output
 
-    def _keep(self, row: int, output: Any) -> None:
-        if self._tokens[row] is not None and output.prompt_token_ids is not None:
-            record = captured_record(output)
-            self.prompts[row] = list(output.prompt_token_ids), record.to_json() if record else None
+    def _request(self, row: int, prompt: Any) -> Any:
+        vision = self._visions[row]
+        if vision is None:
+            return prompt
+        if self._shrinks[row]:  # an image that vLLM has cached keeps its size there, and would not fit
+            names = [uuid.uuid4().hex for _ in media_of(self._data)[row][0]]
+            prompt = prompt | {"multi_modal_uuids": {"image": names}}
+        return unexpanded(prompt, vision.tokens)
+
+    def _keep(self, outputs: list[Any]) -> None:
+        self._outputs, sent = outputs, self._ids
+        for row, output in enumerate(outputs):
+            self._answers[row] = self._answers[row] or self._answer(row, output)
+        self._ids = [answer[0] if answer else ids for answer, ids in zip(self._answers, sent, strict=True)]
+        if self._ids != sent:
+            raise _OtherPrompt
+
+    def _answer(self, row: int, output: Any) -> tuple[list[int], str | None] | None:
+        if self._visions[row] is None or output.prompt_token_ids is None:
+            return None
+        record = captured_record(output)
+        return list(output.prompt_token_ids), record.to_json() if record else None
 
 
-def unexpanded(prompt: Any, tokens: list[int] | None) -> Any:
+def media_of(data: Any) -> list[tuple[list[Any], list[Any]]]:
+    """Each row's source images and videos, in a batch for generation."""
+    rows = len(data["input_lengths"])
+    if "vllm_multi_modal_data" in data:  # later releases
+        columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in ("image", "video")]
+    else:
+        columns = [data.get(name) or [None] * rows for name in ("vllm_images", "vllm_videos")]
+    return [(_as_list(images), _as_list(videos)) for images, videos in zip(*columns, strict=True)]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def unexpanded(prompt: Any, tokens: Tokens) -> Any:
     """The prompt with one bare placeholder for each image. vLLM would expand expanded ids a second time."""
-    if tokens is None or "prompt_token_ids" not in prompt:
+    if "prompt_token_ids" not in prompt:
         return prompt
     images = (prompt.get("multi_modal_data") or {}).get("image", [])
     ids = list(prompt["prompt_token_ids"])
-    runs = [run for run in find_runs(ids, Tokens(*tokens), has_media=False) if run.opened and run.closed]
+    runs = [run for run in find_runs(ids, tokens, has_media=False) if run.opened and run.closed]
     for run in reversed(runs[: len(images) if isinstance(images, list | tuple) else 1]):
-        ids[run.start - 1 : run.start + run.length + 1] = tokens[:1]
+        ids[run.start - 1 : run.start + run.length + 1] = [tokens.placeholder]
     return prompt | {"prompt_token_ids": ids}

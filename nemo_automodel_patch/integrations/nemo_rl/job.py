@@ -13,9 +13,11 @@ from typing import Any, Self
 from ... import settings
 from ...activation.control import families, require
 from ...core.runs import Tokens
+from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
 from ...record.image_settings import ImageSettings
 from .actors import run_in
+from .route import AUTOMODEL, RAN_UNPROTECTED, Route
 
 logger = logging.getLogger("nemo_rl.images")  # NeMo-RL shows its own loggers' INFO lines
 
@@ -40,15 +42,13 @@ class Vision:
 
 @dataclass(frozen=True)
 class Job:
-    automodel: bool = True  # whether the learner is AutoModel. Until the driver says, images are protected.
+    route: Route = Route(AUTOMODEL, "vllm", 0)  # noqa: RUF009 (frozen). Until the driver says, images are protected.
     vision: Vision | None = None
     engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
 
-    @classmethod
-    def current(cls) -> Self:
-        fields = json.loads(settings.job() or json.dumps(vars(cls())))
-        vision = fields["vision"] and Vision.from_fields(fields["vision"])
-        return cls(fields["automodel"], vision, tuple(fields["engines"]))
+    @staticmethod
+    def current() -> "Job":
+        return _parsed(settings.job())
 
     def declare(self) -> None:
         """Tells this process, the actors that it starts from now on, and those of `keep_informed`."""
@@ -56,8 +56,17 @@ class Job:
         _inform([actor for each in _early_actors if (actor := each()) is not None])
 
 
+@functools.lru_cache(maxsize=1)
+def _parsed(description: str) -> Job:
+    if not description:
+        return Job()
+    fields = json.loads(description)
+    vision = fields["vision"] and Vision.from_fields(fields["vision"])
+    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]))
+
+
 def keep_informed(actor: Any) -> None:
-    """For an actor that makes pixels, and starts while the engines and the policy still do."""
+    """For an actor that makes pixels, and may start before the engines have been observed."""
     _early_actors.append(weakref.ref(actor))
     _inform([actor])
 
@@ -71,12 +80,15 @@ def _take_job(actor: Any, description: str) -> None:
     settings.set_job(description)
 
 
-def uses_automodel(policy_config: Mapping[str, Any]) -> bool:
-    """True unless the config positively chooses another learner, so that a renamed key cannot switch us off."""
-    megatron, dtensor = (policy_config.get(name) or {} for name in ("megatron_cfg", "dtensor_cfg"))
-    # While the first DTensor worker exists it is the default, and it loads the checkpoint's own code.
+def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
     first = importlib.util.find_spec("nemo_rl.models.policy.workers.dtensor_policy_worker") is not None
-    return not megatron.get("enabled") and not (first and dtensor and not dtensor.get("_v2"))
+    route = Route.of(policy_config, has_first_dtensor=first, **known)
+    try:
+        require("nemo_rl")
+    except UnsupportedUpstreamError as error:
+        if route.learner in RAN_UNPROTECTED:
+            return dataclasses.replace(route, obstacle=str(error).partition("\n")[0])
+    return route
 
 
 def family_of(processor: Any) -> Family | None:
@@ -91,9 +103,14 @@ def family_of_model(model: Any) -> Any:
     return next((each.of_model(model) for each in families().values() if classes & set(each.model_classes)), None)
 
 
+def is_ours(processor_class: str, checkpoint: str) -> bool:
+    """Whether a processor's class name, or a checkpoint's config, is that of a family which we protect."""
+    return any(each.is_named(processor_class, checkpoint_config(checkpoint)) for each in families().values())
+
+
 def protected_family(processor: Any) -> Family | None:
-    """`family_of`, unless another learner trains. Stops the job if NeMo-RL has changed under any of our patches."""
-    family = family_of(processor) if Job.current().automodel else None
+    """`family_of`, unless the generator is not vLLM. Stops the job if NeMo-RL has changed under any of our patches."""
+    family = family_of(processor) if Job.current().route.repairs else None
     if family is not None:
         require("nemo_rl")
     return family
@@ -101,7 +118,7 @@ def protected_family(processor: Any) -> Family | None:
 
 @functools.cache
 def checkpoint_config(name: str) -> Mapping[str, Any]:
-    """The config.json beside a tokenizer, from a folder or the hub's local cache. Empty if there is none."""
+    """A checkpoint's config.json, from a folder or the hub's local cache. Empty if there is none."""
     if not name:
         return {}
     from transformers import PretrainedConfig

@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from ... import __version__
-from ...activation.control import families
+from ...activation.edits import Edits
 from ...activation.table import PATCHES
+from ...activation.wrapping import Proxy, required
 from ...errors import UnsupportedUpstreamError, count
 from ...settings import SWITCH
-from .job import checkpoint_config
+from .job import Job, is_ours, keep_informed
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
 _FIX = (
@@ -30,8 +32,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
     for rank, report in enumerate(ray.get(probes)):
         why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
-        named = (each.is_named(report["processor"], checkpoint_config(report["model"])) for each in families().values())
-        matters = not by_processor or any(named)
+        matters = not by_processor or is_ours(report["processor"], report["model"])
         held |= matters
         if why and matters:
             faults[f"{report['python']}: {why}"].append(rank)
@@ -41,6 +42,33 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
         lines += [f"  worker {', '.join(map(str, ranks))} in {why}" for why, ranks in faults.items()]
         raise UnsupportedUpstreamError("\n".join([*lines, _FIX]))
     return held
+
+
+def install_collector(module: ModuleType, edits: Edits) -> None:
+    _check_when_started(module, "AsyncTrajectoryCollector", edits)
+
+
+def install_rollout_actor(module: ModuleType, edits: Edits) -> None:
+    _check_when_started(module, "SyncRolloutActor", edits)
+
+
+def _check_when_started(module: ModuleType, name: str, edits: Edits) -> None:
+    """For an actor that runs the rollouts in the driver's place. The class stays as it is, since Ray ships that."""
+    cls = required(module, name)
+
+    def options(**settings: Any) -> Any:
+        starter = cls.options(**settings)
+
+        def remote(*args: Any, **kwargs: Any) -> Any:
+            actor = starter.remote(*args, **kwargs)
+            if Job.current().vision is not None:
+                require_in("rollout", [actor], [])
+                keep_informed(actor)
+            return actor
+
+        return Proxy(starter, remote=remote)
+
+    edits.set(module, name, Proxy(cls, options=options))
 
 
 def _probe() -> Callable[[Any], dict[str, Any]]:

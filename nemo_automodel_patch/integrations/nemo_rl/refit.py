@@ -17,6 +17,7 @@ from .actors import run_in
 from .driver import gate_of
 from .engines import engines_of
 from .job import Job, family_of_model, logger
+from .route import AUTOMODEL
 
 _FIRST = "_nemo_automodel_patch_first_probe"  # on the policy: the learner's first `Probe`, or None if it has none
 
@@ -38,6 +39,8 @@ def _refit(call: Call) -> Any:
         return call()
     engines, vision = engines_of(generation), Job.current().vision
     first, is_first = getattr(policy, _FIRST, None), not hasattr(policy, _FIRST)
+    if gate.route.learner != AUTOMODEL:  # the summary has said so
+        return call()
     if not engines or vision is None or not (is_first or (first and first.trains)):
         return call()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,17 @@ import torch
 from torch import Tensor
 
 from ...core.causes import malformed
-from ...core.fit import Item, Media
+from ...core.fit import Item, Media, fit
 from ...core.runs import Run, find_runs
 from ...errors import AlignmentError, Misfit, listed, restated
 from ...families.family import Family
 from ...insertion.check import COUNTS, RECORD, pair
 from ...readback import read
 from ...record.record import Record, from_rows
-from .transport import NOTES, row_refusal, segments
+from .transport import NOTES, as_images, entries_in, part_of, row_refusal
 
 SAMPLED = -1
-# Rows that have these are not plain still images, and are left to `forward`.
+# Rows that have these are not in the form that NeMo-RL makes, and are left to `forward`.
 _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
 
 
@@ -31,8 +32,10 @@ class Row:
     prompt: np.ndarray  # the ids, with SAMPLED for whatever the policy sampled
     runs: list[Run]
     entries: int  # in `pixel_values`
-    has_sizes: bool
-    items: list[Item] = field(default_factory=list)  # its images, once they are known to fit
+    sizes: np.ndarray | None  # its `imgs_sizes`
+    video: bool = False
+    refused: bool = False  # whether its problem was noted during the rollout
+    items: list[Item] = field(default_factory=list)  # its images and tubelets, once they are known to fit
     record: Record | None = None  # None unless every image has one
     problem: AlignmentError | None = None  # its misfits name the turn and the image
 
@@ -50,35 +53,51 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
     rows = []
     for index, ids in enumerate(host["input_ids"]):
         own = {name: host[f"{name}.{index}"] for name in names if f"{name}.{index}" in host}
-        pixels = part_of(batch, "pixel_values", index)
+        pixels, sizes = part_of(batch, "pixel_values", index), own.get("imgs_sizes")
         other = any(part_of(batch, name, index) for name in _OTHER_MEDIA)
         prompt = np.where(host["token_mask"][index], SAMPLED, ids) if "token_mask" in host else ids
         runs = find_runs(prompt, family.tokens["image"], has_media=bool(pixels) or other)
         masked = "sample_mask" in host and not host["sample_mask"][index]
-        row = Row(index, masked, ids, prompt, runs, sum(map(len, pixels)), len(own.get("imgs_sizes", ())) > 0)
-        if not other and np.all(own.get("num_frames", 1) == 1):
-            row.problem = (row_refusal(own[NOTES]) if NOTES in own else None) or _fit(row, family, pixels, own)
+        row = Row(index, masked, ids, prompt, runs, entries_in(pixels, sizes), sizes)
+        if not other:
+            row.video = bool(np.any(own.get("num_frames", 1) != 1))
+            row.problem = row_refusal(own[NOTES]) if NOTES in own else None
+            row.refused = row.problem is not None
+            row.problem = row.problem or _fit(row, family, pixels, own)
         rows.append(row)
     return rows
 
 
-def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
-    packed: Any = batch.get(name)
-    return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
-
-
 def _fit(row: Row, family: Family, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:
     try:
+        if not pixels and row.sizes is not None and len(row.sizes):
+            fit(row.runs, [])
+            malformed("It has `imgs_sizes`, but no `pixel_values`.")
+        given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
+        (media,) = family.items(given, own) if pixels else [Media("image", [], [])]
+        if row.video:
+            row.items = fit(row.runs, _tubelets(media.items, own["num_frames"].tolist(), family), "tubelet")
+            return None
         record = from_rows(own[RECORD]) if RECORD in own else Record()
         if record and sum(image.grid.tiles for image in record) == row.entries:
             row.record = record
-        (media,) = family.items({"pixel_values": pixels}, own) if pixels else [Media("image", [], [])]
         row.items = pair(row.runs, media, row.record, own.get(COUNTS))
-        if row.has_sizes and not pixels:
-            malformed("It has `imgs_sizes`, but no `pixel_values`.")
     except AlignmentError as error:
-        return restated(error, [_located(row, misfit) for misfit in listed(error, row=None)])
+        return located(row, error)
     return None
+
+
+def _tubelets(frames: list[Item], per_item: list[int], family: Any) -> list[Item]:
+    """NeMo-RL sends a video as frames among the images. Every few of them make one run, of one frame's features."""
+    if sum(per_item) != len(frames):
+        malformed(f"`num_frames` adds up to {sum(per_item)}, but `pixel_values` holds {len(frames)}.")
+    groups = (frames[first:stop] for first, stop in pairwise(accumulate(per_item, initial=0)))
+    return [frame._replace(joinable=False) for group in groups for frame in group[:: family.tubelet or 1]]
+
+
+def located(row: Row, error: AlignmentError) -> AlignmentError:
+    """The error, with each misfit's turn and its place in that turn."""
+    return restated(error, [_located(row, misfit) for misfit in listed(error, row=None)])
 
 
 def _located(row: Row, misfit: Misfit) -> Misfit:

@@ -6,19 +6,24 @@ Release 0.1 kept its records in that text too, so replay buffers may hold them t
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping, MutableMapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
+from ...core.causes import malformed
 from ...errors import AlignmentError, Cause, Misfit, listed, restated
 from ...insertion.check import RECORD
 from ...record.record import Record, unrecorded
+from .job import Job
+from .route import AUTOMODEL
 
 NOTES = "image_notes"
 NOTES_VERSION = 1
@@ -31,6 +36,41 @@ def segments(packed: Any) -> list[Tensor]:
     """The tensors of a `PackedTensor`, in order. Anything else has none."""
     parts = packed.iter_logical_segments() if hasattr(packed, "iter_logical_segments") else ()
     return [part for part in parts if part is not None]
+
+
+def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
+    packed: Any = batch.get(name)
+    return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
+
+
+def as_images(parts: list[Tensor], sizes: np.ndarray | None, *, values: bool = True) -> list[Tensor]:
+    """Segments of pixels as [entries, 3, height, width]. Later releases flatten a row's into patches, [1, n, 3·p·p].
+
+    Without `values` only the shapes are right, and nothing is copied.
+    """
+    if not _are_patches(parts):
+        return parts
+    side, patches = math.isqrt(parts[0].shape[-1] // 3), sum(part.shape[-2] for part in parts)
+    grids = [] if sizes is None else (sizes // side).tolist()
+    areas = [high * wide for high, wide in grids]
+    if sum(areas) != patches:
+        malformed(f"`pixel_values` holds {patches} patches, but `imgs_sizes` gives {sum(areas)}.")
+    if not values:
+        return [torch.empty(()).expand(1, 3, high * side, wide * side) for high, wide in grids]
+    chunks = torch.cat([part.flatten(end_dim=-2) for part in parts]).split(areas)
+    return [
+        rearrange(chunk, "(h w) (c y x) -> 1 c (h y) (w x)", h=high, y=side, x=side)
+        for chunk, (high, _) in zip(chunks, grids, strict=True)
+    ]
+
+
+def entries_in(parts: list[Tensor], sizes: np.ndarray | None) -> int:
+    """How many images, tiles or frames these segments of pixels hold."""
+    return len(sizes) if _are_patches(parts) and sizes is not None else sum(map(len, parts))
+
+
+def _are_patches(parts: list[Tensor]) -> bool:
+    return bool(parts) and parts[0].shape[:-2] in ((), (1,))
 
 
 def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> Any:
@@ -77,6 +117,9 @@ def install(module: ModuleType, edits: Edits) -> None:
     packed = required(module, "PackedTensor")
 
     def flatten(call: Call) -> Any:
+        route = Job.current().route
+        if route.data_plane and route.learner != AUTOMODEL:
+            call["message_log"] = list(map(_settled, call["message_log"]))
         if not any(NOTES in message for message in call["message_log"]):
             return call()
         call["message_log"] = list(map(_migrated, call["message_log"]))
@@ -87,6 +130,14 @@ def install(module: ModuleType, edits: Edits) -> None:
         return call() | {NOTES: packed(torch.frombuffer(bytearray(json.dumps(notes), "ascii"), dtype=torch.uint8), 0)}
 
     wrap(edits, module, "message_log_to_flat_messages", flatten, "message_log")
+
+
+def _settled(message: Message) -> Message:
+    """The message without our fields, for a route on which no later process reads them. Raises its refusal."""
+    refusal = refusal_in(message[NOTES]) if NOTES in message else None
+    if refusal is not None:
+        raise refusal
+    return {key: value for key, value in message.items() if key not in FIELDS}
 
 
 def _parse(note: str) -> dict[str, Any]:

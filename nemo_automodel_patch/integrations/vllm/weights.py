@@ -72,7 +72,8 @@ class Ledger:
         self._scales: dict[tuple[str, ...], Tensor] = {}
         self._norm: dict[str, Tensor] = {}
         self._parts = {name: part for name in _LOADERS if (part := getattr(model, name, None)) is not None}
-        hooks = [part.register_forward_pre_hook(lambda *_: self.settle()) for part in self._parts.values()]
+        self._unsound = ""  # why the sound encoder must not run
+        hooks = [part.register_forward_pre_hook(partial(self._before, name)) for name, part in self._parts.items()]
         hooks.append(model.vision_model.register_forward_hook(self._apply_norm))
         for hook in hooks:
             edits.on_undo(hook.remove)
@@ -103,11 +104,11 @@ class Ledger:
             )
 
     def settle(self) -> None:
-        """Ends a refit. Raises `CheckpointError` if an encoder has some of its tensors, and not all."""
+        """Ends a refit. Raises `CheckpointError` if the image encoder has some of its tensors, and not all."""
         if self._settled:
             return
         self._write_defaults()
-        tensors = self._encoder_tensors()
+        tensors, self._unsound = self._encoder_tensors(), ""
         needed = [name for name in tensors if not _is_optional(name)]
         needed += [f"vision_final_layernorm.{leaf}" for leaf in ("weight", "bias") if self._norm]
         for kind in ("image", "video", "sound"):
@@ -116,12 +117,20 @@ class Ledger:
             if missing and missing == names:  # right for a job without such media, so no error
                 warn_once(f"vLLM has been given no weights for its {kind} encoder. Do not send it any {kind}.")
             elif missing:
-                raise CheckpointError(
+                message = (
                     f"vLLM's {kind} encoder was never given {len(missing)} of its {len(names)} tensors, and would "
                     f"generate with random ones: {_some(missing)}.\nFix: send the whole encoder in the first refit, "
                     "its frozen parts included, or start vLLM from the checkpoint instead of a dummy load."
                 )
+                if kind != "sound":
+                    raise CheckpointError(message)
+                self._unsound = message  # a job without sound is right as it is
         self._settled = True
+
+    def _before(self, part: str, *_: object) -> None:
+        self.settle()
+        if part == "sound_encoder" and self._unsound:
+            raise CheckpointError(self._unsound)
 
     def _encoder_tensors(self) -> dict[str, Tensor]:
         parts = self._parts | {"mlp1": self._model.mlp1}

@@ -8,6 +8,7 @@ import torch
 
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
+from nemo_automodel_patch.integrations.nemo_rl import generator
 from nemo_automodel_patch.integrations.nemo_rl.job import Vision, family_of
 from nemo_automodel_patch.integrations.nemo_rl.learners import automodel as learner
 from nemo_automodel_patch.integrations.nemo_rl.rollouts import gym, plain
@@ -104,7 +105,7 @@ def test_a_turn_that_upstream_stripped_and_marked_gets_nothing_back(monkeypatch)
 def test_per_token_fields_follow_the_engines_ids():
     image = photo(768, 1024)
     message = attached(later_utils(), framed(768), [image])
-    assert plain._media({"input_lengths": [1, 1], "vllm_multi_modal_data": [{"image": image}, None]}) == [
+    assert generator.media_of({"input_lengths": [1, 1], "vllm_multi_modal_data": [{"image": image}, None]}) == [
         ([image], []),
         ([], []),
     ]

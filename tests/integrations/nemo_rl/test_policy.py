@@ -78,16 +78,6 @@ def test_rollouts_that_went_around_the_patch_are_only_counted(warnings):
     assert "only counted" in warnings()
 
 
-@pytest.mark.parametrize("start", [job.declare_for_gym, lambda config: job.policy(config=config)], ids=["gym", "plain"])
-def test_a_megatron_learner_gets_stock_messages(start):
-    with stock():
-        expected = shrunk()[0]
-    start(job.MEGATRON)
-    found = shrunk()[0]
-    assert found.keys() == expected.keys()
-    assert torch.equal(found["pixel_values"].as_tensor(), expected["pixel_values"].as_tensor())
-
-
 def test_a_megatron_teacher_neither_sees_our_field_nor_switches_us_off():
     student, teacher = job.policy(), job.policy(config=job.MEGATRON, init_optimizer=False)
     data = job.train_data([shrunk()])
@@ -131,7 +121,13 @@ def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
         UnsupportedUpstreamError, match=r"nemo-rl-rollouts is failed \(`generate_responses_async` is gone"
     ):
         job.policy()
-    assert job.policy(job.OTHER).cfg and job.policy(config=job.MEGATRON).cfg
+    assert job.policy(job.OTHER).cfg
+
+
+def test_a_megatron_job_that_cannot_be_protected_runs_as_stock_and_says_so(changed_upstream, caplog):
+    policy, data = job.policy(config=job.MEGATRON), job.train_data([shrunk()])
+    assert "NOT FULLY PROTECTED" in caplog.text and "`generate_responses_async` is gone" in caplog.text
+    assert job.step(policy, data) == {} and data["imgs_sizes"].as_tensor().tolist() == [[768, 1024]]
 
 
 def test_a_policy_that_lacks_one_method_stops_at_its_start(monkeypatch):
@@ -161,11 +157,6 @@ def test_a_processor_of_a_new_name_is_known_by_its_config_or_else_its_tokens(tmp
     data = respond_with(framed(494), job.plain_prompts([([photo(768, 1024)], "w3")]))
     job.step(policy, data)
     assert (data["input_ids"] == job.IMAGE).sum() == slots == data["imgs_sizes"].as_tensor().prod() // 1024
-
-
-def test_another_learner_is_told_that_it_is_not_protected(warnings):
-    job.policy(config=job.MEGATRON)
-    assert "NOT protected" in warnings()
 
 
 def test_a_bad_setting_stops_the_job_at_its_start(monkeypatch):

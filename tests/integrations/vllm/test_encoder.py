@@ -149,8 +149,9 @@ def test_sound_is_accounted_for_and_may_be_left_out_whole(warnings):
     with pytest.raises(CheckpointError, match=r"without: sound_tower\.bias"):
         features("nano", tensors | {"sound_tower.bias": torch.ones(3)}, sound=sound)
     del tensors[next(name for name in tensors if name.endswith("running_var"))]
+    refit(model := build(front_end("nano")[0], sound=sound), tensors)  # a job without sound goes on
     with pytest.raises(CheckpointError, match=r"sound encoder was never given 1 of .*running_var"):
-        features("nano", tensors, sound=sound)
+        model.sound_encoder(torch.zeros(1, 64, 8))
 
 
 def test_the_language_models_weights_pass_through_one_at_a_time():

@@ -15,12 +15,12 @@ from ....activation.edits import Edits
 from ....activation.wrapping import Call, wrap
 from ....core.images import grid_items
 from ....core.runs import find_runs
-from ....errors import listed, refusal, restated, warn_once
+from ....errors import listed, restated, warn_once
 from ....insertion.check import COUNTS, MASK, RECORD
 from ....record.record import ImageRecord, Record, unrecorded
-from ..job import Job, family_of_model
-from ..rows import Row, check_rows, part_of
-from ..transport import FIELDS, segments
+from ..job import family_of_model
+from ..rows import Row, check_rows
+from ..transport import FIELDS, part_of, segments
 
 _BATCH = "_nemo_automodel_patch_batch"
 
@@ -68,8 +68,6 @@ def _family_of(model: Any, inputs: Any) -> Any:
         return None
     if "generation_logprobs" in batch and segments(batch.get("pixel_values")):
         require("nemo_rl")
-        if not Job.current().automodel:
-            raise refusal("this NeMo-RL", "its config seemed to choose another learner, so no image was reconciled")
         if not settings.job() and "ray" in sys.modules and sys.modules["ray"].is_initialized():
             warn_once(
                 "The driver does not protect this job, so its images are only counted, and neither repaired nor "
@@ -97,10 +95,11 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
             slots[row.index, run.start : run.start + run.length] = True
 
     placeholders = np.isin([row.ids for row in rows], [tokens.placeholder for tokens in family.tokens.values()])
-    broken = any(row.problem and (row.entries or row.has_sizes) for row in rows)
+    broken = any(row.problem and (row.entries or row.sizes is not None) for row in rows)
     if broken:
         arguments |= _with_stand_ins(arguments, rows, slots, family)
-    if any(row.record for row in rows) and all(row.items or not row.entries or row.problem for row in rows):
+    stills = all(row.problem or not row.entries or (row.items and not row.video) for row in rows)
+    if stills and any(row.record for row in rows):
         arguments[RECORD] = Record(image for row in rows for image in _record_of(row)).to_tensor()
     if not broken and MASK not in arguments and np.array_equal(slots, placeholders):
         return arguments

@@ -13,9 +13,10 @@ from torch import Tensor
 from .... import settings
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
+from ....errors import refusal
 from ....rollout.sources import Source
 from .. import engines, liveness
-from ..job import Job, Vision, keep_informed, protected_family, uses_automodel
+from ..job import Job, Vision, keep_informed, protected_family, route_of
 from ..transport import FIELDS, Message, segments
 from .messages import Changes, apply, changes_for, slot_runs
 
@@ -37,7 +38,7 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
         family = protected_family(call["processor"]) if call["images"] else None
         if family is None:
             return call()
-        call["pad_dynamic_image_shapes"] = True  # AutoModel crops by `imgs_sizes`, so mixed sizes need no opt-in
+        call["pad_dynamic_image_shapes"] = True  # the model crops by `imgs_sizes`, so mixed sizes need no opt-in
         call()
         message, vision = call["message"], Job.current().vision or Vision.of(family, call["processor"])
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
@@ -89,21 +90,25 @@ def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Visi
 
 def install_actor(module: ModuleType, edits: Edits) -> None:
     def configure(call: Call) -> Any:
-        # The Gym actor may start before the policy does, and must know by then whose learner this is.
+        # The Gym actor may start before the policy does, and must know by then whether vLLM generates.
         if call["config"].policy.get("is_vlm"):
-            Job(uses_automodel(call["config"].policy)).declare()
+            Job(route_of(call["config"].policy, gym=True)).declare()
         return call()
 
     def spin_up(call: Call) -> Any:
-        actor = call()
-        protected = settings.job() and Job.current().automodel
-        if protected and liveness.require_in("Gym", [actor], ["nemo-rl-attach"], by_processor=True):
-            keep_informed(actor)
-        return actor
+        started = call()
+        actors = getattr(started, "all_handles", None) if sharded else [started]
+        protected = settings.job() and Job.current().route.repairs
+        if protected and actors is None:
+            raise refusal("this NeMo-RL", "its set of Gym actors has no `all_handles`")
+        if protected and liveness.require_in("Gym", actors or (), ["nemo-rl-attach"], by_processor=True):
+            for actor in actors or ():
+                keep_informed(actor)
+        return started
 
     wrap(edits, module, "setup_nemo_gym_config", configure, "config")
-    if hasattr(module, "spinup_nemo_gym_actor"):
-        wrap(edits, module, "spinup_nemo_gym_actor", spin_up)
+    sharded = hasattr(module, "build_nemo_gym_actors")  # later releases; the older function then calls this one
+    wrap(edits, module, "build_nemo_gym_actors" if sharded else "spinup_nemo_gym_actor", spin_up)
 
 
 def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> Source:

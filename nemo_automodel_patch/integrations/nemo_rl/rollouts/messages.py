@@ -73,17 +73,19 @@ def _own_images(message: Mapping[str, Any]) -> Images:
 def _media(message: Mapping[str, Any], images: list[list[Tensor]], record: Record) -> Changes:
     like = message["pixel_values"]
     tiles = [tile for image in images for tile in image]
-    if hasattr(like, "preprocess_mode"):  # later releases keep the images apart, and pad in the worker
-        options = {"preprocess_mode": like.preprocess_mode, "preprocess_kwargs": like.preprocess_kwargs}
-        changes = {"pixel_values": packed_like(like, [tile[None].clone() for tile in tiles], **options)}
-    else:
-        changes = {"pixel_values": packed_like(like, padded(tiles), pad_to_max_shape=True)}
+    # Later releases stack images of one size, and keep others apart until they reach the worker.
+    later = hasattr(like, "preprocess_mode")
+    apart = later and len({tile.shape for tile in tiles}) > 1
+    names = ("preprocess_mode", "preprocess_kwargs")
+    options = {name: getattr(like, name) for name in names} if later else {"pad_to_max_shape": True}
+    pixels = [tile[None].clone() for tile in tiles] if apart else padded(tiles)
+    changes = {"pixel_values": packed_like(like, pixels, **options)}
 
     described = {"imgs_sizes": [tile.shape[1:] for tile in tiles], "num_frames": [1] * len(tiles)}
     described |= {"num_tokens": record.token_counts, "num_patches": list(map(len, images))}
     for key, values in described.items():
         if key in message or key == "imgs_sizes":
             # Rows are joined field by field, so each field keeps the type that the processor gave it.
-            dtype = segments(message[key])[0].dtype if key in message else torch.int32
-            changes[key] = packed_like(like, torch.tensor(values, dtype=dtype))
+            column = torch.tensor(values, dtype=segments(message[key])[0].dtype if key in message else torch.int32)
+            changes[key] = packed_like(like, list(column.split(1)) if apart else column)  # segment for segment
     return changes | {"image_grid_hw": None}  # transformers' own processor: it describes the pixels that were replaced

@@ -1,7 +1,7 @@
 """The plain path: the learner tokenises the prompt itself, so its ids and pixels are compared with the engine's."""
 
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from types import ModuleType
 from typing import Any
 
@@ -18,24 +18,24 @@ from ....errors import AlignmentError, Misfit
 from ....record.image_settings import WHITE
 from ....record.record import Record
 from ....rollout.reproduction import fit_record
-from ..generator import ANSWER, ASK
+from ..generator import ANSWER, ASK, media_of
 from ..job import Job, Vision
 from ..transport import NOTES, Message, is_generated, note_of, record_of, refusal_in, segments
 from . import gym
 from .messages import apply, changes_for, slot_runs
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
-_CANNOT_ANSWER = (None, "dynamo", "megatron", "sglang", "trtllm")  # generation backends other than vLLM
+_CANNOT_ANSWER = (None, "dynamo")  # generation backends whose workers are not NeMo-RL's own for vLLM
 
 
 def install(module: ModuleType, edits: Edits) -> None:
     def generate(call: Call) -> Any:
-        turn = _Turn(call)
-        return turn.finish(call())
+        with _Turn(call):
+            return call()
 
     async def generate_async(call: Call) -> Any:
-        turn = _Turn(call)
-        return turn.finish(await call())
+        with _Turn(call):
+            return await call()
 
     needs = "policy_generation generation_input_data batch input_lengths"
     wrap(edits, module, "generate_responses", generate, needs)
@@ -61,24 +61,42 @@ class _Turn:
     def __init__(self, call: Call) -> None:
         self._call, self._generation = call, call["policy_generation"]
         self._vision = Job.current().vision
-        self._media = _media(call["generation_input_data"]) if self._vision else []
+        self._media = media_of(call["generation_input_data"]) if self._vision else []
         self._answers: dict[int, Any] = {}
+        self._set_aside: dict[int, list[Message]] = {}
         if self._vision and any(images for images, _ in self._media):
-            tokens = list(self._vision.tokens)
-            call["generation_input_data"][ASK] = [tokens if each and not video else None for each, video in self._media]
+            fields = asdict(self._vision)
+            call["generation_input_data"][ASK] = [fields if each and not video else None for each, video in self._media]
             call["policy_generation"] = Proxy(self._generation, generate=self._generate, generate_async=self._stream)
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self._generation.generate(*args, **kwargs)
-        self._answers = dict(enumerate(outputs.pop(ANSWER, ())))
-        return outputs
+        return self._take(0, self._generation.generate(*args, **kwargs))
 
     async def _stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        async for row, output in self._generation.generate_async(*args, **kwargs):
-            self._answers |= dict(enumerate(output.pop(ANSWER, ()), row))
-            yield row, output
+        async for row, outputs in self._generation.generate_async(*args, **kwargs):
+            yield row, self._take(row, outputs)
 
-    def finish(self, result: Any) -> Any:
+    def _take(self, first: int, outputs: Any) -> Any:
+        """The outputs are laid out by the engine's ids. While NeMo-RL cuts them up, those stand in for the prompt."""
+        for row, answer in enumerate(outputs.pop(ANSWER, ()), first):
+            self._answers[row], log = answer, self._call["batch"]["message_log"][row]
+            if answer is not None and answer[0] != [token for each in log for token in each["token_ids"].tolist()]:
+                self._set_aside[row], log[:] = log[:], [{"role": "user", "token_ids": torch.tensor(answer[0])}]
+                self._call["input_lengths"][row] = len(answer[0])
+        return outputs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        logs = self._call["batch"]["message_log"]
+        stand_ins = {row: logs[row][0] for row in self._set_aside}
+        for row, prompt in self._set_aside.items():
+            logs[row][:1] = prompt
+        if failure is None:
+            self._check(stand_ins)
+
+    def _check(self, stand_ins: Mapping[int, Message]) -> None:
         for row, (images, video) in enumerate(self._media):
             *prompt, response = self._call["batch"]["message_log"][row]
             answer, has_pixels = self._answers.get(row), any(segments(each.get("pixel_values")) for each in prompt)
@@ -95,22 +113,18 @@ class _Turn:
             except AlignmentError as error:
                 # On the turn's own message, so that the error names that turn.
                 next((each for each in prompt[::-1] if not is_generated(each)), prompt[-1])[NOTES] = note_of(error)
+            _share_out(stand_ins.get(row, {}), prompt)
             self._call["input_lengths"][row] = sum(len(message["token_ids"]) for message in prompt)
-        return result
 
 
-def _media(data: Any) -> list[tuple[list[Any], list[Any]]]:
-    """Each row's source images and videos."""
-    rows = len(data["input_lengths"])
-    if "vllm_multi_modal_data" in data:  # later releases
-        columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in ("image", "video")]
-    else:
-        columns = [data.get(name) or [None] * rows for name in ("vllm_images", "vllm_videos")]
-    return [(_as_list(images), _as_list(videos)) for images, videos in zip(*columns, strict=True)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _share_out(stand_in: Message, prompt: Sequence[Message]) -> None:
+    """Gives each message its part of what runs along the engine's tokens, such as `routed_experts`."""
+    lengths = [len(message["token_ids"]) for message in prompt]
+    for key in stand_in.keys() - {"role", "token_ids"}:
+        # A refused prompt keeps its own length. It is never trained on, but must still be joined with the others.
+        values = stand_in[key][torch.arange(sum(lengths)).clamp(max=len(stand_in[key]) - 1)]
+        for message, part in zip(prompt, values.split(lengths), strict=True):
+            message[key] = part
 
 
 def follow_engine(

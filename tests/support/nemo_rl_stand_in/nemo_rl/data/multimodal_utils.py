@@ -31,6 +31,10 @@ class PackedTensor:
     def empty_like(cls, other):
         return other.with_rows([[] for _ in other.rows])
 
+    @classmethod
+    def concat(cls, parts):
+        return parts[0].with_rows([row for part in parts for row in part.rows])
+
     def iter_logical_segments(self):
         return (segment for row in self.rows for segment in row)
 

@@ -1,0 +1,96 @@
+"""Prompts that NeMo-RL's data processor would lose: those of mixed sizes, and those that fit only once shrunk."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....activation.edits import Edits
+from ....activation.wrapping import Call, required, wrap
+from ....core.runs import find_runs
+from ....record.batch import padded
+from ....record.image_settings import Grid
+from ....rollout import sources
+from ....rollout.geometry import plan
+from ..job import Job, Vision, protected_family
+
+_LIMIT = "_nemo_automodel_patch_limit"
+_NO_CONTEXT = 2**30
+
+
+def shrunk(ids: Sequence[int], images: Sequence[Any], vision: Vision, context: int) -> tuple[list[int], list[Grid]]:
+    """The prompt's ids and its images' grids, where vLLM shrinks these and the prompt then fits. Else both empty."""
+    runs = find_runs(ids, vision.tokens, has_media=True)
+    try:
+        sizes = [_upright_size(image) for image in images]
+        grids, whole = (plan(sizes, replace(vision.settings, max_model_len=each)) for each in (context, _NO_CONTEXT))
+    except (
+        sources.UNREADABLE
+    ):  # an image given as an array, or a request that vLLM refuses
+        return [], []
+    if grids == whole or len(runs) != len(grids):
+        return [], []
+    ids = list(ids)
+    for run, grid in zip(runs[::-1], grids[::-1], strict=True):
+        ids[run.start : run.start + run.length] = [vision.tokens.placeholder] * grid.tokens
+    return (ids, grids) if len(ids) < context else ([], [])
+
+
+def _upright_size(source: Any) -> tuple[int, int]:
+    with sources.opened(source) as image:
+        return sources.upright(image).size[::-1]
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    def process(call: Call) -> Any:
+        if protected_family(call["processor"]) is not None:
+            call["processor"] = processor = copy.copy(call["processor"])
+            processor.__class__ = _accommodating(processor.__class__)
+            setattr(processor, _LIMIT, call["max_seq_length"])
+        return call()
+
+    original = required(module, "vlm_hf_data_processor")
+    wrap(edits, module, "vlm_hf_data_processor", process, "processor max_seq_length")
+    registry = getattr(module, "PROCESSOR_REGISTRY", {})
+    for name in [name for name, function in registry.items() if function is original]:
+        edits.set_item(registry, name, module.vlm_hf_data_processor)
+
+
+@functools.cache
+def _accommodating(cls: Any) -> type:
+    """A subclass of the same name, since NeMo-RL knows a processor by that."""
+
+    def call(self: Any, *args: Any, images: Any = None, **options: Any) -> Any:
+        made = _processed(functools.partial(cls.__call__, self, *args), images, options)
+        job, limit = Job.current(), getattr(self, _LIMIT)
+        if not images or job.vision is None or not job.route.context:
+            return made
+        own = made["input_ids"][0].tolist()
+        if len(own) < min(limit or _NO_CONTEXT, job.route.context):
+            return made
+        ids, grids = shrunk(own, images, job.vision, job.route.context)
+        if not 0 < len(ids) < (limit or _NO_CONTEXT):
+            return made  # NeMo-RL masks it
+        # Only the sizes matter. vLLM still gets the originals, and the rollout replaces these pixels by its own.
+        sizes = [grid.entry_size(job.vision.settings)[::-1] for grid in grids]
+        small = [image.resize(size) for image, size in zip(images, sizes, strict=True)]
+        return _processed(functools.partial(cls.__call__, self, *args), small, options)
+
+    return type(cls.__name__, (cls,), {"__call__": call, "__module__": cls.__module__})
+
+
+def _processed(process: Any, images: Any, options: dict[str, Any]) -> Any:
+    """The processor cannot stack images of mixed sizes. They are padded here, and the model crops by `imgs_sizes`."""
+    if not images or len(images) == 1 or options.get("return_tensors") != "pt":
+        return process(images=images, **options)
+    made = dict(process(images=images, **options | {"return_tensors": None}))
+    if isinstance(made["pixel_values"], list):
+        entries = list(map(torch.as_tensor, made["pixel_values"]))
+        made.setdefault("imgs_sizes", [entry.shape[1:] for entry in entries])
+        made["pixel_values"] = padded(entries)
+    return {name: torch.as_tensor(np.asarray(each) if isinstance(each, list) else each) for name, each in made.items()}
