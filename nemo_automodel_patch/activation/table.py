@@ -138,6 +138,10 @@ PATCHES = [
           retire="The supported Prime-RL has its own."),
     Patch("prime-rl-sources", target="prime_rl.trainer.multimodal",
           installer="integrations.prime_rl:install_sources",
-          reason="Prime-RL drops an image's transparency before the adapter sees it; vLLM lays it over white.",
-          retire="prime-rl-adapter is retired."),
+          reason="Prime-RL drops transparency, and its own adapter neither rotates nor shrinks an image as vLLM does.",
+          retire="Prime-RL trains on the pixels that the generator used."),
+    Patch("prime-rl-slots", target="prime_rl.trainer.model",
+          installer="integrations.prime_rl:install_slots", optional=True,
+          reason="Prime-RL's model compares the totals of its mask of slots, and no image with its own run.",
+          retire="Its model checks each image."),
 ]  # fmt: skip

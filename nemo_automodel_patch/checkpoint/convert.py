@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CheckpointError, printable
-from . import companions, plan, validate, write
+from . import companions, plan, prime, validate, write
 from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint
 from .installed import layout_named
 from .layouts import HF, Layout
@@ -24,6 +24,7 @@ class Conversion:
         shards: the weight files that a trainer reads.
         set_aside: the HF names of the tensors in the side file.
         copied, left_behind: the source's other files.
+        to_do: what is left to do before the target's trainer will load the folder.
     """
 
     source_layout: str
@@ -34,6 +35,7 @@ class Conversion:
     set_aside: tuple[str, ...]
     copied: tuple[str, ...]
     left_behind: tuple[str, ...]
+    to_do: tuple[str, ...] = ()
 
 
 def convert_checkpoint(
@@ -69,6 +71,7 @@ def convert_checkpoint(
     placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
     shards = {_ADAPTER_FILE: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
     copied, left = companions.sort_files(checkpoint)
+    folder, for_prime = Path(destination).resolve(), target.name == "prime"
     report = Conversion(
         source_layout=checkpoint.layout.name,
         target_layout=target.name,
@@ -78,8 +81,8 @@ def convert_checkpoint(
         set_aside=tuple(output.name for output in aside),
         copied=tuple(map(str, copied)),
         left_behind=tuple(map(str, left)),
+        to_do=tuple(prime.obstacles(checkpoint.config, list(map(str, copied)), folder)) if for_prime else (),
     )
-    folder = Path(destination).resolve()
     _check_apart(checkpoint, copied, folder)
     check_destination(folder, overwrite)
     if dry_run:
@@ -90,6 +93,8 @@ def convert_checkpoint(
     with staged(folder, overwrite=overwrite) as new:
         _check_room(new, report.nbytes)  # only now: what a killed run left has just been cleared
         companions.copy_files(checkpoint, copied, new, target)
+        if for_prime and (config := prime.completed_config(checkpoint.config)):
+            write.write_json(new / "config.json", config)
         for name, members in (shards | ({SIDE_FILE: aside} if aside else {})).items():
             write.write_shard(new / name, members, checkpoint.tensors, advance)
         if not checkpoint.is_adapter:

@@ -79,7 +79,7 @@ def _summary(report: Conversion, arguments: argparse.Namespace) -> list[str]:
         lines.append(f"  left behind: {_listed(*report.left_behind)}")
     if arguments.verify and not arguments.dry_run:
         lines.append("  verified: every byte matches the source")
-    return lines
+    return lines + [f"  to do: {step}" for step in report.to_do]
 
 
 def _kind(name: str) -> str:

@@ -20,9 +20,22 @@ PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--config", type=Path, metavar="RECIPE", help="say how far this NeMo-RL recipe is protected")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, as NeMo-RL takes them"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.config is not None:
+        from .recipe import examine
+
+        with quietly():
+            report, text = examine(arguments.config, arguments.overrides)
+        print(json.dumps(report, indent=2) if arguments.json else text)
+        return int(report["omni"] and not report["protected"])
+    if arguments.overrides:
+        raise ValueError(f"to examine a recipe, write: doctor --config {arguments.overrides[0]}")
     with quietly():
         report = _examine()
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))

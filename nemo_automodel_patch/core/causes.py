@@ -89,7 +89,7 @@ NOT_REPORTED = Cause("not-reported",
     "install the package in that worker's environment, and check it there with `nemo-automodel-patch doctor`.")
 STRAY_PLACEHOLDER = Cause("stray-placeholder",
     "the policy sampled the image placeholder, or the prompt's text spells it out.",
-    "list `<image>` in `policy.generation.bad_words`, and take it out of the dataset's text.")
+    "list the placeholder in `policy.generation.bad_words`, and take it out of the dataset's text.")
 ENCODER_DIFFERS = Cause("encoder-differs",
     "the refit left out or changed some of the encoder's weights, or the two sides build it from different configs.",
     "give both sides the same checkpoint, and look in the generation workers' logs for weights that were not sent.")

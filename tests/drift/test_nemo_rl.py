@@ -63,7 +63,7 @@ def test_no_single_change_lets_a_job_train_on_a_misfit(outcomes):
     # A name of Python's or of torch's breaks the job for anyone, which proves nothing. These must not be among them.
     right = {name for name, jobs in found.items() if "right" in jobs.values()}
     stopped = {name for name, jobs in found.items() if "UnsupportedUpstreamError" in str(jobs)}
-    assert {"NemotronH_Nano_Omni_Reasoning_V3Processor", "dtensor_cfg", "backend", "cfg", "role"} <= right
-    assert {"Policy", "lm_policy", "get_topk_logits", "rollouts", "message_log_to_flat_messages", "_v2"} <= stopped
+    assert {"NemotronH_Nano_Omni_Reasoning_V3Processor", "dtensor_cfg", "_v2", "backend", "cfg", "role"} <= right
+    assert {"Policy", "lm_policy", "get_topk_logits", "rollouts", "message_log_to_flat_messages"} <= stopped
     assert "prompt was not reported" in found["vllm_images"]["shrunk_on_the_plain_path"]
     assert len(right | stopped) > 50

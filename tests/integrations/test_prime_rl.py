@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -14,15 +15,40 @@ from nemo_automodel_patch.activation.edits import Edits, NotNeeded
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations import prime_rl
 from nemo_automodel_patch.integrations.prime_rl import NemotronHOmniAdapter
+from tests.support import nemo_rl_job as job
 from tests.support.omni import framed, stock
+from tests.support.reference import toy_checkpoint
 from tests.support.vllm_images import data_url, logo, phone_photo, photo, url
 
 PROCESSOR = SimpleNamespace(image_processor=SimpleNamespace(min_num_patches=1024, max_num_patches=13312))
 STAND_IN = {
     "multimodal/base.py": "from types import SimpleNamespace as ForwardPolicy, SimpleNamespace as MaterializedMM",
     "multimodal/registry.py": "_BY_MODEL_TYPE = {}\nget_multimodal_adapter = _BY_MODEL_TYPE.__getitem__",
-    "trainer/multimodal.py": "def materialize_mm_refs(refs, processor, adapter): raise ValueError('base64 data only')",
+    "trainer/multimodal.py": """
+import base64, io, PIL.Image
+def materialize_mm_refs(refs, processor, adapter):
+    if not all(ref.url.startswith("data:") for ref in refs.images):
+        raise ValueError("base64 data only")
+    files = [io.BytesIO(base64.b64decode(ref.url.partition(",")[2])) for ref in refs.images]
+    images = [PIL.Image.open(file).convert("RGB") for file in files]
+    return adapter.materialize(processor.image_processor, images, [ref.length for ref in refs.images])
+""",
 }
+
+
+class OwnAdapter:
+    """As Prime-RL's own behaves: the checkpoint's processor, and a refusal where a length differs."""
+
+    model_types, forward_policy = frozenset({"nemotron_h_omni"}), "its own"
+
+    def materialize(self, image_processor, images, placeholder_lengths):
+        made = job.NANO("<image>" * len(images), images, "pt")
+        counts = made["imgs_sizes"].prod(1) // 1024
+        if counts.tolist() != placeholder_lengths:
+            raise ValueError("lengths differ from vLLM")
+        kwargs = {name: made[name] for name in ("pixel_values", "imgs_sizes")}
+        kwargs |= {"num_tokens": counts, "num_patches": torch.ones_like(counts)}
+        return SimpleNamespace(kwargs=kwargs, forward_policy=self.forward_policy)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +107,52 @@ def test_the_pixels_are_vllms_also_when_shrunk_turned_or_transparent(prime, tmp_
         assert max(lengths) < 768
         torch.testing.assert_close(prime.materialize(urls, lengths, adapter).kwargs["pixel_values"], expected)
 
+        with stock(), pytest.raises((ValueError, AssertionError)):
+            torch.testing.assert_close(prime.materialize(urls, lengths, OwnAdapter()).kwargs["pixel_values"], expected)
+        with mock.patch.dict(os.environ, NEMO_AUTOMODEL_PATCH_RESIZE=captured_record(output)[0].settings.resize):
+            corrected = prime.materialize(urls, lengths, OwnAdapter())
+        torch.testing.assert_close(corrected.kwargs["pixel_values"], expected)
+        assert corrected.kwargs["num_tokens"].tolist() == lengths and corrected.forward_policy == "its own"
+
+
+def test_what_prime_rls_own_adapter_gets_right_stays_bit_for_bit(prime):
+    request = [url(400, 900, 1), url(400, 900, 2)], [377, 377], OwnAdapter()
+    with stock():
+        expected = prime.materialize(*request).kwargs
+    torch.testing.assert_close(prime.materialize(*request).kwargs, expected, rtol=0, atol=0)
+    with pytest.raises(AlignmentError, match="image 1: 378 placeholders"):
+        prime.materialize(request[0], [377, 378], OwnAdapter())
+
+
+class TestTheMaskOfSlots:
+    @pytest.fixture
+    def forward(self, monkeypatch):
+        def forward(model, input_ids, *, mm_kwargs=None, mm_token_type_ids=None):
+            return model(input_ids=input_ids, mm_token_type_ids=mm_token_type_ids, **mm_kwargs)
+
+        monkeypatch.setitem(sys.modules, "its_trainer", module := ModuleType("its_trainer"))
+        module.forward = forward
+        prime_rl.install_slots(module, Edits())
+        return module.forward
+
+    def test_each_image_is_held_to_its_own_run(self, forward):
+        model = mock.Mock(config=SimpleNamespace(model_type="nemotron_h_omni", img_context_token_id=18))
+        ids = torch.tensor([framed(4, 6)])
+        forward(model, ids, mm_kwargs={"num_tokens": torch.tensor([4, 6])}, mm_token_type_ids=(ids == 18).long())
+        assert model.call_args.kwargs.keys() == {"input_ids", "mm_token_type_ids", "num_tokens"}
+        with pytest.raises(AlignmentError, match="2 of 2 images do not fit"):
+            forward(model, ids, mm_kwargs={"num_tokens": torch.tensor([6, 4])}, mm_token_type_ids=(ids == 18).long())
+
+    def test_a_strict_model_takes_what_a_packed_text_sample_spells_out_as_text(self, forward, prime):
+        from nemo_automodel_patch import NemotronHOmniForCausalLM
+
+        model = NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint("super"))
+        ids, media = torch.tensor([framed(300, 2)]), prime.materialize([url(480, 640)], [300]).kwargs
+        types = ((ids == 18) & (torch.arange(ids.shape[1]) < 303)).long()
+        with pytest.raises(AlignmentError, match="1 image for 2 runs"):
+            model(input_ids=ids, **media)
+        assert forward(model, ids, mm_kwargs=media, mm_token_type_ids=types).logits.isfinite().all()
+
 
 def test_each_length_is_validated(prime):
     with pytest.raises(AlignmentError, match="image 1: 301 placeholders"):
@@ -107,7 +179,7 @@ def test_a_rollout_cannot_name_a_file(prime, tmp_path):
 
 
 def test_prime_rls_own_adapter_stays():
-    registry, own = ModuleType("registry"), object()
+    registry, own = ModuleType("registry"), type("Own", (OwnAdapter,), {})()
     registry._BY_MODEL_TYPE = {"nemotron_h_omni": own}
     with pytest.raises(NotNeeded):
         prime_rl.install(registry, Edits())

@@ -40,6 +40,7 @@ CONFIG = {
     "tokenizer": {},
     "train_micro_batch_size": 1,
 }
+FORCE_HF = {"dtensor_cfg": CONFIG["dtensor_cfg"] | {"automodel_kwargs": {"force_hf": True}}}
 MEGATRON = {
     "dtensor_cfg": {"enabled": False},
     "megatron_cfg": {"enabled": True}
@@ -62,13 +63,16 @@ def rl(name):
 class Tokenizer:
     """The vocabulary of tests/support/vllm_frontend.py."""
 
-    model_input_names, pad_token_id, eos_token_id = ("input_ids",), 0, 1
+    model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids",), 0, 1, None
 
     def convert_tokens_to_ids(self, token):
         return {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE}.get(token) or int(token[1:])
 
     def encode(self, text):
         return [self.convert_tokens_to_ids(word) for word in text.replace("<", " <").replace(">", "> ").split()]
+
+    def __call__(self, text, **options):
+        return SimpleNamespace(input_ids=torch.tensor([self.encode(text)]))
 
     def batch_decode(self, rows, **options):
         return [""] * len(rows)
@@ -122,7 +126,7 @@ def message(ids, role="user", images=(), processor=NANO):
 
 def gym_prompts(urls, copies):
     """The driver's side of deduplication: a prompt's shared pixels, once for each of its rollouts."""
-    batch = {"message_log": [[message([], images=() if REAL else urls)]], "extra_env_info": [_request(urls)]}
+    batch = {"message_log": [[message([], images=() if REAL else urls)]], "extra_env_info": [gym_request(urls)]}
     batch = rl("distributed.batched_data_dict").BatchedDataDict(batch)
     if REAL:
         rl("experience.rollouts").attach_initial_nemo_gym_image_payloads(batch, NANO, env_config={})
@@ -148,7 +152,7 @@ def gym_rollout(turns, *, prompt=None, requested=None):
     return log
 
 
-def _request(urls):
+def gym_request(urls):
     content = [{"type": "input_image", "image_url": url} for url in urls]
     return {"responses_create_params": {"input": [{"role": "user", "content": content}]}}
 
@@ -156,15 +160,15 @@ def _request(urls):
 def _through_gym_actor(turns, requested, deduplicated):
     output, seen = [], []
     for urls, ids, response in turns:
-        output += _request(urls)["responses_create_params"]["input"] if seen else []
+        output += gym_request(urls)["responses_create_params"]["input"] if seen else []
         tokens = {"prompt_token_ids": seen + ids, "generation_token_ids": response}
         output.append({"role": "assistant", "generation_log_probs": [0.0] * len(response), **tokens})
         seen = seen + ids + response
-    agent_input = _request(turns[0][0])["responses_create_params"]["input"]
-    result = _request(requested) | {"response": {"output": output, "agent_input": agent_input}}
+    agent_input = gym_request(turns[0][0])["responses_create_params"]["input"]
+    result = gym_request(requested) | {"response": {"output": output, "agent_input": agent_input}}
     return actor_class(rl("environments.nemo_gym").NemoGym)._postprocess_nemo_gym_to_nemo_rl_result(
         SimpleNamespace(cfg={}, _processor=NANO),
-        _request(requested),
+        gym_request(requested),
         result,
         NANO.tokenizer,
         include_initial_multimodal_data=not deduplicated,
@@ -175,18 +179,17 @@ def actor_class(cls):
     return cls.__ray_metadata__.modified_class if hasattr(cls, "__ray_metadata__") else cls
 
 
-def plain_prompts(prompts, copies=1):
+def plain_prompts(prompts, copies=1, max_length=2**16):
     """A batch from (images, text) pairs, tokenised by the learner."""
     rows = []
     for images, text in prompts:
-        if REAL and images:
+        if images:
             content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
             datum = {"task_name": "avqa", "messages": [{"content": content}, {"content": ""}]}
-            row = rl("data.processors").vlm_hf_data_processor(datum, SimpleNamespace(prompt=None), NANO, 2**16, 0)
+            process = rl("data.processors").PROCESSOR_REGISTRY["vlm_hf_data_processor"]
+            row = process(datum, SimpleNamespace(prompt=None), NANO, max_length, 0)
         else:
-            text = "<image>" * len(images) + text
-            ids = NANO(text, images, None)["input_ids"][0].tolist()
-            row = {"message_log": [message(ids, images=images)], "vllm_content": text, "vllm_images": images}
+            row = {"message_log": [message(NANO.tokenizer.encode(text))], "vllm_content": text, "vllm_images": []}
         rows.append(row | {"length": len(row["message_log"][0]["token_ids"])})
     batch = {key: [row[key] for row in rows] for key in ("message_log", "vllm_content", "vllm_images", "length")}
     return (
@@ -194,11 +197,17 @@ def plain_prompts(prompts, copies=1):
     )
 
 
-def generation(llm, sampling_params, asynchronous=False):
-    """NeMo-RL's vLLM worker around `llm`."""
+def vllm_worker(llm, sampling_params, asynchronous=False):
+    """NeMo-RL's vLLM worker around `llm`, with the engine's context, as in a recipe."""
     name, cls = ("_async", "VllmAsyncGenerationWorker") if asynchronous else ("", "VllmGenerationWorker")
     worker = object.__new__(actor_class(getattr(rl(f"models.generation.vllm.vllm_worker{name}"), cls)))
-    vars(worker).update(worker_state(asynchronous), llm=llm, _build_sampling_params=lambda **_: sampling_params)
+    state = worker_state(asynchronous, getattr(llm, "llm_engine", llm).model_config.max_model_len)
+    vars(worker).update(state, llm=llm, _build_sampling_params=lambda **_: sampling_params)
+    return worker
+
+
+def generation(llm, sampling_params, asynchronous=False):
+    worker = vllm_worker(llm, sampling_params, asynchronous)
     return SimpleNamespace(
         cfg=worker.cfg,
         generate=lambda data, greedy: worker.generate(data=data, greedy=greedy),
@@ -206,8 +215,8 @@ def generation(llm, sampling_params, asynchronous=False):
     )
 
 
-def worker_state(asynchronous):
-    engine = {"async_engine": asynchronous, "max_model_len": 2**16, "use_tqdm": False}
+def worker_state(asynchronous, context=8192):
+    engine = {"async_engine": asynchronous, "max_model_len": context, "use_tqdm": False}
     return {
         "cfg": {"backend": "vllm", "vllm_cfg": engine, "_pad_token_id": 0, "max_new_tokens": 8},
         "routed_experts_dtype": torch.int16,

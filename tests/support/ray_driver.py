@@ -22,7 +22,9 @@ import ray
 import torch
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl import liveness
 from nemo_automodel_patch.integrations.nemo_rl.actors import run_in
 from tests.support import nemo_rl_job as job
 from tests.support.omni import framed
@@ -90,7 +92,7 @@ def generation_worker(environment):
         vars(self).update(state, llm=None, _build_sampling_params=lambda **_: None)
 
     def load(self):
-        engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
+        engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=8192))
         self.llm = SimpleNamespace(generate=lambda *_, **__: [output], llm_engine=engine)
 
     job.actor_class(cls).__init__ = init
@@ -107,6 +109,9 @@ def first_generation(workers):
 class Asynchronous:
     """As NeMo-RL's asynchronous vLLM worker, whose engine's calls must be awaited on the actor's own loop."""
 
+    async def note_loop(self):
+        self.loop = asyncio.get_running_loop()
+
     async def later(self, value):
         await asyncio.sleep(0.1)
         return 1 / value
@@ -114,7 +119,9 @@ class Asynchronous:
 
 def awaited(environment):
     actor = Asynchronous.options(runtime_env=environment).remote()
+    ray.get(actor.note_loop.remote())
     found = run_in([actor], lambda self: self.later(4))
+    found += run_in([actor], lambda self: asyncio.get_running_loop() is self.loop)
     try:
         run_in([actor], lambda self: self.later(0))
     except ZeroDivisionError:
@@ -131,11 +138,19 @@ def spin_up_gym(environment):
         gym.spinup_nemo_gym_actor({"nemo_gym": {"uv_cache_dir": ""}}, [], "toy", tokenizer=None, **options)
 
 
+def start_collector(environment):
+    """Through the name that NeMo-RL's asynchronous loops import."""
+    module = SimpleNamespace(AsyncTrajectoryCollector=Asynchronous)
+    liveness.install_collector(module, Edits())
+    ray.kill(module.AsyncTrajectoryCollector.options(runtime_env=environment).remote())
+
+
 def main(environments):
     found = {}
     workers = {name: Worker.options(runtime_env=environment).remote() for name, environment in environments.items()}
     for name, worker in workers.items():
         found[name] = outcome(lambda worker=worker: job.policy(workers=[worker]))
+    found["megatron"] = outcome(lambda: job.policy(config=job.MEGATRON, workers=[workers["rebuilt"]]))
     found["together"] = outcome(lambda: job.policy(workers=list(workers.values())))
 
     data = job.train_data([[job.message(framed(7), images=[photo(480, 640)]), job.message([6], "assistant")]])
@@ -147,6 +162,7 @@ def main(environments):
         ray.kill(worker)
 
     found["awaited"] = awaited(environments["locked"])
+    found["collectors"] = [outcome(lambda n=n: start_collector(environments[n])) for n in ("locked", "rebuilt")]
     found["gym"] = outcome(lambda: spin_up_gym(environments["rebuilt"]))
     (live, load), (bare, _) = (generation_worker(environments[name]) for name in ("locked", "rebuilt"))
     found["generation"] = outcome(lambda: first_generation([live, bare]))

@@ -2,37 +2,41 @@
 
 import asyncio
 import inspect
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-_PENDING = "_nemo_automodel_patch_pending"
-_POLL_SECONDS = 0.02
-
 
 def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float | None = None) -> list[Any]:
-    """Each actor's `function(self)`. All of them start at once. A result that can be awaited is, in its actor."""
+    """Each actor's `function(self)`, run where its methods run. All start at once. An awaitable result is awaited."""
     import ray
 
-    answers = ray.get(
-        [actor.__ray_call__.remote(partial(_start, function=function)) for actor in actors], timeout=timeout
-    )
-    for index, actor in enumerate(actors):
-        while not answers[index]:
-            time.sleep(_POLL_SECONDS)
-            answers[index] = ray.get(actor.__ray_call__.remote(_collect), timeout=timeout)
-    return [result for (result,) in answers]
+    call = partial(_call, function=function, loop=_ActorsLoop())
+    return ray.get([actor.__ray_call__.remote(call) for actor in actors], timeout=timeout)
 
 
-def _start(actor: Any, function: Callable[[Any], Any]) -> tuple[Any, ...]:
-    """Ray calls this on the actor's event loop and does not await its result, so a coroutine is left running there."""
-    result = function(actor)
-    if not inspect.isawaitable(result):
-        return (result,)
-    setattr(actor, _PENDING, asyncio.ensure_future(result))
-    return ()
+class _ActorsLoop:
+    """Arrives as the actor's event loop, or as None if it has none.
+
+    Ray unpickles an asynchronous actor's arguments on its loop, but runs `__ray_call__` beside it, on a small stack.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _running_loop, ()
 
 
-def _collect(actor: Any) -> tuple[Any, ...]:
-    return (vars(actor).pop(_PENDING).result(),) if getattr(actor, _PENDING).done() else ()
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _call(actor: Any, function: Callable[[Any], Any], loop: object) -> Any:
+    async def on_the_loop() -> Any:
+        result = function(actor)
+        return await result if inspect.isawaitable(result) else result
+
+    if isinstance(loop, asyncio.AbstractEventLoop):
+        return asyncio.run_coroutine_threadsafe(on_the_loop(), loop).result()
+    return function(actor)

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from ... import __version__, settings
+from ... import settings
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import count, warn_once
 from . import liveness
+from .advice import advice
 from .gate import Gate
 from .job import Job, Vision, family_of, is_ours, logger, route_of
 from .learners import megatron
@@ -28,7 +29,7 @@ _CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
 def install(module: ModuleType, edits: Edits) -> None:
     cls = required(module, "Policy")
     # First, so that it stops the job if one of the others does not fit.
-    wrap(edits, cls, "__init__", _start, "self config processor init_optimizer")
+    wrap(edits, cls, "__init__", _start, "self cluster config processor init_optimizer")
     wrap(edits, cls, "train", _train, "self data eval_mode")
     for name in _CHECKED:
         wrap(edits, cls, name, _infer, "self data")
@@ -61,8 +62,8 @@ def _start(call: Call) -> None:
         require("nemo_rl")
     if call["init_optimizer"]:  # a teacher is a policy too, and has no say
         Job(route, Vision.of(family, processor) if route.repairs else None).declare()
-        level = logging.INFO if route.protected else logging.WARNING
-        logger.log(level, "nemo-automodel-patch %s; %s", __version__, route.summary())
+        summary = route.summary(advice(route, call["config"], call["cluster"].world_size()))
+        logger.log(logging.INFO if route.protected else logging.WARNING, "nemo-automodel-patch, %s", summary)
     call()
     if route.obstacle:
         return None

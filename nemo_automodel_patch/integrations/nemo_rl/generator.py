@@ -108,7 +108,7 @@ class PromptRecorder:
     def _arguments(self, generate: Callable[..., Any]) -> tuple[Proxy, Any]:
         data, given = copy.copy(self._data), self._data["input_ids"]
         data["input_lengths"] = data["input_lengths"].new_tensor(list(map(len, self._ids)))
-        shape = len(given), max(given.shape[1], *map(len, self._ids))
+        shape = len(given), max([given.shape[1], *map(len, self._ids)])  # a shard may have no rows
         data["input_ids"] = given.new_full(shape, self._worker.cfg["_pad_token_id"])
         for row, ids in zip(data["input_ids"], self._ids, strict=True):
             row[: len(ids)] = row.new_tensor(ids)

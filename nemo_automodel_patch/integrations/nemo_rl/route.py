@@ -45,7 +45,7 @@ class Route:
             learner = "the checkpoint's own code"
         generator, vllm = generation.get("backend", "vllm" if generation else None), generation.get("vllm_cfg") or {}
         context = (vllm.get("max_model_len") or 0) if generator == "vllm" else 0
-        return cls(learner, generator, context, **{"video": bool(vllm.get("video"))} | known)
+        return cls(learner, generator, context, video=bool(vllm.get("video")), **known)
 
     @property
     def repairs(self) -> bool:
@@ -58,7 +58,7 @@ class Route:
 
     def protections(self) -> list[Protection]:
         if self.obstacle:
-            return [Protection("every protection", False, self.obstacle)]
+            return [Protection("any protection", False, self.obstacle)]
         found = [*self._of_the_generator(), *self._of_the_batch()] if self.generator else self._of_the_batch()[:1]
         strict = self.learner == AUTOMODEL
         detail = "`forward` checks each item again" if strict else f"{self.learner} runs as on stock"
@@ -68,21 +68,21 @@ class Route:
             found.append(Protection("the generator's video", False, detail))
         return found
 
-    def summary(self) -> str:
+    def summary(self, advice: Mapping[str, str]) -> str:
+        """The route, each protection, the `advice` on what to set, and the verdict."""
         parts = [f"learner: {self.learner}", f"generator: {self.generator or 'none'}"]
         parts += [f"rollouts: {'Gym' if self.gym else 'plain'}"] * bool(self.generator)
         lines = [", ".join(parts + ["on the data plane"] * self.data_plane)]
         lines += [f"  {'yes' if each.applies else 'no ':3}  {each.name}: {each.detail}" for each in self.protections()]
-        return "\n".join([*lines, self.verdict()])
-
-    def verdict(self) -> str:
-        lacking = [each.name for each in self.protections() if each.needed and not each.applies]
-        return f"NOT FULLY PROTECTED: it lacks {' and '.join(lacking)}." if lacking else "PROTECTED"
+        lines += [f"  set  {assignment}: {why}" for assignment, why in advice.items()]
+        lacking = " and ".join(each.name for each in self.protections() if each.needed and not each.applies)
+        verdict = "NOT PROTECTED" if self.obstacle else f"NOT FULLY PROTECTED: it lacks {lacking}."
+        return "\n".join([*lines, verdict if lacking else "PROTECTED"])
 
     def _of_the_generator(self) -> list[Protection]:
         vllm, other = self.generator == "vllm", f"{self.generator} cannot be asked what it did with an image"
         pixels = "remade at the size that the rollout's ids give" if self.gym else "the ids and pixels that vLLM used"
-        unpaired = other if not vllm else f"the encoder of {self.learner} cannot be run apart from its model"
+        unpaired = other if not vllm else f"the probe cannot be run in {self.learner}"
         compared = vllm and self.learner == AUTOMODEL
         return [
             Protection("the generator's pixels", vllm, pixels if vllm else other),

@@ -1,22 +1,28 @@
 """Shapes that NeMo-RL has after August 2026, as stand-ins."""
 
+import dataclasses
 import sys
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
+import nemo_automodel_patch
+from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
-from nemo_automodel_patch.integrations.nemo_rl import generator
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl import driver, generator
 from nemo_automodel_patch.integrations.nemo_rl.job import Vision, family_of
 from nemo_automodel_patch.integrations.nemo_rl.learners import automodel as learner
 from nemo_automodel_patch.integrations.nemo_rl.rollouts import gym, plain
+from nemo_automodel_patch.integrations.nemo_rl.route import Route
 from nemo_automodel_patch.integrations.nemo_rl.transport import record_of
 from nemo_automodel_patch.rollout import Level
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import IMAGE, OPEN
-from tests.support.omni import framed
+from tests.support.omni import framed, stock
 from tests.support.vllm_images import photo
 
 
@@ -69,6 +75,88 @@ def test_a_repair_keeps_the_releases_own_packing_and_our_field_may_travel(monkey
     pixels = attached(utils, framed(494, 300), [photo(768, 1024), photo(640, 480)])["pixel_values"]
     assert [each.shape[2] * each.shape[3] // 1024 for each in pixels.tensors] == [494, 300]
     assert pixels.preprocess_mode == "patchify" and {"image_record", "image_notes"} <= utils.PACKED_MULTIMODAL_FIELDS
+
+
+def test_repaired_images_of_one_size_are_one_segment_and_others_go_segment_for_segment(monkeypatch):
+    """With deduplication, NeMo-RL demands as many segments of `imgs_sizes` as of `pixel_values`."""
+    utils = installed(later_utils(), gym.install_attach, monkeypatch)
+    for ids, segments in ((framed(494, 494), 1), (framed(494, 768), 2)):
+        message = attached(utils, ids, [photo(768, 1024, 1), photo(768, 1024, 2)])
+        assert len(message["pixel_values"].tensors) == len(message["imgs_sizes"].tensors) == segments
+
+
+def as_patches(data, flat=False):
+    """As a row's pixels are flattened there: image by image, in PyTorch's own order for patches."""
+    packed, rows = type(data["pixel_values"]), []
+    for row in range(len(data["input_ids"])):
+        pixels, sizes = (data[name].slice([row]).as_tensor() for name in ("pixel_values", "imgs_sizes"))
+        crops = [each[:, :high, :wide].float() for each, (high, wide) in zip(pixels, sizes, strict=True)]
+        patches = torch.cat([torch.nn.functional.unfold(crop, 16, stride=16).T for crop in crops]).bfloat16()
+        rows.append(packed(patches if flat else patches[None], 0))
+    data["pixel_values"] = packed.concat(rows)
+    return data
+
+
+@pytest.mark.parametrize("flat", [False, True], ids=["[1, n, 768]", "[n, 768]"])
+def test_pixels_that_come_as_patches_are_checked_as_they_are(flat):
+    def data(first, second):
+        log = [
+            job.message(framed(first), images=[photo(768, 1024)]),
+            job.message(framed(second), images=[photo(640, 480)]),
+        ]
+        return job.train_data([[*log, job.message([6], "assistant")]])
+
+    policy = job.policy(config=job.MEGATRON)
+    gate, batch = driver.gate_of(policy), as_patches(data(494, 300), flat)
+    (row,) = gate.admit(batch)
+    assert row.problem is None and [item.features for item in row.items] == [494, 300]
+    next(batch["pixel_values"].iter_logical_segments())[..., -1, -1] += 1
+    with pytest.raises(AlignmentError, match=r"image 1: .*changed since they were sealed"):
+        gate.admit(batch)
+    with stock():
+        batch = as_patches(data(300, 768), flat)
+    with pytest.raises(AlignmentError, match=r"image 0: 300 placeholders .* 768x1024 pixels give 768"):
+        gate.admit(batch)
+
+
+def test_a_worker_that_demands_the_learners_ids_is_given_the_engines():
+    """`validate_rollout_prompt` raises before the driver could follow the engine."""
+    output = SimpleNamespace(request_id="none", prompt_token_ids=framed(494))
+    calls = []
+
+    def generate(worker, data):
+        (answer,) = worker.llm.generate([{"prompt": "text"}])
+        if data["input_ids"][0, : data["input_lengths"][0]].tolist() != answer.prompt_token_ids:
+            raise ValueError("vLLM processed prompt differs from the learner prompt")
+        return {}
+
+    llm = SimpleNamespace(generate=lambda prompts: calls.append(prompts) or [output])
+    worker = SimpleNamespace(llm=llm, cfg=job.worker_state(False)["cfg"])
+    data = {"input_ids": torch.tensor([framed(768)]), "input_lengths": torch.tensor([len(framed(768))])}
+    data["vllm_multi_modal_data"] = [{"image": photo(768, 1024)}]
+    with pytest.raises(ValueError, match="prompt differs"):
+        generator._reporting(generate)(worker, data)
+    data[generator.ASK] = [dataclasses.asdict(Vision.of(family_of(job.NANO), job.NANO))]
+    assert generator._reporting(generate)(worker, data)[generator.ANSWER] == [(framed(494), None)] and len(calls) == 2
+
+
+def test_each_actor_of_a_sharded_gym_is_asked(monkeypatch):
+    actors = [job.LocalWorker(_processor=job.NANO) for _ in range(2)]
+    module = ModuleType("nemo_gym")
+    module.setup_nemo_gym_config = lambda config, tokenizer: None
+    module.build_nemo_gym_actors = lambda: SimpleNamespace(all_handles=actors)
+    installed(module, gym.install_actor, monkeypatch)
+    job.policy()
+    monkeypatch.setattr(nemo_automodel_patch, "__version__", "0.0.1")
+    with job.local_ray(), pytest.raises(UnsupportedUpstreamError, match="not live in 2 of 2 Gym workers"):
+        module.build_nemo_gym_actors()
+
+
+def test_the_renamed_config_chooses_the_learner():
+    def learner(**section):
+        return Route.of({"automodel_cfg": {"enabled": True, **section}}, has_first_dtensor=False).learner
+
+    assert learner() == "AutoModel" and learner(automodel_kwargs={"force_hf": True}) == "the checkpoint's own code"
 
 
 def test_upstreams_own_repair_is_verified_and_left_alone(monkeypatch):

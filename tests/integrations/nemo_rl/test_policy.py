@@ -126,7 +126,7 @@ def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
 
 def test_a_megatron_job_that_cannot_be_protected_runs_as_stock_and_says_so(changed_upstream, caplog):
     policy, data = job.policy(config=job.MEGATRON), job.train_data([shrunk()])
-    assert "NOT FULLY PROTECTED" in caplog.text and "`generate_responses_async` is gone" in caplog.text
+    assert "NOT PROTECTED" in caplog.text and "`generate_responses_async` is gone" in caplog.text
     assert job.step(policy, data) == {} and data["imgs_sizes"].as_tensor().tolist() == [[768, 1024]]
 
 

@@ -94,8 +94,16 @@ def test_generation_workers_and_the_gym_actor_are_asked_too(found):
     assert "not live in 1 of 1 Gym worker." in found["gym"]
 
 
+def test_the_actor_that_runs_an_asynchronous_jobs_rollouts_is_asked(found):
+    assert found["collectors"][0] == "live" and "not live in 1 of 1 rollout worker." in found["collectors"][1]
+
+
+def test_a_megatron_worker_needs_no_package(found):
+    assert found["megatron"] == "live"
+
+
 def test_a_question_to_an_asynchronous_actor_is_awaited_there(found):
-    assert found["awaited"] == [0.25, "raised"]
+    assert found["awaited"] == [0.25, True, "raised"]
 
 
 def test_an_alignment_error_reaches_the_driver_with_its_fields(found):

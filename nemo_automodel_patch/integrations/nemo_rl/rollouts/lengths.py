@@ -29,9 +29,7 @@ def shrunk(ids: Sequence[int], images: Sequence[Any], vision: Vision, context: i
     try:
         sizes = [_upright_size(image) for image in images]
         grids, whole = (plan(sizes, replace(vision.settings, max_model_len=each)) for each in (context, _NO_CONTEXT))
-    except (
-        sources.UNREADABLE
-    ):  # an image given as an array, or a request that vLLM refuses
+    except sources.UNREADABLE:  # an image given as an array, or a request that vLLM refuses
         return [], []
     if grids == whole or len(runs) != len(grids):
         return [], []

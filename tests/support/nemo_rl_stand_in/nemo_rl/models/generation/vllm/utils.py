@@ -15,6 +15,13 @@ def prompt_of(data, row):
     return (prompt if text is None else {"prompt": text}) | {"multi_modal_data": {"image": data["vllm_images"][row]}}
 
 
-def own_ids_and_response(data, row, output):
-    own = data["input_ids"][row, : data["input_lengths"][row]]
-    return torch.cat([own, torch.tensor(output.outputs[0].token_ids)])
+def laid_out(worker, data, outputs):
+    """By the batch's own ids, whatever the engine's were."""
+    rows = [(data["input_ids"][row, : data["input_lengths"][row]], each.outputs[0]) for row, each in enumerate(outputs)]
+    result = {"output_ids": [torch.cat([own, torch.tensor(response.token_ids)]) for own, response in rows]}
+    assert max(map(len, result["output_ids"])) <= worker.cfg["vllm_cfg"]["max_model_len"], "> max_model_len"
+    if getattr(rows[0][1], "routed_experts", None) is not None:
+        routes = (torch.as_tensor(response.routed_experts) for _, response in rows)
+        pairs = zip(routes, result["output_ids"], strict=True)
+        result["routed_experts"] = [torch.nn.functional.pad(r, (0, 0, 0, 0, 0, len(i) - len(r))) for r, i in pairs]
+    return result

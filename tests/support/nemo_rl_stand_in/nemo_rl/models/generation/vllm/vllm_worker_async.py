@@ -1,13 +1,16 @@
 import uuid
 
-from .utils import own_ids_and_response, prompt_of, remote
+from .utils import laid_out, prompt_of, remote
 
 
 class VllmAsyncGenerationWorkerImpl:
     async def generate_async(self, data, greedy=False):
+        if data["input_lengths"][0] >= self.cfg["vllm_cfg"]["max_model_len"]:
+            yield 0, {"output_ids": data["input_ids"][:, : data["input_lengths"][0]]}
+            return
         request = {"sampling_params": self._build_sampling_params(), "request_id": str(uuid.uuid4())}
         outputs = [output async for output in self.llm.generate(prompt=prompt_of(data, 0), **request)]
-        yield 0, {"output_ids": [own_ids_and_response(data, 0, outputs[-1])]}
+        yield 0, laid_out(self, data, outputs[-1:])
 
 
 @remote

@@ -1,0 +1,96 @@
+"""`doctor --config`: whether, and how far, a NeMo-RL recipe is protected. Needs no GPU, no Ray and no NeMo-RL."""
+
+import dataclasses
+import importlib.util
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import settings
+from ..activation import hook
+from ..errors import printable
+from ..integrations.nemo_rl.advice import advice
+from ..integrations.nemo_rl.job import checkpoint_config, is_ours
+from ..integrations.nemo_rl.route import Route
+
+_OMNI_NAME = re.compile(r"nemotron.*(omni|3\.5-super|super-3\.5)", re.IGNORECASE)
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_FIRST_DTENSOR = "nemo_rl/models/policy/workers/dtensor_policy_worker.py"
+
+
+def examine(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
+    """The report, and the same as text."""
+    if importlib.util.find_spec("omegaconf") is None:
+        raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
+    from omegaconf.errors import OmegaConfBaseException
+
+    from ..integrations.nemo_rl.recipe import load
+
+    settings.validate()
+    config = load(path, overrides)
+    try:
+        return _report(path, config)
+    except (OmegaConfBaseException, AttributeError, TypeError) as error:
+        raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
+
+
+def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
+    policy = config.get("policy")
+    if not isinstance(policy, Mapping) or not policy.get("model_name"):
+        raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
+    model = str(policy["model_name"])
+    report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": _is_omni(model, policy)}
+    heading = f"{printable(path)}\nmodel: {printable(model)}"
+    if not report["omni"]:
+        report |= {"protected": False, "route": None, "protections": [], "set": {}}
+        return report, f"{heading}\nNOT A NEMOTRON OMNI RECIPE: it runs as on stock."
+
+    route = _route(path, config)
+    to_set = advice(route, policy, _learner_gpus(config))
+    protections = [each._asdict() for each in route.protections()]
+    report |= {"protected": route.protected, "route": dataclasses.asdict(route), "protections": protections}
+    return report | {"set": to_set}, f"{heading}\n{route.summary(to_set)}"
+
+
+def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
+    """The checkpoint's config decides. A recipe is often read where its checkpoint is not, and then its name must."""
+    if checkpoint_config(model):
+        return is_ours("", model)
+    banned = (policy.get("generation") or {}).get("bad_words") or ()
+    if _OMNI_NAME.search(model) or "<so_embedding>" in banned:
+        return True
+    if _HUB_NAME.fullmatch(model):
+        return False
+    raise ValueError(
+        f"{printable(model)} has no config.json here, and its name does not say which model it is. "
+        "Add policy.model_name=NAME, with its folder or its name on the hub."
+    )
+
+
+def _route(path: Path, config: Any) -> Route:
+    policy, datasets = config["policy"], (config.get("data") or {}).get("default") or {}
+    # A recipe that lies outside of its checkout is of the old kind if it knows `_v2`.
+    has_first = any((folder / _FIRST_DTENSOR).exists() for folder in path.resolve().parents)
+    route = Route.of(
+        policy,
+        has_first_dtensor=has_first or "_v2" in (policy.get("dtensor_cfg") or {}),
+        gym=bool((config.get("env") or {}).get("should_use_nemo_gym")),
+        data_plane=bool((config.get("data_plane") or {}).get("enabled")),
+    )
+    obstacle = "" if hook.installed() else "the start-up hook did not run; see `nemo-automodel-patch doctor`"
+    if not settings.enabled():
+        obstacle = f"{settings.SWITCH}=0"
+    elif route.gym and not policy.get("is_vlm"):
+        obstacle = obstacle or "without `policy.is_vlm`, NeMo-RL gives the learner none of Gym's images"
+    return dataclasses.replace(
+        route, video=route.video or bool(datasets.get("video_sampling_style")), obstacle=obstacle
+    )
+
+
+def _learner_gpus(config: Any) -> int:
+    cluster = config.get("cluster") or {}
+    colocated = (config["policy"].get("generation") or {}).get("colocated") or {}
+    engines = {} if colocated.get("enabled", True) else colocated.get("resources") or {}
+    total, taken = ((each.get("num_nodes") or 1) * (each.get("gpus_per_node") or 0) for each in (cluster, engines))
+    return total - taken

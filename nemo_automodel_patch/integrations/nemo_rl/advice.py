@@ -1,0 +1,36 @@
+"""The opt-in settings that would help a job on the AutoModel learner, and that are not set yet."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from ... import settings
+from .route import AUTOMODEL, Route, learner_config
+
+_PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
+
+
+def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
+    """Why to set each, by its assignment. `gpus` are the learner's."""
+    if route.learner != AUTOMODEL:
+        return {}
+    found, learner = {}, learner_config(policy)
+    if not settings.prefer_composite():
+        if not settings.fsdp_vision():
+            found[f"{settings.FSDP_VISION}=1"] = "ranks with unlike numbers of images can otherwise hang"
+        found[f"{settings.COMPOSITE}=1"] = "the fast vision tower, in our model class; it changes the last bits"
+    frozen = ((learner.get("automodel_kwargs") or {}).get("freeze_config") or {}).get("freeze_vision_tower")
+    if frozen and route.generator and not settings.feature_cache_bytes():
+        megabytes = math.ceil(_patches_of_a_rank(policy, gpus) * _PATCH_BYTES / 2**20)
+        why = "the tower is frozen, and this holds the most that a rank can see in a step"
+        found[f"{settings.FEATURE_CACHE_MB}={megabytes}"] = why
+    return found
+
+
+def _patches_of_a_rank(policy: Mapping[str, Any], gpus: int) -> int:
+    learner, vllm = learner_config(policy), policy["generation"].get("vllm_kwargs") or {}
+    sharing = (learner.get("tensor_parallel_size") or 1) * (learner.get("context_parallel_size") or 1)
+    rows = math.ceil((policy.get("train_global_batch_size") or 1) * sharing / max(gpus, 1))
+    images = (vllm.get("limit_mm_per_prompt") or {}).get("image")
+    patches = _PATCHES_A_TOKEN * (policy.get("max_total_sequence_length") or _MOST_PATCHES)
+    return rows * (min(patches, images * _MOST_PATCHES) if isinstance(images, int) and images else patches)

@@ -1,0 +1,147 @@
+"""`doctor --config`. Where NeMo-RL's checkout is importable, its own loader and recipes give the expected values."""
+
+import json
+import logging
+
+import pytest
+from omegaconf import OmegaConf
+
+from nemo_automodel_patch import settings
+from nemo_automodel_patch.cli.main import main
+from nemo_automodel_patch.integrations.nemo_rl.recipe import load
+from tests.support import nemo_rl_job as job
+from tests.support import recipe_run
+
+BASE = """
+grpo: {num_prompts_per_step: 32, num_generations_per_prompt: 16}
+policy:
+  model_name: Qwen/Qwen2.5-VL-3B-Instruct
+  train_global_batch_size: ${mul:${grpo.num_prompts_per_step}, ${grpo.num_generations_per_prompt}}
+  max_total_sequence_length: 512
+  megatron_cfg: {enabled: false}
+  dtensor_cfg: {enabled: true, _v2: true}
+  generation:
+    backend: vllm
+    vllm_cfg:
+      max_model_len: ${policy.max_total_sequence_length}
+data_plane: {enabled: false}
+logger: {key: '${oc.env:A_VARIABLE_THAT_IS_NOT_SET}', run: '???'}
+cluster: {num_nodes: 4, gpus_per_node: 8}
+"""
+RECIPE = """defaults: ../base.yaml  # für später
+policy:
+  model_name: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
+  max_total_sequence_length: 8192
+  dtensor_cfg:
+    automodel_kwargs:
+      freeze_config: {freeze_vision_tower: true}
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (tmp_path / "base.yaml").write_text(BASE)
+    (tmp_path / "recipes").mkdir()
+    (path := tmp_path / "recipes/omni.yaml").write_text(RECIPE, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def doctor(capsys):
+    def run(path, *words):
+        code = main(["doctor", "--json", "--config", str(path), *words])
+        printed = capsys.readouterr()
+        return code, json.loads(printed.out) if printed.out else printed.err
+
+    return run
+
+
+def lacking(report):
+    return [each["name"] for each in report["protections"] if not each["applies"]]
+
+
+def test_an_automodel_recipe_has_everything_and_is_told_what_to_set(recipe, doctor, monkeypatch):
+    code, report = doctor(recipe)
+    assert (code, report["protected"], lacking(report), report["route"]["context"]) == (0, True, [], 8192)
+    # 16 rows a rank, of at most 32,768 patches, at 2,560 bytes.
+    assert {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280"} < report["set"].keys()
+    monkeypatch.setenv(settings.FSDP_VISION, "1")
+    assert f"{settings.FSDP_VISION}=1" not in doctor(recipe)[1]["set"]
+
+
+@pytest.mark.parametrize(
+    ("override", "code", "missing"),
+    [
+        ("policy.megatron_cfg.enabled=true", 0, ["encoder comparison", "strict insertion"]),
+        ("+policy.dtensor_cfg.automodel_kwargs.force_hf=True", 0, ["encoder comparison", "strict insertion"]),
+        ("policy.dtensor_cfg._v2=false", 0, ["encoder comparison", "strict insertion"]),
+        ("data_plane.enabled=true", 1, ["the driver's check"]),
+        ("++policy.generation.vllm_cfg.video={num_frames: 32}", 1, ["the generator's video"]),
+        ("+env.should_use_nemo_gym=true", 1, ["any protection"]),
+        ("~policy.generation", 0, []),
+    ],
+)
+def test_overrides_change_the_route(recipe, doctor, override, code, missing):
+    found, report = doctor(recipe, override)
+    assert (found, lacking(report)) == (code, missing)
+
+
+def test_another_generator_and_the_off_switch_are_not_protected(recipe, doctor, monkeypatch):
+    code, report = doctor(recipe, "policy.generation.backend=megatron")
+    assert code == 1 and "the generator's pixels" in lacking(report)
+    monkeypatch.setenv(settings.SWITCH, "0")
+    assert doctor(recipe)[0] == 1
+
+
+def test_the_checkpoints_config_wins_over_its_name(recipe, doctor, tmp_path):
+    assert doctor(tmp_path / "base.yaml") == (0, doctor(tmp_path / "base.yaml")[1] | {"omni": False})
+    assert "does not say which model" in doctor(recipe, f"policy.model_name={tmp_path.parent}/step_100")[1]
+    for name, model_type, omni in (("step_200", "nemotron_h_omni", True), ("nemotron-omni", "qwen3_vl", False)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps({"model_type": model_type}))
+        assert doctor(recipe, f"policy.model_name={tmp_path / name}")[1]["omni"] is omni
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_recipe_that_windows_saved_reads_the_same(recipe, doctor, encoding):
+    expected = doctor(recipe)
+    recipe.write_text(RECIPE, encoding=encoding, newline="\r\n")
+    assert doctor(recipe) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        (RECIPE, ["policy.modelname=x"], "has no `policy.modelname`; to add it, write +policy.modelname=x"),
+        (RECIPE, ["policy"], "write KEY=VALUE"),
+        (RECIPE, ["policy.max_total_sequence_length=${nothing}"], "'nothing' not found"),
+        ("defaults: [omni.yaml]", [], "inherits from itself"),
+        ("defaults: gone.yaml", [], "gone.yaml, which omni.yaml names in `defaults`, does not exist"),
+        ("policy:\n\tmodel_name: x", [], "line 2"),
+        ("- a\n- b", [], "does not hold keys and values"),
+        ("", [], "has no `policy.model_name`"),
+    ],
+)
+def test_bad_input_names_its_cause(recipe, doctor, text, words, message):
+    recipe.write_text(text, encoding="utf-8")
+    code, error = doctor(recipe, *words)
+    assert code == 2 and message in error
+
+
+def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
+    main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1"])
+    summary = capsys.readouterr().out.split("\n", 2)[2].strip()
+    config = OmegaConf.to_container(load(recipe).policy, resolve=True)
+    config["dtensor_cfg"] |= job.CONFIG["dtensor_cfg"]
+    with caplog.at_level(logging.INFO, "nemo_rl.images"):
+        job.policy(config=config)
+    assert summary.endswith("\nPROTECTED") and summary in caplog.text
+
+
+@pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")
+def test_every_recipe_of_nemo_rl_reads_as_its_own_loader_reads_it():
+    files = job.rl("utils.config")
+    overrides = ["policy.max_total_sequence_length=4096", "++policy.new.list=[1,a]", "+added=null", "~cluster"]
+    for path in sorted(recipe_run.recipes().parent.rglob("*grpo*.yaml")):
+        ours = OmegaConf.to_container(load(path, overrides))
+        assert ours == OmegaConf.to_container(files.parse_hydra_overrides(files.load_config(path), overrides)), path

@@ -1,0 +1,180 @@
+"""Learners whose workers run without the package: what they are sent, and what the driver checks in their place."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch.activation.edits import Edits
+from nemo_automodel_patch.integrations.nemo_rl import driver
+from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
+from tests.integrations.nemo_rl.test_policy import broken, healthy, shrunk
+from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_job import IMAGE, message
+from tests.support.omni import framed, stock
+from tests.support.vllm_images import photo
+
+EACH = pytest.mark.parametrize("config", [job.MEGATRON, job.FORCE_HF], ids=["Megatron", "force_hf"])
+
+
+def start(config=job.MEGATRON):
+    return job.policy(config=config, workers=[object()])  # nothing can be run in this worker
+
+
+def sent(policy, data):
+    job.step(policy, data)
+    return policy.worker_group.received[-1]
+
+
+def totals(batch):
+    """All that Megatron-Bridge's model compares: its placeholders, and its features."""
+    sizes = batch["imgs_sizes"].as_tensor()
+    return int((batch["input_ids"] == IMAGE).sum()), 0 if sizes is None else int(sizes.prod(1).sum()) // 1024
+
+
+@EACH
+def test_a_healthy_batch_is_stocks_bit_for_bit(config):
+    def received():
+        policy = start(config)
+        two = [message(framed(300, 300), images=[photo(480, 640, 1), photo(480, 640, 2)]), message([6], "assistant")]
+        job.step(policy, job.train_data([healthy(), two]))
+        return [dict(each) | each.get_multimodal_dict(as_tensors=True) for each in policy.worker_group.received]
+
+    with stock():
+        expected = received()
+    torch.testing.assert_close(received(), expected, rtol=0, atol=0)
+
+
+@EACH
+def test_a_shrunk_image_is_repaired_and_counted(config):
+    with stock():
+        assert totals(sent(start(config), job.train_data([shrunk()]))) == (494, 768)
+    policy = start(config)
+    assert job.step(policy, job.train_data([shrunk()])) == {"geometry_reproduced": 1, "repaired": 1}
+    assert all(totals(each) == (494, 494) and not set(FIELDS) & set(each) for each in policy.worker_group.received)
+
+
+def test_images_that_trade_sizes_are_refused_although_the_totals_agree():
+    with stock():
+        log = [message(framed(768, 300), images=[]), message([6], "assistant")]
+        log[0] |= {key: value for key, value in message([], images=[photo(480, 640)]).items() if key != "token_ids"}
+        log.insert(1, message([], images=[photo(768, 1024)]))
+        assert totals(sent(start(), job.train_data([log]))) == (1068, 1068)
+    with pytest.raises(AlignmentError, match="sample 0, turn 0, image 0: 768 placeholders"):
+        job.step(start(), job.train_data([log]))
+
+
+def test_the_driver_checks_the_seal():
+    policy = start()
+    logs = [[message(framed(300), images=[photo(480, 640, seed)]), message([6], "assistant")] for seed in (1, 2)]
+    job.step(policy, data := job.train_data(logs))
+    next(data["pixel_values"].slice([1]).iter_logical_segments())[0, 1, 7, 9] += 0.5
+    with pytest.raises(AlignmentError, match=r"sample 1, turn 0, image 0: .*changed since they were sealed"):
+        job.step(policy, data)
+
+
+@EACH
+def test_a_masked_row_loses_its_images_and_their_placeholders(config, monkeypatch):
+    monkeypatch.setenv(settings.MAX_MASKED, "0.5")
+    policy = start(config)
+    data = job.train_data([healthy(), broken(), healthy(), broken()], masked=[3])
+    ids = data["input_ids"].clone()
+    assert job.step(policy, data) == {"geometry_reproduced": 2, "masked": 3, "masked_samples": 1}
+    for batch in policy.worker_group.received:
+        assert totals(batch) == (600, 600) and batch["sample_mask"].tolist() == [1, 0, 1, 0]
+        assert len(batch["pixel_values"].as_tensor()) == len(batch["num_frames"].as_tensor()) == 2
+        assert torch.equal(batch["input_ids"][::2], ids[::2])
+    assert torch.equal(data["input_ids"], ids)
+
+
+def test_a_sampled_placeholder_is_named_or_masked(monkeypatch):
+    def data():
+        return job.train_data([[healthy()[0], message([6, IMAGE], "assistant")], healthy()])
+
+    with stock():
+        assert totals(sent(start(), data())) == (601, 600)
+    with pytest.raises(AlignmentError, match=r"(?s)sample 0: 1 placeholder outside of any image.*bad_words"):
+        job.step(start(), data())
+    monkeypatch.setenv(settings.MAX_MASKED, "0.5")
+    assert totals(sent(start(), data())) == (300, 300)
+
+
+def test_a_sampled_placeholder_passes_where_a_later_release_marks_it_as_text():
+    policy = start()
+    data = job.train_data([[healthy()[0], message([6, IMAGE], "assistant")]])
+    data["media_token_validity_mask"] = (data["input_ids"] == IMAGE) & (data["token_mask"] == 0)
+    assert job.step(policy, data) == {"geometry_reproduced": 1}
+
+
+def video(tubelets):
+    """Five frames of 64x96, as NeMo-RL's Gym video processor sends them."""
+    packed, log = job.rl("data.multimodal_utils").PackedTensor, [message(framed(*tubelets)), message([6], "assistant")]
+    log[0]["pixel_values"] = packed(torch.zeros(5, 3, 64, 96), 0, pad_to_max_shape=True)
+    log[0] |= {"imgs_sizes": packed(torch.tensor([[64, 96]] * 5), 0), "num_frames": packed(torch.tensor([5]), 0)}
+    return job.train_data([log])
+
+
+def test_video_is_counted_tubelet_by_tubelet_and_said_to_be_no_more(warnings):
+    assert job.step(start(), video([6, 6, 6])) == {"count_matched": 3}
+    assert "Video is only counted" in warnings() and "without this package" not in warnings()
+    with pytest.raises(AlignmentError, match="tubelet 1: 4 placeholders"):
+        job.step(start(), video([6, 4, 8]))
+
+
+@pytest.mark.parametrize("config", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
+def test_ppos_log_probs_come_without_masks_and_leave_the_verdict_to_the_step(config, model):
+    policy = job.policy(config=config)
+    overlong = [message(framed(300)[:4]), message([6], "assistant")]
+    data = job.train_data([healthy(), overlong, broken()], masked=[1])
+    policy.get_logprobs(type(data)({key: data[key] for key in data if not key.endswith(("_mask", "_logprobs"))}))
+    (batch,) = policy.worker_group.received
+    if config:
+        assert totals(batch.select_indices([0, 2])) == (300, 300)
+    else:
+        assert job.forward(model, batch).logits.isfinite().all()
+    with pytest.raises(AlignmentError, match=r"1 of 3 samples .* Sample 2"):
+        policy.train(data, None, gbs=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "install"), [("Value", driver.install_value), ("TeacherWorkerGroup", driver.install_teachers)]
+)
+def test_value_models_and_teachers_get_stocks_fields(name, install):
+    cls = type(name, (), {"get_values": lambda self, data: data})
+    install(SimpleNamespace(**{name: cls}), Edits())
+    job.policy()
+    batch = cls().get_values(data := job.train_data([shrunk(), broken()]))
+    assert totals(batch) == (494, 494) and set(data) - set(batch) == set(FIELDS)
+
+
+def test_another_generator_keeps_the_processors_pixels_and_is_named(caplog):
+    policy = start(job.MEGATRON | {"generation": {"backend": "megatron"}})
+    assert "NOT FULLY PROTECTED: it lacks the generator's pixels" in caplog.text
+    assert job.step(policy, job.train_data([healthy()])) == {"count_matched": 1}
+    with pytest.raises(AlignmentError, match="494 placeholders"):
+        job.step(policy, job.train_data([shrunk()]))
+
+
+def test_on_the_data_plane_no_field_of_ours_travels_and_a_refusal_stops_the_job(caplog, monkeypatch):
+    monkeypatch.setattr(job.rl("models.policy.lm_policy").Policy, "train_from_meta", None, raising=False)
+    start()
+    assert "NOT FULLY PROTECTED: it lacks the driver's check" in caplog.text
+    flat, _ = job.flatten([shrunk()])
+    assert not set(FIELDS) & set(flat) and flat["imgs_sizes"].as_tensor().prod() == 494 * 1024
+    with pytest.raises(AlignmentError, match="image 1: 7 placeholders"):
+        job.flatten([broken()])
+
+
+def test_every_job_says_how_far_it_is_protected(caplog):
+    with caplog.at_level(logging.INFO, "nemo_rl.images"):
+        start(job.MEGATRON | {"generation": {"backend": "vllm"}})
+    assert "learner: Megatron, generator: vllm, rollouts: plain" in caplog.text
+    assert "no   strict insertion" in caplog.text and "\nPROTECTED" in caplog.text
+
+
+def test_a_policy_without_a_processor_is_said_to_be_unprotected(tmp_path, warnings):
+    (tmp_path / "config.json").write_text('{"model_type": "nemotron_h_omni"}')
+    job.step(job.policy(None, job.MEGATRON | {"model_name": str(tmp_path)}), job.train_data([healthy()]))
+    assert "without a processor, so its images are NOT protected" in warnings()

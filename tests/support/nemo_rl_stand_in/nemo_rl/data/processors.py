@@ -1,0 +1,19 @@
+from nemo_rl.data.multimodal_utils import PackedTensor
+
+
+def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length, idx):
+    *parts, last = datum_dict["messages"][0]["content"]
+    images = [part["image"] for part in parts]
+    text = "<image>" * len(images) + last["text"]
+    made = processor(text=text, images=images, return_tensors="pt")
+    message, length = {"role": "user", "content": "", "token_ids": made["input_ids"][0]}, made["input_ids"].shape[1]
+    if length >= max_seq_length:
+        message["token_ids"], text, images = message["token_ids"][:4], None, []
+    else:
+        message["pixel_values"] = PackedTensor(made["pixel_values"], 0, pad_to_max_shape=True)
+        message["imgs_sizes"] = PackedTensor(made["imgs_sizes"], 0)
+        message["num_frames"] = PackedTensor(made["imgs_sizes"].new_ones(len(images)), 0)
+    return {"message_log": [message], "vllm_content": text, "vllm_images": images}
+
+
+PROCESSOR_REGISTRY = {"vlm_hf_data_processor": vlm_hf_data_processor}
