@@ -114,7 +114,7 @@ def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
         made = call()
         own = Images.read(made.kwargs["pixel_values"], made.kwargs["imgs_sizes"].numpy())
     known = _settings(call["processor"].image_processor, {})
-    images, record = reconcile(runs_of(lengths), urls, own, known, None, lambda sources, tokens: None)
+    images, record = reconcile(runs_of(lengths), urls, own, known)
     if not any(image.repaired for image in record):
         return made
     batch = rollout.ImageBatch(padded([tile for image in images for tile in image]), record)

@@ -91,8 +91,8 @@ def reconcile(
     images: Sequence[Source],
     own: Images,
     settings: ImageSettings,
-    record: Record | None,
-    ask: Callable[[list[str], list[int]], Record | None],
+    record: Record | None = None,
+    ask: Callable[[list[str], list[int]], Record | None] | None = None,
 ) -> tuple[list[list[Tensor]], Record]:
     """The tiles that the learner must train on, image by image, and the record that seals them.
 
@@ -108,7 +108,7 @@ def reconcile(
     fit(runs, [item._replace(resizable=True) for item in items], cause=causes.IMAGE_COUNT)
 
     request = Request(images, runs, settings, record)
-    if request.doubtful_sources:
+    if ask is not None and request.doubtful_sources:
         record = ask(request.doubtful_sources, [run.length for run in runs])
         request = Request(images, runs, settings, record) if record else request
     found = [Measurement.of(each) for each in tiles if each]

@@ -34,7 +34,7 @@ def changes_for(
     runs: Sequence[Run],
     settings: ImageSettings,
     record: Record | None = None,
-    ask: Callable[[list[str], list[int]], Record | None] = lambda sources, tokens: None,
+    ask: Callable[[list[str], list[int]], Record | None] | None = None,
 ) -> Changes:
     """What gives the message the generator's pixels for `runs`, and their record. A misfit gives a note instead."""
     pixels = message["pixel_values"]
