@@ -1,7 +1,8 @@
-"""Brings small integer tensors to the host together, because every transfer waits for the GPU."""
+"""Moves small integer tensors to the host and back in few transfers, because every transfer waits for the GPU."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +22,33 @@ def read(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
         parts = np.split(flat, np.cumsum([tensors[name].numel() for name in names[:-1]], dtype=np.int64))
         host |= {name: part.reshape(tensors[name].shape) for name, part in zip(names, parts, strict=True)}
     return host
+
+
+class Reading:
+    """One transfer for all that the parts of a forward ask for. It happens when the first of them needs its answer."""
+
+    def __init__(self) -> None:
+        self._asked: list[tuple[Mapping[str, Tensor], dict[str, np.ndarray]]] = []
+
+    def ask(self, tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray]]:
+        """A function that gives what `read` would."""
+        answer: dict[str, np.ndarray] = {}
+        self._asked.append((tensors, answer))
+
+        def result() -> dict[str, np.ndarray]:
+            asked, self._asked = self._asked, []
+            host = read({f"{n}.{name}": each for n, (wanted, _) in enumerate(asked) for name, each in wanted.items()})
+            for n, (wanted, found) in enumerate(asked):
+                found |= {name: host[f"{n}.{name}"] for name in wanted}
+            return answer
+
+        return result
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Host values on the device. An ordinary copy would wait for all that the device has yet to do."""
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
 
 
 def integers(name: str, value: object) -> Tensor:

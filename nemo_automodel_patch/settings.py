@@ -4,6 +4,7 @@ import os
 
 SWITCH = "NEMO_AUTOMODEL_PATCH"
 FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
+FAST_VISION = "NEMO_AUTOMODEL_PATCH_FAST_VISION"
 COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
 FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
 MAX_MASKED = "NEMO_AUTOMODEL_PATCH_MAX_MASKED"
@@ -22,6 +23,11 @@ def enabled() -> bool:
 def fsdp_vision() -> bool:
     """Whether AutoModel's own Omni class opts in to FSDP that survives uneven image counts."""
     return _flag(FSDP_VISION)
+
+
+def fast_vision() -> bool:
+    """Whether AutoModel's own Omni class runs its tower with fused attention, on all images at once."""
+    return _flag(FAST_VISION)
 
 
 def prefer_composite() -> bool:
@@ -60,7 +66,7 @@ def resize_is_set() -> bool:
 def problems() -> list[str]:
     """A message for each setting whose value is not valid."""
     found = []
-    for setting in (fsdp_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
+    for setting in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
         try:
             setting()
         except ValueError as error:
@@ -76,7 +82,7 @@ def validate() -> None:
 
 def unknown() -> list[str]:
     """A message for each variable that looks like ours and is not, which is usually a typo."""
-    known = (FSDP_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE)
+    known = (FSDP_VISION, FAST_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE)
     names = [name for name in os.environ if name.startswith(f"{SWITCH}_") and name not in known]
     return [f"{name} is not a setting; they are {', '.join(known)}" for name in names]
 

@@ -46,14 +46,14 @@ class ToyTower(RadioTower):
         return _Output(super().forward(list(pixels)).unflatten(0, (len(pixels), -1)))
 
 
-def build(*, layers: str = "*-", sound: bool = False, seed: int = 0) -> Any:
+def build(*, layers: str = "*-", sound: bool = False, seed: int = 0, tower: Any = ToyTower) -> Any:
     """A seeded model in bfloat16, which AutoModel's media paths assume. `layers`: * attention, - MLP, E experts."""
     module = importlib.import_module(MODULE)
-    AutoModel.register(ToyTowerConfig, ToyTower, exist_ok=True)
-    tower = {"hidden_size": TOWER_WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1, "max_img_size": 128}
+    AutoModel.register(tower.config_class, tower, exist_ok=True)
+    sizes = {"hidden_size": TOWER_WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1, "max_img_size": 128}
     config = module.NemotronOmniConfig(
         llm_config=_language_config(layers),
-        vision_config=ToyTowerConfig(**tower, video_temporal_patch_size=2),
+        vision_config=tower.config_class(**sizes, video_temporal_patch_size=2),
         sound_config=_sound_config() if sound else None,
         vit_hidden_size=TOWER_WIDTH,
         projector_hidden_size=2 * WIDTH,

@@ -2,18 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from itertools import count, islice
-from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from .. import settings
-from ..core.fit import Media
+from ..core.images import as_batches
 from ..errors import warn_once
 from ..fsdp.opt_in import frozen
-from .digests import digests
+from ..readback import Reading, integers
+from ..record.measure import identify
+from .digests import Watch
 from .tower_state import CACHE, TowerState, Unknowable
 
 
@@ -24,6 +24,7 @@ class FeatureCache(nn.Module):
         super().__init__()
         self.size = 0  # bytes
         self.entries: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self.watch = Watch()
         self.unsteady: Hashable = None  # the last state in which the tower drew random numbers or changed itself
 
     def keep(self, found: dict[Hashable, Tensor], capacity: int) -> None:
@@ -40,6 +41,7 @@ class FeatureCache(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Takes only the device from `fn`, which may also round values or leave them out, as `to_empty` does."""
+        self.watch = Watch()  # it holds on to the memory that the weights are leaving
         for key, features in self.entries.items():
             self.entries[key] = features.to(fn(features[:0]).device)
         if any(features.is_meta for features in self.entries.values()):
@@ -51,44 +53,62 @@ class FeatureCache(nn.Module):
 
 
 class Lookup:
-    """One forward's use of a tower's cache. Making it reads the device once, for a digest of every image and weight."""
+    """One forward's use of a tower's cache. What it must know of the images and the weights joins `reading`.
 
-    def __init__(self, tower: nn.Module, images: Sequence[Tensor]) -> None:
-        self._tower, self._capacity = tower, settings.feature_cache_bytes()
-        self._keys: list[Hashable] = []
-        state = _state_of(tower) if self._capacity and frozen(tower) else None
-        if state is None:
+    Args:
+        pixel_values, imgs_sizes: as `forward` was given them. An image's index is that of its entry there.
+        evaluated: whether the tower will run in evaluation mode, whichever it is in now.
+    """
+
+    @torch.compiler.disable  # host work on modules
+    def __init__(
+        self,
+        tower: nn.Module,
+        pixel_values: Any,
+        imgs_sizes: Any = None,
+        reading: Reading | None = None,
+        *,
+        evaluated: bool = False,
+    ) -> None:
+        self._tower, self._capacity, self._evaluated = tower, settings.feature_cache_bytes(), evaluated
+        self.is_on = False
+        if not self._capacity or not frozen(tower):
             tower._modules.pop(CACHE, None)
+            return
+        batches = [] if pixel_values is None else [batch for batch in as_batches(pixel_values) if len(batch)]
+        state = _state_of(tower, evaluated) if batches else None
+        if state is None or any(batch.requires_grad for batch in batches):
             return
         if CACHE not in tower._modules:
             tower.add_module(CACHE, FeatureCache())
         self._cache: FeatureCache = getattr(tower, CACHE)
-        self._description, self._device = state.description, next(tower.parameters()).device
-        if self._cache.unsteady == state.description or any(image.requires_grad for image in images):
-            return
-        # Only content decides: a swap to a reference policy rewrites the weights with the same values, and a write
-        # through `.data` leaves no other trace.
-        weights, *pictures = digests([state.tensors, *([image] for image in images)])
-        autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
-        context = state.description, weights, self._device, autocast, torch.get_float32_matmul_precision()
-        self._keys = [(picture, context) for picture in pictures]
-
-    @property
-    def is_on(self) -> bool:
-        return bool(self._keys)
+        self._description, self.is_on = state.description, self._cache.unsteady != state.description
+        if self.is_on:
+            reading, sizes = reading or Reading(), None if imgs_sizes is None else integers("imgs_sizes", imgs_sizes)
+            self._forms = [(batch.dtype, batch.shape[1]) for batch in batches for _ in range(len(batch))]
+            self._images = reading.ask({"images": identify(batches, sizes)})
+            # Only content decides: a swap to a reference policy rewrites the weights with the same values.
+            self._weights = self._cache.watch.ask(state.tensors, reading)
 
     def features(self, indices: list[int], encode: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
         """The features of the images with these indices. `encode` runs the tower on those that are missing."""
-        keys = [self._keys[index] for index in indices]
+        if not self.is_on:
+            return encode(indices)
+        weight, images = next(self._tower.parameters()), self._images()["images"]
+        self._device = weight.device
+        autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
+        arithmetic = self._device, weight.dtype, autocast, torch.get_float32_matmul_precision(), settings.fast_vision()
+        context = self._description, self._weights(), arithmetic
+        keys: list[Hashable] = [(images[index].tobytes(), self._forms[index], context) for index in indices]
         found = {key: self._cache.entries[key] for key in keys if key in self._cache.entries}
         missing = {key: indices[keys.index(key)] for key in keys if key not in found}
         if missing:
             random = self._random_state()
             found |= zip(missing, encode(list(missing.values())), strict=True)
-            after = _state_of(self._tower)
+            after = _state_of(self._tower, self._evaluated)
             if random != self._random_state() or after is None or after.description != self._description:
                 warn_once("The feature cache is off while the vision tower draws random numbers or changes as it runs.")
-                self._cache.unsteady, self._keys = self._description, []
+                self._cache.unsteady, self.is_on = self._description, False
         self._cache.keep(found if self.is_on else {}, self._capacity)
         return [found[key] for key in keys]
 
@@ -97,45 +117,12 @@ class Lookup:
         return generator.get_rng_state().numpy().tobytes()
 
 
-def with_cached_tower(model: Any, tower: str | None, media: Media) -> Any:
-    """A view of the model whose attribute `tower` answers from the cache. The model's own code does the rest."""
-    if tower is None or media.kind != "image" or not settings.feature_cache_bytes():
-        return model
-    view = object.__new__(type(model))
-    vars(view).update(vars(model), **{tower: _CachedTower(getattr(model, tower), media)})
-    return view
-
-
-class _CachedTower:
-    """Answers calls for the images that it was made for, which the model makes in order."""
-
-    def __init__(self, tower: Any, media: Media) -> None:
-        self._tower, self._images, self._indices = tower, media.data, count()
-        self._lookup: Lookup | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tower, name)
-
-    def __call__(self, pixels: Tensor) -> Any:
-        # Made now, since the model sets the tower's mode just before it calls.
-        self._lookup = self._lookup or Lookup(self._tower, self._images.crops())
-        if not self._lookup.is_on:
-            return self._tower(pixels)
-        indices = list(islice(self._indices, len(pixels)))
-
-        def encode(missing: list[int]) -> Sequence[Tensor]:
-            chosen = pixels if missing == indices else pixels[[indices.index(index) for index in missing]]
-            return self._tower(chosen).features.unbind()
-
-        return SimpleNamespace(features=torch.stack(list(self._lookup.features(indices, encode))))
-
-
-def _state_of(tower: nn.Module) -> TowerState | None:
+def _state_of(tower: nn.Module, evaluated: bool) -> TowerState | None:
     """None where skipping the tower would lose a collective, or might return what the tower would not."""
     try:
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in tower.modules()):
             raise Unknowable(f"FSDP shards it. Freeze it before sharding, and set {settings.FSDP_VISION}=1")
-        return TowerState(tower)
+        return TowerState(tower, evaluated)
     except Unknowable as reason:
         warn_once(f"The feature cache is off for this vision tower: {reason}.")
         return None

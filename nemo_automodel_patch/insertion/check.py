@@ -13,7 +13,7 @@ from ..core.fit import Item, Media, fit, group_tiles
 from ..core.runs import Run, find_runs
 from ..errors import refusal, warn_once
 from ..families.family import Family
-from ..readback import integers, read
+from ..readback import Reading, integers
 from ..record.compare import compare
 from ..record.measure import Measurement, measure
 from ..record.record import Record, from_rows
@@ -34,12 +34,18 @@ class Placement(NamedTuple):
 
 @torch.compiler.disable  # host work on values: nothing to compile, and tracing numpy fails
 def check(
-    family: Family, input_ids: Tensor | None, arguments: MutableMapping[str, Any], *, embedded: bool = False
+    family: Family,
+    input_ids: Tensor | None,
+    arguments: MutableMapping[str, Any],
+    reading: Reading | None = None,
+    *,
+    embedded: bool = False,
 ) -> list[Placement]:
     """Takes the media out of `forward`'s `arguments`, and finds their slots in `input_ids`.
 
     Raises `AlignmentError` if they do not fit, or are not the recorded ones. `embedded` says that `inputs_embeds`
     were passed. Those hold the media already, so none is missing or placed, but any that are given must fit.
+    Whatever others have asked of `reading` comes from the device together with what is needed here.
     """
     whole = _global_ids(family, arguments)
     taken = {name: arguments.pop(name, None) for name in (*family.media_arguments, RECORD, COUNTS, MASK)}
@@ -59,7 +65,7 @@ def check(
         wanted["measured"] = measure(given["pixel_values"], wanted.get("imgs_sizes"))
     if whole is not None:
         wanted["local_ids"] = input_ids
-    host = read({"ids": ids, **wanted, **packing.describe_documents(arguments, ids.numel())})
+    host = (reading or Reading()).ask({"ids": ids, **wanted, **packing.describe_documents(arguments, ids.numel())})()
     starts = packing.document_starts(host, ids.shape)
     record = from_rows(host[RECORD]) if RECORD in host else None
 

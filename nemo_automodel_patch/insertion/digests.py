@@ -1,25 +1,72 @@
-"""Tells whether tensors have changed, with little work for their device and one read of it."""
+"""Tells whether tensors have changed, with little work for their device."""
 
+import functools
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
 
-from ..readback import read
+from ..readback import Reading
 from ..record.measure import block_size, multipliers
 
+SAMPLED = 2**20  # about this many values of a tower are compared in each forward, whatever its size
 _ROW = 2**14  # 32-bit words that one checksum covers
 
 
-def digests(groups: Sequence[Sequence[Tensor]]) -> list[Hashable]:
-    """A digest of every bit of each group of tensors: their device sums rows, and the host hashes the sums."""
-    sums = read({f"{i}.{j}": row_sums(tensor) for i, group in enumerate(groups) for j, tensor in enumerate(group)})
-    found: list[Hashable] = []
-    for i, group in enumerate(groups):
-        parts = (f"{each.shape}{each.dtype}".encode() + sums[f"{i}.{j}"].tobytes() for j, each in enumerate(group))
-        found.append(hashlib.sha256(b"".join(parts)).digest())
-    return found
+class Watch:
+    """A digest of every bit of some tensors, which is worked out again only when they may have changed.
+
+    Any write shows on the host, in a tensor's version, but for one through `.data`. So evenly spaced values are
+    compared too, in a few operations however many tensors there are.
+    """
+
+    def __init__(self) -> None:
+        self._marks: list[Hashable] = []
+        self._views: list[list[Tensor]] = []
+        self._sample = self._digest = b""
+
+    def ask(self, tensors: Sequence[Tensor], reading: Reading) -> Callable[[], bytes]:
+        """A function that gives the digest, once `reading` has been done."""
+        marks = list(map(_mark, tensors))
+        whole = None
+        if marks != self._marks:
+            self._marks, self._views, whole = [], _spaced(tensors), _ask_for_sums(tensors, reading)
+        sample = _ask_for_sums([torch.cat(list(map(_flat, views))) for views in self._views], reading)
+
+        @functools.cache
+        def digest() -> bytes:
+            if whole is not None or sample() != self._sample:
+                self._digest = (whole or _ask_for_sums(tensors, Reading()))()
+                self._marks, self._sample = marks, sample()
+            return self._digest
+
+        return digest
+
+
+def _mark(tensor: Tensor) -> Hashable:
+    """An address names the memory, because the views keep that from being used again."""
+    version = None if tensor.is_inference() else tensor._version
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
+
+
+def _flat(view: Tensor) -> Tensor:
+    return view if view.dim() == 1 else view.reshape(-1)
+
+
+def _spaced(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Views of every nth value, by device and dtype. They share the tensors' memory, and so show every later write."""
+    step, groups = sum(tensor.numel() for tensor in tensors) // SAMPLED | 1, defaultdict(list)
+    for tensor in (tensor.detach() for tensor in tensors):
+        groups[tensor.device, tensor.dtype].append(tensor.view(-1)[::step] if tensor.is_contiguous() else tensor)
+    return list(groups.values())
+
+
+def _ask_for_sums(tensors: Sequence[Tensor], reading: Reading) -> Callable[[], bytes]:
+    sums = reading.ask({str(index): row_sums(tensor) for index, tensor in enumerate(tensors)})
+    forms = [f"{tensor.shape}{tensor.dtype}".encode() for tensor in tensors]
+    return lambda: hashlib.sha256(b"".join([*forms, *(each.tobytes() for each in sums().values())])).digest()
 
 
 def row_sums(tensor: Tensor) -> Tensor:

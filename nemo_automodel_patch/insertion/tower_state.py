@@ -27,8 +27,9 @@ class TowerState(pickle.Pickler):
         tensors: every tensor that was found, weight or not.
     """
 
-    def __init__(self, tower: nn.Module) -> None:
+    def __init__(self, tower: nn.Module, evaluated: bool) -> None:
         super().__init__(stream := io.BytesIO())
+        self._evaluated = evaluated  # so that its present mode does not count
         self.tensors: list[Tensor] = []
         self._modules, self._code = set(tower.modules()), list[object]()
         if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -63,7 +64,7 @@ class TowerState(pickle.Pickler):
             raise Unknowable(f"it refers to a {type(module).__name__} outside itself")
         if module._forward_hooks or module._forward_pre_hooks:
             raise Unknowable(f"a forward hook on its {type(module).__name__} may change its output")
-        ignored = ("_hooks", "training") if type(module).__module__ in _MODE_FREE else "_hooks"
+        ignored = ("_hooks", "training") if self._evaluated or type(module).__module__ in _MODE_FREE else "_hooks"
         children = {name: child for name, child in module._modules.items() if name != CACHE}
         return {name: value for name, value in vars(module).items() if not name.endswith(ignored)} | {
             "_modules": children

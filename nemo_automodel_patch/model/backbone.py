@@ -1,9 +1,11 @@
 """Builds AutoModel's Nemotron-H backbone, and runs it on finished embeddings."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from nemo_automodel.components.models.nemotron_omni import model as omni
@@ -12,6 +14,7 @@ from nemo_automodel.components.models.nemotron_v3.model import NemotronHCausalLM
 from torch import Tensor
 
 from ..insertion.packing import describe_documents
+from ..readback import upload
 from . import logprobs, replay
 from .logprobs import IGNORE
 from .mamba import PortableMamba
@@ -43,19 +46,30 @@ def build(config: Any, backend: Any, **options: Any) -> Any:
     return language_model
 
 
+class Wishes(NamedTuple):
+    """What a forward asks of the backbone besides its logits. Given `sampling`, `labels` are scored."""
+
+    labels: Tensor | None
+    sampling: tuple[float | Tensor, Tensor | None] | None  # the temperature and the mask
+    routed_experts: Tensor | None
+
+    def wanted(self, arguments: dict[str, Any], shape: tuple[int, int]) -> dict[str, Tensor]:
+        """All that `run` must know on the host, for ids of [batch, length]."""
+        found = Documents.wanted(arguments, shape) | (logprobs.wanted(shape, *self.sampling) if self.sampling else {})
+        if self.labels is not None:
+            found["labels"] = self.labels
+        if self.routed_experts is not None:
+            found["experts"] = replay.highest_experts(self.routed_experts)
+        return found
+
+
 def run(
-    language_model: Any,
-    embeds: Tensor,
-    arguments: dict[str, Any],
-    *,
-    labels: Tensor | None,
-    sampling: tuple[float | Tensor, Tensor | None] | None,
-    routed_experts: Tensor | None,
+    language_model: Any, embeds: Tensor, arguments: dict[str, Any], wishes: Wishes, host: Mapping[str, np.ndarray]
 ) -> Output:
-    """Runs whole rows, [batch, length, width]. Given `sampling` (temperature and mask), `labels` are scored."""
+    """Runs whole rows, [batch, length, width]. `host` is a copy of what the `wishes` have `wanted`."""
     shape = (batch, length) = embeds.shape[0], embeds.shape[1]
-    documents = Documents(arguments, shape)
-    targets = None if labels is None else documents.targets(labels.to(embeds.device), IGNORE)
+    documents, (_, sampling, routed_experts) = Documents(host, shape), wishes
+    targets = documents.targets(host["labels"], IGNORE) if "labels" in host else None
     arguments = documents.describe(arguments, language_model.backend.attn, embeds.device)
     if isinstance(keep := arguments["logits_to_keep"], Tensor) or keep:
         if targets is not None:
@@ -70,9 +84,9 @@ def run(
 
     with ExitStack() as stack:
         if routed_experts is not None:
-            stack.enter_context(replay.replaying(language_model.model, routed_experts, shape))
+            stack.enter_context(replay.replaying(language_model.model, routed_experts, host["experts"], shape))
         if sampling is not None and targets is not None:
-            wanted = logprobs.request(targets, shape, *sampling, language_model.config.vocab_size)
+            wanted = logprobs.request(targets, host, sampling, language_model.config.vocab_size, embeds.device)
             stack.enter_context(logprobs.scoring(language_model.lm_head, wanted))
         futures = _futures(language_model, embeds, documents.starts.tolist())
         flat = language_model(None, *futures, inputs_embeds=embeds, **arguments)
@@ -85,8 +99,9 @@ def run(
         scores = logits.reshape(shape).float()
         loss = -scores.sum() / max(len(wanted.tokens), 1)
     elif targets is not None:
-        total = F.cross_entropy(logits.flatten(end_dim=1).float(), targets.roll(-1), reduction="sum")
-        loss = total / (targets != IGNORE).sum().clamp(min=1)
+        following = upload(np.roll(targets, -1), logits.device)
+        total = F.cross_entropy(logits.flatten(end_dim=1).float(), following, reduction="sum")
+        loss = total / max(int((targets != IGNORE).sum()), 1)
     return Output(
         loss=loss,
         logits=logits if scores is None else None,
@@ -128,7 +143,7 @@ def _futures(language_model: Any, embeds: Tensor, starts: list[int]) -> list[Ten
     """For each depth of the MTP head, the embeddings that many tokens ahead, and zeros past a document's end."""
     if language_model.mtp is None or not language_model.training:
         return []
-    first = torch.tensor(starts, device=embeds.device)
+    first = upload(starts, embeds.device)
     futures = [embeds]
     for _ in range(language_model.mtp_config.num_layers):
         futures.append(futures[-1].flatten(end_dim=1).index_fill(0, first, 0).roll(-1, 0).view(embeds.shape))

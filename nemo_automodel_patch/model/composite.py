@@ -1,7 +1,9 @@
 """Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
 
+import math
 import os
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, cast
 
 import torch
 from accelerate import init_empty_weights
@@ -18,8 +20,10 @@ from ..checkpoint.catalogue import stays_float32
 from ..checkpoint.load import load_into
 from ..families.nemotron_omni import NemotronOmni
 from ..fsdp.opt_in import register, require_wrapping
+from ..insertion.cache import Lookup
 from ..insertion.check import GLOBAL_IDS, check
 from ..insertion.scatter import insert
+from ..readback import Reading
 from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
 from .encoder import encode
@@ -180,14 +184,18 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         if not return_logprobs and (sampling_mask is not None or isinstance(temperature, Tensor) or temperature != 1):
             raise ValueError("`temperature` and `sampling_mask` apply to log-probs only: pass `return_logprobs=True`.")
 
-        embeds, whole = self._embed(input_ids, inputs_embeds, arguments)
+        if input_ids is None and inputs_embeds is None:
+            raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
+        reading = Reading()
         if arguments.pop("_pre_embed_only", False):  # AutoModel 0.5 shards the embeddings itself
-            return {"inputs_embeds": embeds}
+            return {"inputs_embeds": self._embed(input_ids, inputs_embeds, arguments, reading)}
         if backbone.is_context_parallel(self, arguments):
             if return_logprobs or routed_experts is not None or labels is not None:
                 raise ValueError(
                     "`labels`, `return_logprobs` and `routed_experts` do not work with context parallelism."
                 )
+            whole = inputs_embeds is None and int(arguments.get("cp_size") or 1) == 1  # so it has yet to be sharded
+            embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
             return backbone.run_shard(self.language_model, embeds, arguments, self.cp_mesh if whole else None)
 
         if return_logprobs and labels is None:
@@ -196,24 +204,20 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             labels = input_ids
             if attention_mask is not None and attention_mask.numel() == labels.numel():
                 labels = labels.where(attention_mask.reshape(labels.shape) != 0, IGNORE)
-        return backbone.run(
-            self.language_model,
-            embeds.reshape(-1, *embeds.shape[-2:]),
-            arguments,
-            labels=labels,
-            sampling=(temperature, sampling_mask) if return_logprobs else None,
-            routed_experts=routed_experts,
-        )
+        wishes = backbone.Wishes(labels, (temperature, sampling_mask) if return_logprobs else None, routed_experts)
+        *rows, length = cast(Tensor, input_ids).shape if inputs_embeds is None else inputs_embeds.shape[:-1]
+        host = reading.ask(wishes.wanted(arguments, (math.prod(rows), length)))
+        embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
+        return backbone.run(self.language_model, embeds.reshape(-1, *embeds.shape[-2:]), arguments, wishes, host())
 
-    def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any]) -> tuple[Tensor, bool]:
-        """The embeddings with their media in place, and whether context parallelism has yet to shard them."""
-        if ids is None and embeds is None:
-            raise ValueError("The model needs `input_ids` or `inputs_embeds`.")
-        placements = check(NemotronOmni.of_model(self), ids, arguments, embedded=embeds is not None)
+    def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any], reading: Reading) -> Tensor:
+        """The embeddings with their media in place."""
+        pixels = arguments["pixel_values"] if embeds is None else None
+        lookup = Lookup(self.vision_model, pixels, arguments["imgs_sizes"], reading)
+        placements = check(NemotronOmni.of_model(self), ids, arguments, reading, embedded=embeds is not None)
         if embeds is not None:
-            return embeds, False
-        embeds = insert(self, self.get_input_embeddings()(ids), placements, self._encode)
-        return embeds, int(arguments.get("cp_size") or 1) == 1
+            return embeds
+        return insert(self, self.get_input_embeddings()(ids), placements, partial(self._encode, lookup=lookup))
 
     _encode = encode
 

@@ -14,25 +14,25 @@ from ..core.fit import Media
 from ..insertion.cache import Lookup
 
 
-def encode(model: Any, media: Media) -> list[Tensor]:
-    """The projected features of every entry of `media`, in order."""
+def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tensor]:
+    """The projected features of every entry of `media`, in order. `lookup` is this forward's, for its images."""
     # Every context-parallel rank encodes everything, so ring attention must not intercept the encoders.
     suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
     with suspend(model.cp_mesh) if suspend else nullcontext():
         if media.kind == "clip":
             return [_encode_sound(model, *media.data)]
         if media.kind == "image":
-            return [encode_images(model, media.data.crops())]
+            return [encode_images(model, media.data.crops(), lookup)]
         frames = model.video_temporal_patch_dim
         filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data)
         tubelets = [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
         return [encode_images(model, tubelets)]
 
 
-def encode_images(model: Any, images: Sequence[Tensor]) -> Tensor:
+def encode_images(model: Any, images: Sequence[Tensor], lookup: Lookup | None = None) -> Tensor:
     """[tokens, hidden] of unpadded images or tubelets."""
     tower = model.vision_model
-    grids, lookup = tower.grids(images), Lookup(tower, images)
+    grids, lookup = tower.grids(images), lookup or Lookup(tower, images)
 
     def run(chosen: list[int]) -> Sequence[Tensor]:
         return tower([images[index] for index in chosen]).split([prod(grids[index]) for index in chosen])

@@ -1,12 +1,15 @@
 """Per-token log-probs, computed a few rows of logits at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from ..readback import upload
 
 IGNORE = -100
 ROWS = 1024  # at the released vocabulary, 512 MiB of float32 logits
@@ -21,34 +24,43 @@ class Request(NamedTuple):
     allowed: Tensor  # [n, k], padded with negative ids
 
 
-def request(
-    targets: Tensor, shape: tuple[int, int], temperature: float | Tensor, sampling_mask: Tensor | None, vocabulary: int
-) -> Request:
-    """Checks the caller's arguments, which are aligned with the [batch, length] tokens. `targets` is flat."""
-    scale = torch.as_tensor(temperature, dtype=torch.float32, device=targets.device)
+def wanted(shape: tuple[int, int], temperature: float | Tensor, sampling_mask: Tensor | None) -> dict[str, Tensor]:
+    """What `request` must know of each token's arguments, which are aligned with the [batch, length] tokens."""
+    scale = torch.as_tensor(temperature, dtype=torch.float32)
     if scale.shape not in ((), (shape[0], 1), shape):
         raise ValueError(f"`temperature` must be a number, [batch, 1] or {list(shape)}, not {list(scale.shape)}.")
-    allowed = targets.new_empty(*shape, 0) if sampling_mask is None else sampling_mask
-    if allowed.shape[:-1] != shape or allowed.is_floating_point() or allowed.dtype == torch.bool:
-        found = f"{allowed.dtype} {list(allowed.shape)}"
-        raise ValueError(f"`sampling_mask` must hold token ids shaped [{shape[0]}, {shape[1]}, k], not {found}.")
+    found = {"usable": ((scale > 0) & scale.isfinite()).expand(shape)}
+    if sampling_mask is None:
+        return found
+    if sampling_mask.shape[:-1] != shape or sampling_mask.is_floating_point() or sampling_mask.dtype == torch.bool:
+        given = f"{sampling_mask.dtype} {list(sampling_mask.shape)}"
+        raise ValueError(f"`sampling_mask` must hold token ids shaped [{shape[0]}, {shape[1]}, k], not {given}.")
+    return found | ({"highest": sampling_mask.amax(-1)} if sampling_mask.shape[-1] else {})
 
-    positions = (targets != IGNORE).nonzero()[:, 0]
-    tokens, scale = targets[positions], scale.expand(shape).flatten()[positions]
-    allowed = allowed.to(targets.device).flatten(end_dim=1)[positions].long()
-    faults = {
-        f"`labels` must be {IGNORE} or token ids below {vocabulary}.": (tokens < 0) | (tokens >= vocabulary),
-        f"`sampling_mask` must hold -1 or token ids below {vocabulary}.": allowed >= vocabulary,
-        "`temperature` must be positive and finite wherever a token is scored.": ~((scale > 0) & scale.isfinite()),
-    }
-    for message, found in zip(faults, torch.stack([fault.any() for fault in faults.values()]).tolist(), strict=True):
-        if found:
-            raise ValueError(message)
-    return Request(positions, tokens, scale, allowed)
+
+def request(
+    targets: np.ndarray,
+    host: Mapping[str, np.ndarray],
+    sampling: tuple[float | Tensor, Tensor | None],
+    vocabulary: int,
+    device: torch.device,
+) -> Request:
+    """Checks the flat `targets` and the `host`'s copy of what is `wanted`, and picks the tokens to score."""
+    places = np.flatnonzero(targets != IGNORE)
+    if np.any((targets[places] < 0) | (targets[places] >= vocabulary)):
+        raise ValueError(f"`labels` must be {IGNORE} or token ids below {vocabulary}.")
+    if "highest" in host and np.any(host["highest"].reshape(-1)[places] >= vocabulary):
+        raise ValueError(f"`sampling_mask` must hold -1 or token ids below {vocabulary}.")
+    if not host["usable"].reshape(-1)[places].all():
+        raise ValueError("`temperature` must be positive and finite wherever a token is scored.")
+    (temperature, mask), positions = sampling, upload(places, device)
+    scale = upload(temperature, device, torch.float32).expand(host["usable"].shape).flatten()[positions]
+    allowed = positions.new_empty(len(places), 0) if mask is None else mask.to(device).flatten(end_dim=1)[positions]
+    return Request(positions, upload(targets[places], device), scale, allowed.long())
 
 
 @contextmanager
-def scoring(head: nn.Module, wanted: Request) -> Iterator[None]:
+def scoring(head: nn.Module, asked: Request) -> Iterator[None]:
     """Makes `head` return log-probs, [..., 1], in place of logits.
 
     All the chunks run inside the backbone's one call of the head. Were the head an FSDP unit and called for each
@@ -58,10 +70,10 @@ def scoring(head: nn.Module, wanted: Request) -> Iterator[None]:
 
     def forward(hidden: Tensor) -> Tensor:
         rows = hidden.flatten(end_dim=-2)
-        chunks = zip(*(tensor.split(ROWS) for tensor in (rows[wanted.positions - 1], *wanted[1:])), strict=True)
+        chunks = zip(*(tensor.split(ROWS) for tensor in (rows[asked.positions - 1], *asked[1:])), strict=True)
         # The backward pass computes each chunk's logits again, so none is kept.
         scores = torch.cat([checkpoint(_score, project, *chunk, use_reentrant=False) for chunk in chunks])
-        return scores.new_zeros(len(rows)).index_copy(0, wanted.positions, scores).view(*hidden.shape[:-1], 1).clone()
+        return scores.new_zeros(len(rows)).index_copy(0, asked.positions, scores).view(*hidden.shape[:-1], 1).clone()
 
     vars(head)["forward"] = forward
     try:

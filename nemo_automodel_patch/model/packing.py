@@ -4,7 +4,6 @@ AutoModel's backbone does so only on Transformer Engine, given `cu_seqlens`, or 
 """
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,10 @@ from nemo_automodel.components.models.nemotron_v3.layers import NemotronV3Attent
 from torch import Tensor
 
 from ..insertion.packing import describe_documents, document_starts
-from ..readback import read
-from .attention import attend_within
+from ..readback import upload
+from .attention import Sequences, attend_within
+
+_SEQUENCES = "_nemo_automodel_patch_sequences"
 
 # What trainers say about packing. `Documents.describe` replaces all of it.
 _DESCRIPTIONS = (
@@ -26,15 +27,17 @@ _DESCRIPTIONS = (
 class Documents:
     """Where documents start in a [batch, length] of tokens. Left padding counts as a document, so nothing sees it."""
 
-    def __init__(self, arguments: Mapping[str, Any], shape: tuple[int, int]) -> None:
-        self.shape = shape
-        tokens = shape[0] * shape[1]
+    @staticmethod
+    def wanted(arguments: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, Tensor]:
+        """What must be read from the device to make one."""
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         if isinstance(positions, Tensor) and positions.numel() == shape[1]:  # one row may stand for all
             arguments = {**arguments, "position_ids": positions.reshape(1, -1).expand(shape)}
-        wanted = describe_documents(arguments, tokens)
-        host = read(wanted | ({"mask": mask} if mask is not None and mask.dim() <= 2 else {}))
+        described = describe_documents(arguments, shape[0] * shape[1])
+        return described | ({"mask": mask} if mask is not None and mask.dim() <= 2 else {})
 
+    def __init__(self, host: Mapping[str, np.ndarray], shape: tuple[int, int]) -> None:
+        self.shape, tokens = shape, shape[0] * shape[1]
         starts = np.zeros(tokens, dtype=bool)
         starts[document_starts(host, shape)] = True
         if "position_ids" in host:  # after a document of one token, positions do not fall
@@ -65,19 +68,22 @@ class Documents:
                 f"Packed or left-padded rows need the attention backend 'sdpa' or 'te', not {attention!r}."
             )
         bounds = np.append(self.starts, self.shape[0] * self.shape[1])
-        described["cu_seqlens"] = torch.tensor(bounds, dtype=torch.int32, device=device)
-        described["position_ids"] = torch.tensor(
-            np.arange(bounds[-1]) - self.starts.repeat(np.diff(bounds)), device=device
-        )[None]
+        sequences = Sequences(np.diff(bounds).tolist(), device)
+        described["cu_seqlens"] = sequences.bounds.clone()
+        # The backbone passes this tensor to each layer, which would otherwise read it.
+        setattr(described["cu_seqlens"], _SEQUENCES, sequences)
+        described["position_ids"] = upload(np.arange(bounds[-1]) - self.starts.repeat(np.diff(bounds)), device)[None]
         if attention == "te":
             described |= {"qkv_format": "thd", "max_seqlen": int(np.diff(bounds).max())}
         return described
 
-    def targets(self, labels: Tensor, ignore: int) -> Tensor:
+    def targets(self, labels: np.ndarray, ignore: int) -> np.ndarray:
         """`labels`, flat, without each document's first token: nothing predicts it."""
         if labels.reshape(-1, labels.shape[-1]).shape != self.shape:
             raise ValueError(f"`labels` is shaped {list(labels.shape)}, but the ids {list(self.shape)}.")
-        return labels.reshape(-1).long().index_fill(0, torch.as_tensor(self.starts, device=labels.device), ignore)
+        targets = labels.flatten()
+        targets[self.starts] = ignore
+        return targets
 
 
 def _with_mask(starts: np.ndarray, mask: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
@@ -94,12 +100,14 @@ class DocumentAttention(NemotronV3Attention):
     """AutoModel's attention, whose SDPA backend would ignore `cu_seqlens`."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        bounds = kwargs.get("cu_seqlens")
-        if bounds is None or self.backend.attn != "sdpa" or int(bounds[-1]) != hidden_states.shape[:-1].numel():
+        bounds, sequences = kwargs.get("cu_seqlens"), None
+        if bounds is not None and self.backend.attn == "sdpa":
+            sequences = getattr(bounds, _SEQUENCES, None) or Sequences(bounds.diff().tolist(), hidden_states.device)
+        if sequences is None or sum(sequences.lengths) != hidden_states.shape[:-1].numel():
             return super().forward(hidden_states, *args, **kwargs)
         q, k, v = (
             projection(hidden_states).flatten(end_dim=-2).unflatten(1, (-1, self.head_dim))
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
-        output = attend_within(partial(self.attn_func, is_causal=True), q, k, v, bounds.diff().tolist())
+        output = attend_within(q, k, v, sequences, causal=True)
         return self.o_proj(output.reshape(*hidden_states.shape[:-1], -1))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -47,9 +48,18 @@ class _Routes:
             inputs[0].register_hook(lambda gradient: self.detach())
 
 
+def highest_experts(routed_experts: Tensor) -> Tensor:
+    """For each layer. `replaying` refuses a tensor of another shape."""
+    sound = routed_experts.dim() == 4 and routed_experts.numel()
+    return routed_experts.amax((0, 1, 3)) if sound else routed_experts.new_zeros(routed_experts.shape[2:3])
+
+
 @contextmanager
-def replaying(backbone: Any, routed_experts: Tensor, shape: tuple[int, int]) -> Iterator[None]:
-    """`routed_experts` is [batch, length, layers, top-k], over all layers or over those with experts."""
+def replaying(backbone: Any, routed_experts: Tensor, highest: np.ndarray, shape: tuple[int, int]) -> Iterator[None]:
+    """`routed_experts` is [batch, length, layers, top-k], over all layers or over those with experts.
+
+    `highest` is the host's copy of what `highest_experts` gave for it.
+    """
     layers = list(backbone.layers.values())
     routed = {index: layer for index, layer in enumerate(layers) if layer.block_type == "moe"}
     if not all(hasattr(layer.mixer.gate, "router_replay") for layer in routed.values()):
@@ -63,14 +73,14 @@ def replaying(backbone: Any, routed_experts: Tensor, shape: tuple[int, int]) -> 
             f"`routed_experts` must be integers shaped {list(shapes[0])} (all layers) or {list(shapes[1])} (those with "
             f"experts), not {routed_experts.dtype} {list(routed_experts.shape)}."
         )
-    routes = routed_experts.flatten(end_dim=1)
-    routes = (routes[:, list(routed)] if routes.shape[1] == len(layers) else routes).int()
-    if routes.numel() and (highest := int(routes.max())) >= experts:
-        raise ValueError(f"`routed_experts` names expert {highest}, but the model has {experts}.")
+    routes = routed_experts.flatten(end_dim=1).int().unbind(1)
+    used = list(routed) if len(routes) == len(layers) else list(range(len(routed)))
+    if highest[used].max(initial=0) >= experts:
+        raise ValueError(f"`routed_experts` names expert {highest[used].max()}, but the model has {experts}.")
 
     with ExitStack() as stack:
-        for layer, chosen in zip(routed.values(), routes.unbind(1), strict=True):
-            handle = _Routes(_unwrapped(layer.mixer.gate), chosen)
+        for layer, column in zip(routed.values(), used, strict=True):
+            handle = _Routes(_unwrapped(layer.mixer.gate), routes[column])
             handle.attach()
             stack.callback(handle.detach)
             stack.enter_context(layer.register_forward_hook(handle.follow))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from .attention import attend_within
+from .attention import Sequences, attend_within
 from .config import TowerConfig
 
 CHANNELS = 3
@@ -33,8 +33,9 @@ class RadioTower(nn.Module):
         prefix = self.config.num_cls_tokens + self.config.num_registers
         lengths = [prefix + rows * columns for rows, columns in self.grids(images)]
         tokens = vit.patch_generator(images)
+        sequences = Sequences(lengths, tokens.device)
         for block in vit.blocks:
-            tokens = block(tokens, lengths)
+            tokens = block(tokens, sequences)
         return torch.cat([sequence[prefix:] for sequence in tokens.split(lengths)])
 
     def grids(self, images: Sequence[Tensor]) -> list[tuple[int, int]]:
@@ -96,8 +97,8 @@ class Block(nn.Module):
         self.norm2 = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
         self.mlp = Mlp(config)
 
-    def forward(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
-        tokens = tokens + self.attn(self.norm1(tokens), lengths)
+    def forward(self, tokens: Tensor, sequences: Sequences) -> Tensor:
+        tokens = tokens + self.attn(self.norm1(tokens), sequences)
         return tokens + self.mlp(self.norm2(tokens))
 
 
@@ -108,9 +109,9 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=config.qkv_bias)
         self.proj = nn.Linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, tokens: Tensor, lengths: Sequence[int]) -> Tensor:
+    def forward(self, tokens: Tensor, sequences: Sequences) -> Tensor:
         q, k, v = self.qkv(tokens).unflatten(1, (3, self.heads, -1)).unbind(1)
-        return self.proj(attend_within(F.scaled_dot_product_attention, q, k, v, lengths).flatten(1))
+        return self.proj(attend_within(q, k, v, sequences).flatten(1))
 
 
 class Mlp(nn.Module):

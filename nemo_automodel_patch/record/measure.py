@@ -6,7 +6,7 @@ The fingerprint is tolerant: it is for pixels that another process made, whose r
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,10 @@ from torch import Tensor
 
 from ..core.causes import malformed
 from ..core.images import Size, as_batches
+from ..readback import upload
 
 CHANNELS, SUMS = 3, 8  # a fingerprint has this many sums of each channel
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 UNIT = 2**16  # fingerprints are fixed-point, so that they fit in the int64 record
 
 
@@ -44,24 +46,45 @@ class Measurement(NamedTuple):
 
 def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
     """int64 [entries, 26], whatever the padding: whether the checksum is valid, the checksum, and the fingerprint."""
-    batches = [batch.detach() for batch in as_batches(pixel_values)]
-    if channels := {batch.shape[1] for batch in batches} - {CHANNELS}:
-        malformed(f"An image record describes pixels of {CHANNELS} channels, but these have {min(channels)}.")
-    lengths, device = list(map(len, batches)), batches[0].device
-    if imgs_sizes is None or imgs_sizes.shape != (sum(lengths), 2):  # the host refuses the latter after its read
-        imgs_sizes = torch.tensor([batch.shape[2:] for batch in batches for _ in range(len(batch))], device="cpu")
     rows = []
-    for batch, sizes in zip(batches, imgs_sizes.to(device, torch.int64).split(lengths), strict=True):
-        valid = sizes.new_full((len(batch), 1), batch.dtype != torch.float16)
-        real = [torch.arange(batch.shape[2 + axis], device=device) < sizes[:, axis, None] for axis in (0, 1)]
-        rows.append(torch.cat([valid, _checksums(batch.to(device), *real), _fingerprints(batch.to(device), *real)], 1))
+    for batch, _, real in _unpadded(pixel_values, imgs_sizes):
+        if batch.shape[1] != CHANNELS:
+            malformed(f"An image record describes pixels of {CHANNELS} channels, but these have {batch.shape[1]}.")
+        valid = real[0].new_full((len(batch), 1), batch.dtype != torch.float16, dtype=torch.int64)
+        rows.append(torch.cat([valid, _checksums(batch, *real, torch.bfloat16), _fingerprints(batch, *real)], 1))
     return torch.cat(rows)
 
 
-@functools.lru_cache(maxsize=256)
+def identify(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
+    """int64 [entries, 3], whatever the padding: height, width, and a checksum of every bit in the pixels' own dtype."""
+    parts = _unpadded(pixel_values, imgs_sizes)
+    return torch.cat([torch.cat([sizes, _checksums(batch, *real, batch.dtype)], 1) for batch, sizes, real in parts])
+
+
+def _unpadded(pixel_values: Any, imgs_sizes: Tensor | None) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor]]]:
+    """Each batch of pixels, its entries' sizes, and masks of their real rows and columns, all on one device."""
+    batches = [batch.detach() for batch in as_batches(pixel_values)]
+    lengths, device = list(map(len, batches)), batches[0].device
+    if imgs_sizes is None or imgs_sizes.shape != (sum(lengths), 2):  # the host refuses the latter after its read
+        imgs_sizes = torch.tensor([batch.shape[2:] for batch in batches for _ in range(len(batch))], device="cpu")
+    for batch, sizes in zip(batches, upload(imgs_sizes, device, torch.int64).split(lengths), strict=True):
+        rows, columns = (torch.arange(batch.shape[2 + axis], device=device) < sizes[:, axis, None] for axis in (0, 1))
+        yield batch.to(device), sizes, (rows, columns)
+
+
 def multipliers(label: bytes, length: int, device: torch.device) -> Tensor:
     """Odd, pseudo-random int64 numbers. They come from a hash: generators of random numbers change with releases."""
+    return _multipliers(label, _rounded_up(length), device)[:length]
+
+
+@functools.cache
+def _multipliers(label: bytes, length: int, device: torch.device) -> Tensor:
     return torch.from_numpy(np.frombuffer(hashlib.shake_128(label).digest(8 * length), dtype="<i8") | 1).to(device)
+
+
+def _rounded_up(length: int) -> int:
+    """A longer table starts with the shorter ones, so an image of a new size needs no new table on the device."""
+    return max(2**14, 1 << (length - 1).bit_length())
 
 
 def block_size(device: torch.device) -> int:
@@ -69,13 +92,16 @@ def block_size(device: torch.device) -> int:
     return 2**18 if device.type == "cpu" else 2**24
 
 
-def _checksums(batch: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _checksums(batch: Tensor, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum of bits * a[row, channel] * b[column], modulo 2**64. Both are odd, so one changed value always shows."""
-    entries, _, height, width = batch.shape
+    entries, channels, height, width = batch.shape
     across = (multipliers(b"columns", width, batch.device) * columns)[:, None, None]
-    down = multipliers(b"rows", height * CHANNELS, batch.device).view(height, CHANNELS).T * rows[:, None]
-    blocks = batch.split(block_size(batch.device) // max(entries * CHANNELS * width, 1) + 1, dim=2)
-    sums = [block.bfloat16().view(torch.int16).long().mul_(across).sum(dim=3) for block in blocks]
+    down = multipliers(b"rows", height * channels, batch.device).view(height, channels).T * rows[:, None]
+    blocks = batch.split(block_size(batch.device) // max(entries * channels * width, 1) + 1, dim=2)
+    sums = [
+        block.to(dtype).view(_WORDS[dtype.itemsize]).to(torch.int64, copy=True).mul_(across).sum(dim=3)
+        for block in blocks
+    ]
     return (torch.cat(sums, dim=2) * down).sum(dim=(1, 2))[:, None]
 
 
@@ -89,8 +115,12 @@ def _fingerprints(batch: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return scaled.nan_to_num(2.0**40).clamp(-(2.0**40), 2.0**40).round().long()
 
 
-@functools.lru_cache(maxsize=256)
 def _sign_table(label: bytes, length: int, device: torch.device) -> Tensor:
+    return _all_signs(label, _rounded_up(length), device)[..., :length].contiguous()
+
+
+@functools.cache
+def _all_signs(label: bytes, length: int, device: torch.device) -> Tensor:
     signs = _signs(label, length).reshape(-1, CHANNELS, SUMS)
     return torch.from_numpy(signs).permute(1, 2, 0).to(device, torch.float32).contiguous()
 

@@ -24,9 +24,10 @@ from ...core.fit import Media
 from ...errors import UnsupportedUpstreamError, refusal
 from ...families.family import Family
 from ...fsdp.opt_in import register
-from ...insertion.cache import with_cached_tower
 from ...insertion.check import GLOBAL_IDS, check
 from ...insertion.scatter import insert
+from ...readback import Reading
+from .tower_view import Shortcuts
 
 # Arguments of `forward` that carry no media. Any other that a release adds is refused on use, and harmless until then.
 _HARMLESS = {
@@ -74,14 +75,16 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
         raise refusal(type(model).__name__, f"it was given `{used[0]}`, an argument that is new and may carry media")
     family = family_class.of_model(model)
     embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
-    placements = check(family, call.get("input_ids"), call, embedded=embedded)
+    reading = Reading()
+    shortcuts = Shortcuts(model, None if embedded else family.tower, call, reading)
+    placements = check(family, call.get("input_ids"), call, reading, embedded=embedded)
     if embedded:
         return call()
 
     def fill(embeds: Tensor) -> Tensor:
         def encode(media: Media) -> Sequence[Tensor]:
             with suspend(model.cp_mesh) if suspend else nullcontext():
-                return family.encode(with_cached_tower(model, family.tower, media), media, embeds)
+                return family.encode(shortcuts.model_for(media), media, embeds)
 
         return insert(model, embeds, placements, encode)
 

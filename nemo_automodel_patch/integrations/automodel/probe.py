@@ -19,6 +19,7 @@ from ...insertion.tower_state import CACHE
 from ...record.image_settings import ImageSettings
 from ...rollout.pixels import normalise
 from ...rollout.probe import gap, probe_picture
+from .tower_view import Shortcuts
 
 
 class Probe(NamedTuple):
@@ -37,8 +38,10 @@ def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_no
     def features(dtype: torch.dtype) -> Tensor:
         (media,) = family.items({"pixel_values": pixels.to(device, dtype)}, sizes)
         with _whole(tower, device, dtype):
-            own = getattr(model, "_encode", None)  # the composite's
-            return (own(media) if own else family.encode(model, media, None))[0].float().flatten().cpu()
+            if own := getattr(model, "_encode", None):  # the composite's
+                return own(media)[0].float().flatten().cpu()
+            as_trained = Shortcuts(model, family.tower, {}).model_for(media)
+            return family.encode(as_trained, media, None)[0].float().flatten().cpu()
 
     trains = not (frozen(tower) and frozen(projector))
     with (

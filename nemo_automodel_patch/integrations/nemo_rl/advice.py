@@ -18,7 +18,8 @@ def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]
     if not settings.prefer_composite():
         if not settings.fsdp_vision():
             found[f"{settings.FSDP_VISION}=1"] = "ranks with unlike numbers of images can otherwise hang"
-        found[f"{settings.COMPOSITE}=1"] = "the fast vision tower, in our model class; it changes the last bits"
+        if not settings.fast_vision():
+            found[f"{settings.FAST_VISION}=1"] = "fused attention in the vision tower; it changes the last bits"
     frozen = ((learner.get("automodel_kwargs") or {}).get("freeze_config") or {}).get("freeze_vision_tower")
     if frozen and route.generator and not settings.feature_cache_bytes():
         megabytes = math.ceil(_patches_of_a_rank(policy, gpus) * _PATCH_BYTES / 2**20)

@@ -20,6 +20,7 @@ from .gate import Gate
 from .job import Job, Vision, family_of, is_ours, logger, route_of
 from .learners import megatron
 from .route import AUTOMODEL
+from .rows import HOST, host_copies
 from .transport import FIELDS, NOTES, part_of, row_refusal, segments
 
 _GATE = "_nemo_automodel_patch_gate"
@@ -124,7 +125,9 @@ def _hand_over(call: Call, broken: list[int]) -> None:
     gate, is_policy = gate_of(owner), hasattr(owner, "get_reference_policy_logprobs")
     if not is_policy or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
         call["data"] = megatron.stock_batch(data, broken, gate.tokens if gate else vision.tokens if vision else None)
-    elif broken:
-        call["data"] = data = copy.copy(data)
+        return
+    call["data"] = data = copy.copy(data)
+    if broken:
         data["sample_mask"] = data.get("sample_mask", torch.ones(len(data["input_ids"]))).clone()
         data["sample_mask"][broken] = 0
+    data[HOST] = host_copies(data)

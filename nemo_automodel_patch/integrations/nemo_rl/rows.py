@@ -19,6 +19,7 @@ from ...readback import read
 from ...record.record import Record, from_rows
 from .transport import NOTES, as_images, entries_in, part_of, row_refusal
 
+HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
 # Rows that have these are not in the form that NeMo-RL makes, and are left to `forward`.
 _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
@@ -41,23 +42,18 @@ class Row:
 
 
 def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
-    """Each row with its images, or with the reason why they do not fit. Reads the device once."""
-    small = {name: batch[name] for name in ("input_ids", "token_mask") if name in batch}
-    if "sample_mask" in batch:
-        small["sample_mask"] = batch["sample_mask"] != 0
-    names = ("imgs_sizes", "num_frames", "num_patches", COUNTS, RECORD, NOTES)
-    for index in range(len(batch["input_ids"])):
-        small |= {f"{name}.{index}": torch.cat(parts) for name in names if (parts := part_of(batch, name, index))}
-    host = read(small)
-
-    rows = []
-    for index, ids in enumerate(host["input_ids"]):
-        own = {name: host[f"{name}.{index}"] for name in names if f"{name}.{index}" in host}
+    """Each row with its images, or with the reason why they do not fit. Reads the device once, unless it has `HOST`."""
+    rows, width = [], batch["input_ids"].shape[-1]
+    copies = batch.get(HOST)
+    if copies is None or any(len(own["input_ids"]) < width for own in copies):
+        copies = host_copies(batch)
+    for index, own in enumerate(copies):
+        ids = own["input_ids"][:width]  # a microbatch may have lost some of its padding
         pixels, sizes = part_of(batch, "pixel_values", index), own.get("imgs_sizes")
         other = any(part_of(batch, name, index) for name in _OTHER_MEDIA)
-        prompt = np.where(host["token_mask"][index], SAMPLED, ids) if "token_mask" in host else ids
+        prompt = np.where(own["token_mask"][:width], SAMPLED, ids) if "token_mask" in own else ids
         runs = find_runs(prompt, family.tokens["image"], has_media=bool(pixels) or other)
-        masked = "sample_mask" in host and not host["sample_mask"][index]
+        masked = not own.get("sample_mask", True)
         row = Row(index, masked, ids, prompt, runs, entries_in(pixels, sizes), sizes)
         if not other:
             row.video = bool(np.any(own.get("num_frames", 1) != 1))
@@ -66,6 +62,23 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
             row.problem = row.problem or _fit(row, family, pixels, own)
         rows.append(row)
     return rows
+
+
+def host_copies(batch: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
+    """Each row's ids, masks and small fields. As a list, they stay on the host when a worker moves the batch."""
+    whole = {name: batch[name] for name in ("input_ids", "token_mask") if name in batch}
+    if "sample_mask" in batch:
+        whole["sample_mask"] = batch["sample_mask"] != 0
+    names, rows = ("imgs_sizes", "num_frames", "num_patches", COUNTS, RECORD, NOTES), range(len(batch["input_ids"]))
+    parts = {
+        f"{name}.{row}": torch.cat(found) for row in rows for name in names if (found := part_of(batch, name, row))
+    }
+    host = read(whole | parts)
+    return [
+        {name: host[name][row] for name in whole}
+        | {name: host[f"{name}.{row}"] for name in names if f"{name}.{row}" in host}
+        for row in rows
+    ]
 
 
 def _fit(row: Row, family: Family, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:

@@ -17,6 +17,7 @@ from ....core.images import grid_items
 from ....core.runs import find_runs
 from ....errors import listed, restated, warn_once
 from ....insertion.check import COUNTS, MASK, RECORD
+from ....readback import upload
 from ....record.record import ImageRecord, Record, unrecorded
 from ..job import family_of_model
 from ..rows import Row, check_rows
@@ -104,7 +105,7 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
     if not broken and MASK not in arguments and np.array_equal(slots, placeholders):
         return arguments
     # Packed ids are shaped unlike the rows. They come without media, so a slot among them is an error anyway.
-    return arguments | ({MASK: torch.from_numpy(slots).to(ids.device)} if slots.any() else no_slots)
+    return arguments | ({MASK: upload(slots, ids.device)} if slots.any() else no_slots)
 
 
 def _record_of(row: Row) -> Sequence[ImageRecord]:
