@@ -40,8 +40,9 @@ class TimmTower(nn.Module):
         )
         for block in vit.blocks:
             block.attn.fused_attn = False
-        self.radio_model: Any = nn.Module()
-        self.radio_model.model, self.radio_model.make_preprocessor_external = vit, type(None)
+        radio: Any = nn.Module()
+        radio.model, radio.make_preprocessor_external = vit, type(None)  # a call that does nothing
+        self.radio_model = radio
 
     @classmethod
     def _from_config(cls, config: TimmTowerConfig, **options: Any) -> "TimmTower":

@@ -69,13 +69,11 @@ class Documents:
             )
         bounds = np.append(self.starts, self.shape[0] * self.shape[1])
         sequences = Sequences(np.diff(bounds).tolist(), device)
-        described["cu_seqlens"] = sequences.bounds.clone()
-        # The backbone passes this tensor to each layer, which would otherwise read it.
-        setattr(described["cu_seqlens"], _SEQUENCES, sequences)
+        described["cu_seqlens"] = sequences.bounds
         described["position_ids"] = upload(np.arange(bounds[-1]) - self.starts.repeat(np.diff(bounds)), device)[None]
         if attention == "te":
-            described |= {"qkv_format": "thd", "max_seqlen": int(np.diff(bounds).max())}
-        return described
+            return described | {"qkv_format": "thd", "max_seqlen": max(sequences.lengths)}
+        return described | {_SEQUENCES: sequences}  # or each attention layer would read `cu_seqlens`
 
     def targets(self, labels: np.ndarray, ignore: int) -> np.ndarray:
         """`labels`, flat, without each document's first token: nothing predicts it."""
@@ -102,7 +100,7 @@ class DocumentAttention(NemotronV3Attention):
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         bounds, sequences = kwargs.get("cu_seqlens"), None
         if bounds is not None and self.backend.attn == "sdpa":
-            sequences = getattr(bounds, _SEQUENCES, None) or Sequences(bounds.diff().tolist(), hidden_states.device)
+            sequences = kwargs.get(_SEQUENCES) or Sequences(bounds.diff().tolist(), hidden_states.device)
         if sequences is None or sum(sequences.lengths) != hidden_states.shape[:-1].numel():
             return super().forward(hidden_states, *args, **kwargs)
         q, k, v = (

@@ -36,7 +36,7 @@ def assert_matches_one_process(job, cuda=False):
     ranks = on_ranks(jobs.train_on_ranks, len(job.schedule[0][0]), cuda=cuda, job=job)
     schedule = tuple(map(tuple, job.schedule))
     expected = in_one_process(
-        cuda, frozen=job.frozen, schedule=schedule, checkpoint=job.checkpoint, compute=job.compute
+        cuda, frozen=job.frozen, schedule=schedule, checkpoint=job.checkpoint, compute=job.compute, fast=job.fast
     )
     for rank, found in enumerate(ranks):
         assert found["collectives"] == ranks[0]["collectives"] != []
@@ -78,6 +78,13 @@ def test_with_the_setting_recomputation_meta_loading_and_a_resume(wrapping, froz
 def test_the_composite_opts_in_by_itself(wrapping, frozen):
     job = Job(wrapping, FROZEN[frozen], opt_in=None, checkpoint=str(toy_checkpoint("nano")), compute=torch.float32)
     assert_matches_one_process(replace(job, recompute=frozen == "all trains"))
+
+
+@pytest.mark.parametrize("frozen", ["all trains", "frozen tower"])
+@pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
+def test_the_fast_tower_with_recomputation_and_the_cache(wrapping, frozen):
+    found = assert_matches_one_process(Job(wrapping, FROZEN[frozen], recompute=True, fast=True, cache_megabytes=1))
+    assert found["fast"]
 
 
 @pytest.mark.parametrize("opt_in", ["call", None])

@@ -117,6 +117,15 @@ def test_whatever_changes_the_tower_the_result_is_the_towers(change):
     assert torch.equal(through_cache(tower, run=tower.layers)[0], tower.layers(IMAGE))
 
 
+@pytest.mark.parametrize("how", ["one value", "a row through .data"])
+def test_a_tower_too_large_to_compare_in_each_forward_is_still_followed(how):
+    tower = nn.Linear(4096, 2048).requires_grad_(False)
+    run = lambda _: tower.weight[5, :16].clone()  # noqa: E731
+    assert [through_cache(tower, run=run)[1] for _ in range(2)] == [True, False]
+    (tower.weight[5, 3] if how == "one value" else tower.weight.data[5]).add_(1)
+    assert torch.equal(through_cache(tower, run=run)[0], run(IMAGE))
+
+
 def test_a_changed_class_a_global_hook_and_autocast_are_seen(monkeypatch):
     tower = small_tower().requires_grad_(False)
     before, _ = through_cache(tower, run=tower.layers)

@@ -44,15 +44,18 @@ class Job:
     replicas: int = 1
     compute: torch.dtype = torch.bfloat16
     cache_megabytes: int = 0
+    fast: bool = False  # the timm tower, with the fast path
 
 
 def build(job, seed=0):
     if job.checkpoint:
         model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(job.checkpoint, dtype=torch.float32)
     else:
-        from nemo_automodel_patch.cli import toy
+        from nemo_automodel_patch.cli import timm_tower, toy
 
-        model = toy.build(layers="*E-", sound=True, seed=seed).float()
+        os.environ["NEMO_AUTOMODEL_PATCH_FAST_VISION"] = str(int(job.fast))
+        tower = timm_tower.TimmTower if job.fast else toy.ToyTower
+        model = toy.build(layers="*E-", sound=True, seed=seed, tower=tower).float()
     for name in job.frozen:
         getattr(model, name).requires_grad_(False)
     model.train()
@@ -185,6 +188,7 @@ def train_on_ranks(device, job, log=None):
         if job.resume_in and step == 1:
             model, optimiser = resumed(job, device, model, optimiser)
     replicas = [name for name, parameter in model.named_parameters() if not isinstance(parameter, DTensor)]
+    result["fast"] = "forward" in vars(model.vision_model)
     return result | {"weights": snapshot(model), "collectives": collectives.calls, "replicas": replicas}
 
 

@@ -31,6 +31,7 @@ class _Parts(NamedTuple):
     before: list[nn.Module]  # from pixels to tokens
     blocks: Sequence[nn.Module]
     after: list[nn.Module]
+    skipped: list[nn.Module]  # the containers whose `forward` we replace
     patch_size: int
     checkpointed: bool = False  # timm's own switch; transformers' layers and PyTorch's wrappers see to themselves
 
@@ -41,11 +42,14 @@ def fast_encoder(tower: nn.Module) -> Callable[[list[Tensor]], Sequence[Tensor]]
     None, with a warning, for a tower that we do not recognise.
     """
     try:
-        blocks = list(map(_inner, _parts(tower).blocks))
+        parts = _parts(tower)
+        blocks = list(map(_inner, parts.blocks))
         forwards: list[tuple[nn.Module, Callable[..., Any]]] = [(tower, _tower), *((each, _block) for each in blocks)]
         forwards += [(_attention_of(block), _attention) for block in blocks]
-        if any(_has_foreign_forward(module) for module, _ in forwards):
+        if any(map(_has_foreign_forward, [*parts.skipped, *dict(forwards)])):
             raise AttributeError("something else has replaced a `forward` in it")
+        if any(module._forward_pre_hooks or module._forward_hooks for module in parts.skipped):
+            raise AttributeError("a hook or an FSDP unit lies between it and its blocks")
     except AttributeError as error:
         warn_once(f"The vision tower {type(tower).__name__} runs as on stock, since it is not one we know: {error}.")
         return None
@@ -73,14 +77,16 @@ def _inner(module: Any) -> Any:
 def _parts(tower: Any) -> _Parts:
     """Raises `AttributeError` for a tower that is neither RADIO on timm nor RADIO on transformers."""
     if not hasattr(tower, "radio_model"):
-        return _Parts([tower.input_conditioner, tower.embeddings], tower.encoder.layer, [], tower.config.patch_size)
+        before = [tower.input_conditioner, tower.embeddings]
+        return _Parts(before, tower.encoder.layer, [], [tower.encoder], tower.config.patch_size)
     radio, vit = tower.radio_model, tower.radio_model.model
     if getattr(radio, "adaptors", None) or getattr(radio, "_window_size", None):
         raise AttributeError("it has adaptors or windowed attention")
     before = [getattr(radio, "input_conditioner", None), vit.patch_generator]
     after = [getattr(vit, "norm", None), getattr(radio, "feature_normalizer", None)]
     before, after = ([each for each in modules if each is not None] for modules in (before, after))
-    return _Parts(before, vit.blocks, after, vit.patch_generator.patch_size, getattr(vit, "grad_checkpointing", False))
+    checkpointed = getattr(vit, "grad_checkpointing", False)
+    return _Parts(before, vit.blocks, after, [radio, vit, vit.blocks], vit.patch_generator.patch_size, checkpointed)
 
 
 def _attention_of(block: Any) -> nn.Module:

@@ -49,7 +49,9 @@ class _Tower:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tower, name)
 
-    def __call__(self, pixels: Tensor) -> Any:
+    def __call__(self, pixels: Tensor, **options: Any) -> Any:
+        if options:  # only the tower's own code knows what they mean; 0.7 passes one with video
+            return self._tower(pixels, **options)
         indices = list(islice(self._indices, len(pixels)))
         if self._fast is None:
             features = self._cached(indices, lambda missing: self._as_stock(pixels, indices, missing))

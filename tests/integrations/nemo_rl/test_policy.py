@@ -11,6 +11,7 @@ from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
 from tests.support import nemo_rl_job as job
+from tests.support.device_reads import DeviceReads
 from tests.support.nemo_rl_job import message
 from tests.support.omni import framed, stock
 from tests.support.vllm_images import photo
@@ -54,6 +55,15 @@ def test_masking_takes_the_sample_out_of_every_call_and_is_counted_once(model, m
     assert "sample 1, turn 1, image 1" in caplog.text
     assert job.forward(model, policy.worker_group.received[-1]).logits.isfinite().all()
     assert job.step(policy, job.train_data([healthy()])) == {"geometry_reproduced": 1}
+
+
+def test_a_worker_reads_its_device_once_and_finds_the_same_slots(model):
+    policy, data = job.policy(), job.train_data([healthy(), shrunk()])
+    job.step(policy, data)
+    with DeviceReads(only="nemo_automodel_patch") as reads:
+        found = job.model_forward(model, policy.worker_group.received[-1]).logits
+    assert reads.calls == ["cpu"]
+    assert torch.equal(found, job.model_forward(model, data).logits)
 
 
 def test_the_run_stops_when_too_much_is_masked(monkeypatch):

@@ -1,0 +1,69 @@
+"""Small towers of each kind that AutoModel loads, with eager attention and no weight left at a plain value."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from nemo_automodel_patch.integrations.automodel import fast_tower
+
+KINDS = ["timm", "transformers", "dinov2"]
+SIZES = [(64, 64), (32, 96), (32, 96), (96, 64)]
+
+
+def tower_of(kind, layers=2):
+    """ "dinov2" is transformers' RADIO on DINOv2's layers, on which Super 3.5's own code builds."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
+    if kind == "timm":
+        from nemo_automodel_patch.cli.timm_tower import TimmTower
+
+        tower = TimmTower(TimmTower.config_class(**sizes, max_img_size=128))
+    else:
+        radio = pytest.importorskip("transformers.models.radio")
+        tower = radio.RadioModel(radio.RadioConfig(**sizes, max_img_size=128, attn_implementation="eager"))
+        tower.make_preprocessor_external()
+    if kind == "dinov2":
+        from transformers import Dinov2Config, Dinov2Model
+
+        tower.encoder = Dinov2Model(Dinov2Config(**sizes, attn_implementation="eager")).encoder
+    with torch.no_grad():
+        for weight in tower.parameters():
+            weight.add_(0.15 * torch.randn_like(weight))
+    return tower.eval()
+
+
+class _Trained(torch.nn.Module):
+    def __init__(self, dino):
+        super().__init__()
+        self.input_conditioner = torch.nn.Identity()
+        self.config, self.embeddings, self.encoder = dino.config, dino.embeddings, dino.encoder
+
+    def forward(self, pixels):
+        return SimpleNamespace(features=self.encoder(self.embeddings(pixels)).last_hidden_state[:, 1:])
+
+
+def trained_tower():
+    """Meta's DINOv2-small, laid out as transformers' RADIO is."""
+    from transformers import Dinov2Model
+
+    try:
+        dino = Dinov2Model.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
+    except OSError as error:
+        pytest.skip(f"facebook/dinov2-small cannot be fetched: {error}")
+    return _Trained(dino).eval().requires_grad_(False)
+
+
+@contextmanager
+def attention_calls():
+    """A list that gets the lengths of the sequences in each of the fast tower's calls for attention."""
+    calls, attend = [], fast_tower.attend_within
+
+    def counting(q, k, v, sequences, **options):
+        calls.append(sequences.lengths)
+        return attend(q, k, v, sequences, **options)
+
+    with mock.patch.object(fast_tower, "attend_within", counting):
+        yield calls
