@@ -20,7 +20,9 @@ PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.add_argument("--config", type=Path, metavar="RECIPE", help="say how far this NeMo-RL recipe is protected")
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--config", type=Path, metavar="RECIPE", help="say how far this NeMo-RL recipe is protected")
+    subject.add_argument("--device", help="compare the fast tower and the composite on this device with plain paths")
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, as NeMo-RL takes them"
     )
@@ -36,10 +38,23 @@ def run(arguments: argparse.Namespace) -> int:
         return int(report["omni"] and not report["protected"])
     if arguments.overrides:
         raise ValueError(f"to examine a recipe, write: doctor --config {arguments.overrides[0]}")
+    if arguments.device is not None:
+        return _check_kernels(arguments.device, arguments.json)
     with quietly():
         report = _examine()
     print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
     return 0 if report["protected"] else 1
+
+
+def _check_kernels(device: str, as_json: bool) -> int:
+    with quietly():
+        if why := _import(f"{__package__}.kernels"):
+            raise ValueError(f"--device needs the learner's Python, with AutoModel and timm: {why}")
+        from .kernels import examine
+
+        report, text = examine(device)
+    print(json.dumps(report, indent=2) if as_json else text)
+    return 0 if report["agrees"] else 1
 
 
 def _examine() -> dict[str, Any]:

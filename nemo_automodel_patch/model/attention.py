@@ -17,7 +17,7 @@ from ..readback import upload
 
 _VARLEN = "torch.nn.attention.varlen"
 _KERNEL_DEVICES = {"cuda"}
-_refused: set[tuple[object, ...]] = set()  # the kinds of input that the kernel has turned down
+_refused: dict[tuple[object, ...], str] = {}  # the kinds of input that the kernel has turned down, and why
 
 
 class Sequences:
@@ -48,9 +48,14 @@ def attend_within(
         except (RuntimeError, ValueError, TypeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            _refused.add(kind)
+            _refused[kind] = str(error)
             warn_once(f"Attention takes a call for each length, since PyTorch's `varlen_attn` refuses: {error}")
     return _by_length(q, k, v, sequences.lengths, causal, scale)
+
+
+def refusals() -> list[str]:
+    """What the variable-length kernel has said in this process when it turned an input down."""
+    return sorted(set(_refused.values()))
 
 
 def _in_one_call(

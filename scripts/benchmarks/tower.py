@@ -6,12 +6,12 @@ Run it in the base environment: older releases of transformers have no RADIO.
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
 
 import torch
 import transformers
 from common import add_dtype, parser, show, time_in_turns, verdict
 from einops import rearrange
+from memory import peak_bytes
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import RadioConfig, RadioModel
@@ -56,20 +56,6 @@ def contenders(layers: int, device: str, dtype: torch.dtype) -> dict[str, tuple[
         "transformers, SDPA, by image": (sdpa, partial(by_image, sdpa, images)),
         "transformers, SDPA, packed": (sdpa, partial(packed, sdpa, images)),
     }
-
-
-def peak_bytes(work: Callable[[], None], device: str) -> int:
-    """The most that tensors take during `work`, beyond the weights and the images."""
-    if device.startswith("cuda"):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 def main() -> None:

@@ -40,7 +40,7 @@ def flash_on_the_cpu(refusal=None):
 
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.multiple(attention, _KERNEL_DEVICES={"cpu"}, _refused=set()),
+        mock.patch.multiple(attention, _KERNEL_DEVICES={"cpu"}, _refused={}),
     ):
         library.impl("_flash_attention_forward", forward, "CPU")
         library.impl("_flash_attention_backward", backward, "CPU")
