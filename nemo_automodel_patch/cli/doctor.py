@@ -84,7 +84,7 @@ def _import(module: str) -> str:
             return f"{package} is not installed"
         importlib.import_module(module)
     except Exception as error:  # a broken neighbour is a finding, not a crash
-        return f"its target cannot be imported: {_describe(error)}"
+        return f"{module} cannot be imported: {_describe(error)}"
     return ""
 
 

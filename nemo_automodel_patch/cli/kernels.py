@@ -86,7 +86,7 @@ def _tower(device: torch.device) -> list[Gap]:
 
 
 def _composite(device: torch.device) -> list[Gap]:
-    def build(experts: str) -> nn.Module:
+    def build(experts: str) -> NemotronHOmniForCausalLM:
         sizes = {"vit_hidden_size": _TOWER["hidden_size"], "projector_hidden_size": 128}
         config = NemotronHOmniConfig(llm_config=_BACKBONE, vision_config=_TOWER, **sizes, dtype="float32")
         backend = {"attn": "sdpa", "linear": "torch", "rms_norm": "torch_fp32", "dispatcher": "torch"}
@@ -114,9 +114,7 @@ def _compare(name: str, plain: nn.Module, run_plain: Run, fast: nn.Module, run_f
     rounded = _results(plain.bfloat16(), run_plain, images)
     exact = _results(plain.float(), run_plain, images)
     found = _results(fast.bfloat16(), run_fast, images)
-    return [
-        Gap(f"{name}, {what}", _gap(found[what], exact[what]), _gap(rounded[what], exact[what])) for what in exact
-    ]
+    return [Gap(f"{name}, {what}", _gap(found[what], exact[what]), _gap(rounded[what], exact[what])) for what in exact]
 
 
 def _results(model: nn.Module, run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:

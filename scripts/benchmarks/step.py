@@ -24,6 +24,8 @@ from transformers import AutoModel
 from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout, settings
 from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.cli.timm_tower import TimmTower
+from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
+from nemo_automodel_patch.insertion.check import check
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
 
 sys.path.append(str(Path(__file__).parents[2]))
@@ -54,7 +56,9 @@ def models(layers: int, device: str, dtype: str) -> tuple[Any, Any]:
     fields["vision_config"]["num_hidden_layers"] = layers
     config = NemotronHOmniConfig(**fields)
     experts = "torch" if device == "cpu" else "torch_mm"
-    backend = omni.BackendConfig(attn="sdpa", linear="torch", rms_norm="torch_fp32", experts=experts, dispatcher="torch")
+    backend = omni.BackendConfig(
+        attn="sdpa", linear="torch", rms_norm="torch_fp32", experts=experts, dispatcher="torch"
+    )
     AutoModel.register(TimmTower.config_class, TimmTower)
     with torch.device(device):
         composite = NemotronHOmniForCausalLM(config, backend, freeze_tower=True)
@@ -117,16 +121,24 @@ def step(name: str, loss: Callable[[Inputs], Tensor], samples: list[Inputs], mod
     model.zero_grad()
 
 
-def judge(timings: dict[str, Timing], target: float | None, on_cpu: bool) -> None:
+def check_twice(model: Any, inputs: Inputs) -> None:
+    """What protection adds to a sample. Timed alone too, since a whole sample's time may vary by more."""
+    for _ in range(2):
+        check(NemotronOmni.of_model(model), inputs["input_ids"], dict(inputs))
+
+
+def judge(timings: dict[str, Timing], checks: Timing, target: float | None, on_cpu: bool) -> None:
     if STOCK not in timings:
-        print("  Stock's attention does not fit this machine's memory.")
+        print(f"  The checks and the seal take {checks}. Stock's attention does not fit this machine's memory.")
         return
-    cost, speed = timings[PATCHED].median / timings[STOCK].median - 1, timings[STOCK].median / timings[FAST].median
-    verdict(f"protection alone takes {cost:+.1%}", "within 1% on a GPU", cost <= 0.01)
+    stock = timings[STOCK].median
+    cost, speed = timings[PATCHED].median / stock - 1, stock / timings[FAST].median
+    print(f"  The checks and the seal take {checks}, or {checks.median / stock:.2%} of stock's time.")
+    print(f"  The fast tower and the cache give {speed:.2f} times stock's speed.")
+    if not on_cpu:
+        verdict(f"protection alone takes {cost:+.1%}", "within 1%", cost <= 0.01)
     if target and not on_cpu:
-        verdict(f"the fast tower and the cache give {speed:.2f} times stock's speed", f"{target}", speed >= target)
-    else:
-        print(f"  The fast tower and the cache give {speed:.2f} times stock's speed.")
+        verdict(f"{speed:.2f} times stock's speed", f"at least {target}", speed >= target)
 
 
 def main() -> None:
@@ -148,11 +160,13 @@ def main() -> None:
         works = {name: partial(step, name, losses[name], list(samples), both) for name in names}
         peaks = {name: peak_bytes(work, device) for name, work in works.items()}
         timings = time_in_turns(works, options.repeats, warm_up=int(device != "cpu"))
+        tokens = samples[0]["input_ids"].shape[1]
         show(
-            f"{workload}: {samples[0]['input_ids'].shape[1]:,} tokens; {layers}/32 of the model, {options.dtype}, {device}",
+            f"{workload}: {tokens:,} tokens; {layers}/32 of the model, {options.dtype}, {device}",
             {name: f"{timing}, peak {peaks[name] / 2**20:,.0f} MiB" for name, timing in timings.items()},
         )
-        judge(timings, target, device == "cpu")
+        checks = time_in_turns({"checks": partial(check_twice, own, samples[0])}, 10)["checks"]
+        judge(timings, checks, target, device == "cpu")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,9 @@ def test_the_proof_holds(capsys):
 
 
 @pytest.mark.automodel
-@pytest.mark.parametrize("name", ["FEATURE_CACHE_MB", "FSDP_VISION", "COMPOSITE", "MAX_MASKED", "RESIZE"])
+@pytest.mark.parametrize(
+    "name", ["FEATURE_CACHE_MB", "FSDP_VISION", "FAST_VISION", "COMPOSITE", "MAX_MASKED", "RESIZE"]
+)
 def test_a_bad_setting_is_named_by_doctor_and_when_a_model_is_built(monkeypatch, capsys, name):
     from nemo_automodel_patch.cli import toy
 
