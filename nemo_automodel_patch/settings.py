@@ -44,7 +44,7 @@ def feature_cache_bytes() -> int:
 
 
 def max_masked() -> float:
-    """The share of a NeMo-RL step's samples that may be masked when their images cannot be repaired; 0 raises."""
+    """The share of a step's samples that may be masked when their media do not fit; 0 raises."""
     value = _read(MAX_MASKED) or "0"
     if not value.replace(".", "", 1).isdecimal() or float(value) > 1:
         raise ValueError(f"{MAX_MASKED} must be a share from 0 to 1, such as 0.05, not {value!r}")

@@ -50,3 +50,14 @@ def warnings(caplog):
 
     warn_once.cache_clear()
     return lambda: "\n".join(each.getMessage() for each in caplog.records if each.name == "nemo_automodel_patch")
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    """Before 0.7, AutoModel loads a LoRA only inside a process group."""
+    import torch
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CheckpointError, printable
-from . import companions, plan, prime, validate, write
-from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint
-from .installed import layout_named
-from .layouts import HF, Layout
+from . import companions, lora, plan, prime, saves, validate, write
+from .catalogue import is_lora
+from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint, require_file
+from .installed import TOWER_CODE, layout_named
+from .layouts import HF, TRANSFORMERS, Layout
+from .shard import read_header
 from .staging import check_destination, flush, staged
-
-_ADAPTER_FILE = "adapter_model.safetensors"  # PEFT reads this one file, and no index
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,20 @@ def convert_checkpoint(
     destination: StrPath,
     to: str,
     *,
+    base: StrPath | None = None,
     overwrite: bool = False,
     verify: bool = False,
     dry_run: bool = False,
     shard_bytes: int = write.SHARD_BYTES,
     progress: Callable[[int, int], object] | None = None,
 ) -> Conversion:
-    """Converts a folder of any layout. `destination` appears whole or not at all, and `source` is only read.
+    """Converts a checkpoint of any layout, or a training step's save. `destination` appears whole or not at all.
 
     Args:
         to: "hf", "prime", "automodel" (as the installed release builds this checkpoint) or "automodel:TOWER".
-        overwrite: replaces a checkpoint at `destination`, once the new one is complete.
+            For a LoRA also "transformers", which is for PEFT over transformers' built-in class.
+        base: the checkpoint that a run started from, for the files that its saves lack. By default, its recipe's.
+        overwrite: replaces a checkpoint at `destination` once the new one is complete, if nothing else is there.
         verify: flushes the output to the disk and compares it with the source before it appears.
         dry_run: makes every check and writes nothing.
         shard_bytes: the most that a shard holds, unless one tensor is larger.
@@ -64,14 +67,19 @@ def convert_checkpoint(
     """
     if shard_bytes <= 0:
         raise ValueError(f"the shard size must be positive, not {shard_bytes}")
-    checkpoint = open_checkpoint(source)
-    target = layout_named(to, checkpoint.folder, checkpoint.config)
-    outputs = _checked_plan(checkpoint, target)
-    sizes = {o.name: sum(checkpoint.tensors[p.source].select(p).nbytes for p in o.pieces) for o in outputs}
+    with saves.naming_lost_shards(saves.weights_in(Path(source))):
+        checkpoint = open_checkpoint(source, base)
+        copied, left = companions.sort_files(checkpoint)
+        target = _target(to, checkpoint, copied)
+        planned = _checked_plan(checkpoint, target)
+    outputs = lora.for_stacked_experts(planned, checkpoint.tensors) if target is TRANSFORMERS else planned
+    sizes = {o.name: sum(piece.nbytes for piece in write.sources(o, checkpoint.tensors)) for o in outputs}
     placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
-    shards = {_ADAPTER_FILE: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
-    copied, left = companions.sort_files(checkpoint)
+    shards = {lora.WEIGHTS: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
     folder, for_prime = Path(destination).resolve(), target.name == "prime"
+    to_do = list(prime.obstacles(checkpoint.config, list(map(str, copied)), folder)) if for_prime else []
+    if saves.is_save(checkpoint.folder) and checkpoint.base is None:
+        to_do.append("copy the processor's files from the checkpoint that the run started from, or name it with --base")
     report = Conversion(
         source_layout=checkpoint.layout.name,
         target_layout=target.name,
@@ -81,32 +89,48 @@ def convert_checkpoint(
         set_aside=tuple(output.name for output in aside),
         copied=tuple(map(str, copied)),
         left_behind=tuple(map(str, left)),
-        to_do=tuple(prime.obstacles(checkpoint.config, list(map(str, copied)), folder)) if for_prime else (),
+        to_do=tuple(to_do),
     )
     _check_apart(checkpoint, copied, folder)
-    check_destination(folder, overwrite)
+    check_destination(folder, overwrite, copied)
     if dry_run:
         _check_room(folder, report.nbytes)
         return report
 
     advance = _counter(progress, report.nbytes * (2 if verify else 1))
-    with staged(folder, overwrite=overwrite) as new:
+    with staged(folder, overwrite=overwrite, incoming=copied) as new:
         _check_room(new, report.nbytes)  # only now: what a killed run left has just been cleared
-        companions.copy_files(checkpoint, copied, new, target)
+        companions.copy_files(copied, new)
+        if target is TRANSFORMERS:
+            lora.list_targets(new, planned)
+        else:
+            lora.rename_targets(new, checkpoint.layout, target, [o for o in outputs if is_lora(o.name)])
         if for_prime and (config := prime.completed_config(checkpoint.config)):
             write.write_json(new / "config.json", config)
-        for name, members in (shards | ({SIDE_FILE: aside} if aside else {})).items():
+        files = shards | ({SIDE_FILE: aside} if aside else {})
+        for name, members in files.items():
             write.write_shard(new / name, members, checkpoint.tensors, advance)
         if not checkpoint.is_adapter:
             weight_map = {output.name: name for name, members in shards.items() for output in members}
             write.write_index(new, weight_map, sum(sizes[name] for name in weight_map))
-        if target is not HF:  # HF output holds everything, and stays a plain HF folder
+        if target not in (HF, TRANSFORMERS):  # those stay plain folders
             manifest = {"layout": target.name, "set_aside": report.set_aside, "hf_spellings": checkpoint.like}
             write.write_json(new / MANIFEST, {"format_version": FORMAT_VERSION} | manifest)
         if verify:
             flush(new)
-            write.verify(outputs, checkpoint.tensors, open_checkpoint(new).tensors, advance)
+            written = {name: tensor for file in files for name, tensor in read_header(new / file).items()}
+            write.verify(outputs, checkpoint.tensors, written, advance)
     return report
+
+
+def _target(to: str, checkpoint: Checkpoint, copied: Mapping[Path, Path]) -> Layout:
+    if to != TRANSFORMERS.name:
+        code = copied.get(Path(TOWER_CODE))
+        return layout_named(to, code.parent if code else checkpoint.folder, checkpoint.config)
+    if not checkpoint.is_adapter:
+        raise CheckpointError("only a LoRA is converted to transformers' names.\nFix: for a whole model, choose hf.")
+    require_file(checkpoint.folder / lora.CONFIG)
+    return TRANSFORMERS
 
 
 def _checked_plan(checkpoint: Checkpoint, target: Layout) -> list[plan.Output]:
@@ -129,9 +153,9 @@ def _into_shards(outputs: Sequence[plan.Output], sizes: Mapping[str, int], limit
     return {write.shard_name(number, len(shards)): members for number, members in enumerate(shards)}
 
 
-def _check_apart(checkpoint: Checkpoint, copied: list[Path], destination: Path) -> None:
+def _check_apart(checkpoint: Checkpoint, copied: Mapping[Path, Path], destination: Path) -> None:
     source = checkpoint.folder.resolve()
-    files = {tensor.path for tensor in checkpoint.tensors.values()} | {source / name for name in copied}
+    files = checkpoint.files | set(copied.values())
     if destination.is_relative_to(source) or any(p.resolve().is_relative_to(destination) for p in (source, *files)):
         raise CheckpointError(
             f"{printable(destination)} overlaps the source, which is never changed.\nFix: choose a folder outside it."

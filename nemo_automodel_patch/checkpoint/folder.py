@@ -1,15 +1,17 @@
 """A checkpoint folder, opened and checked from its headers. Nothing here writes or reads weights."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, printable
-from . import plan, validate
-from .catalogue import is_lora
-from .layouts import HF, Layout
+from . import plan, saves, validate
+from .catalogue import SPELLINGS, is_lora
+from .layouts import AUTOMODELS, HF, Layout
 from .problems import refuse
 from .shard import MAX_JSON_BYTES, Stored, parse_json, read_header
 
@@ -24,7 +26,12 @@ PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".distcp")
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`tensors` includes the side file's. `like` holds the HF names that were spelled unlike the released ones."""
+    """A folder's weights, with those of its side file.
+
+    Attributes:
+        like: the HF names that were spelled unlike the released ones.
+        base: for a training save, the checkpoint that the run started from, if it is known.
+    """
 
     folder: Path
     config: dict[str, Any]
@@ -32,30 +39,60 @@ class Checkpoint:
     layout: Layout
     groups: list[plan.Group]
     like: list[str]
+    base: Path | None = None
+
+    @property
+    def files(self) -> set[Path]:
+        return {path for tensor in self.tensors.values() for path in tensor.paths}
 
     @property
     def is_adapter(self) -> bool:
         return all(is_lora(name) for name in self.tensors)
 
 
-def open_checkpoint(path: StrPath) -> Checkpoint:
+def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
+    """`base` supplies what a trainer leaves out of its saves. By default a save's own recipe says where that is."""
     folder = Path(path)
     if not folder.is_dir():
         state = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
         raise CheckpointError(f"{printable(folder)} {state}")
-    config = read_json(folder / "config.json")
+    folder = saves.weights_in(folder)
+    is_save = saves.is_save(folder)
+    if base is not None:
+        require_file(Path(base, "config.json"))
+    origin = Path(base) if base is not None else saves.base_of(folder) if is_save else None
+    homes = [folder / saves.COMPANIONS if is_save else folder, *([origin] if origin else [])]
+    config = next(filter(None, (read_json(home / "config.json") for home in homes)), {})
+    if is_save and not config:
+        raise CheckpointError(
+            f"{printable(folder)} was saved without its config.json.\n"
+            "Fix: name the checkpoint folder that the run started from with --base."
+        )
     validate.check_unquantised(config)
     validate.check_unquantised(read_json(folder / "hf_quant_config.json"))
-    tensors, manifest = _read_shards(folder), _read_manifest(folder)
+    tensors, manifest = saves.read_tensors(folder) if is_save else _read_shards(folder), _read_manifest(folder)
     if aside := manifest.get("set_aside"):
         side = _read_listed(folder, SIDE_FILE, aside, MANIFEST)
         refuse(sorted(side.keys() & tensors.keys()), "tensor", f"both in a shard and in {SIDE_FILE}")
         tensors |= side
     if not tensors:
         raise CheckpointError(f"{printable(folder)} holds no tensors")
+    if origin and not all(map(is_lora, tensors)):
+        tensors |= untrained(origin, but=tensors)
     layout = plan.detect(tensors)
     like = plan.spellings(tensors if layout is HF else manifest.get("hf_spellings", _like_its_config(config)))
-    return Checkpoint(folder, config, tensors, layout, plan.group(tensors, layout), like)
+    return Checkpoint(folder, config, tensors, layout, plan.group(tensors, layout), like, origin)
+
+
+def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
+    """The constants in `base` that AutoModel neither holds nor saves, such as the tower's input conditioner."""
+    found, present = {}, {SPELLINGS.get(name, name) for name in but}
+    with contextlib.suppress(CheckpointError):  # a base may have only its small files here, and no loader needs these
+        for name, tensor in open_checkpoint(base).tensors.items() if not saves.is_save(saves.weights_in(base)) else ():
+            key = HF.parse(name)
+            if key and not AUTOMODELS[0].holds(key.family) and key.family not in present:
+                found[name] = tensor
+    return found
 
 
 def spellings_in(path: StrPath | None) -> list[str]:

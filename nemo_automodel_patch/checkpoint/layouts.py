@@ -178,6 +178,25 @@ PRIME = Layout(
     qkv=_REMOTE_QKV,
 )
 
+# The modules of transformers' built-in class. It renames a checkpoint's weights as it loads them; PEFT does not.
+TRANSFORMERS = Layout(
+    "transformers",
+    [
+        *_under(
+            "language_model.backbone.",
+            "language_model.model.",
+            Rule("layers.{n}.mixer.experts.*.{rest}", "layers.{n}.mixer.experts.{rest}", Form.STACKED),
+        ),
+        *_split_tower("vision_model.", "attention.*", "attention.o_proj"),
+        *(Rule(f"mlp1.{n}.{{rest}}", f"multi_modal_projector.linear_{m}.{{rest}}") for n, m in ((1, 1), (3, 2))),
+        Rule("sound_projection.linear{n}.{rest}", "embed_audio.linear_{n}.{rest}"),
+        *_under("sound_encoder.encoder.", "audio_tower."),
+        _UNCHANGED,
+    ],
+    aside=("language_model.mtp.{rest}",),
+    qkv=("q_proj", "k_proj", "v_proj"),
+)
+
 # A tower's rules and its labels for q, k and v. AutoModel builds whichever tower the checkpoint's code names.
 _TOWERS: dict[Tower, tuple[list[Rule], tuple[str, ...]]] = {
     "legacy": (_under("vision_model.", "vision_model."), ()),

@@ -77,6 +77,10 @@ def load_into(
         model.get_submodule(path).load_state_dict({leaf: value}, strict=False, assign=slot.is_meta)
 
 
+def read_tensor(stored: Stored) -> Tensor:
+    return _read(plan.Output("", stored.shape, [plan.Piece("")], False), {"": stored}, _DTYPES[stored.dtype])
+
+
 def _read(output: plan.Output, tensors: Mapping[str, Stored], dtype: torch.dtype) -> Tensor:
     result = torch.empty(output.shape, dtype=dtype, device="cpu")
     for piece, share in zip(output.pieces, result.view(len(output.pieces), -1), strict=True):

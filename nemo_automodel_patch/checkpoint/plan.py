@@ -12,6 +12,7 @@ from .layouts import HF, Form, Layout
 from .problems import refuse
 
 STACKS = (Form.STACKED, Form.TRANSPOSED)
+FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 _QUANTISED = re.compile(r"\.(?:\w+_scale(?:_2|_inv)?|weight_packed|qweight|qzeros|scales|absmax|_?amax|SCB)$")
 
 
@@ -119,7 +120,7 @@ def _measure(found: Group, tensors: Mapping[str, Described]) -> list[str]:
     return [
         f"{name} is {kind[1]} {list(kind[0])}, but its siblings are {usual[1]} {list(usual[0])}"
         for name, kind in kinds.items()
-        if kind != usual
+        if kind[0] != usual[0] or (kind[1] != usual[1] and not {str(kind[1]), str(usual[1])} <= FLOATS)
     ]
 
 

@@ -7,8 +7,8 @@ take half a gigabyte, so this reads and lays out the header itself.
 import json
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,14 +36,18 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * WIDTHS[self.dtype]
 
+    @property
+    def paths(self) -> set[Path]:
+        return {self.path}
+
     def select(self, piece: Piece) -> "Stored":
         if piece.rows is None:
             return self
         row = self.nbytes // self.shape[0]
         if isinstance(piece.rows, int):
-            return Stored(self.path, self.offset + piece.rows * row, self.dtype, self.shape[1:])
+            return replace(self, offset=self.offset + piece.rows * row, shape=self.shape[1:])
         start, stop = piece.rows.start, piece.rows.stop
-        return Stored(self.path, self.offset + start * row, self.dtype, (stop - start, *self.shape[1:]))
+        return replace(self, offset=self.offset + start * row, shape=(stop - start, *self.shape[1:]))
 
     def read_into(self, out: np.ndarray, start: int = 0) -> np.ndarray:
         """Fills `out`, an array of bytes. Not by mmap, which kills the process if the file shrinks."""
@@ -71,14 +75,40 @@ class Stored:
         return out
 
     def values(self) -> list[float]:
-        raw = self.read_into(np.empty(self.nbytes, np.uint8))
-        if self.dtype == "BF16":
-            return (raw.view("<u2").astype("<u4") << 16).view("<f4").tolist()
-        return raw.view(f"<f{WIDTHS[self.dtype]}").tolist()
+        return _floats(self.read_into(np.empty(self.nbytes, np.uint8)), self.dtype).tolist()
+
+    def widened(self, dtype: str) -> "Stored":
+        """The same values in `dtype`, which is its own, or F32 or F64 and holds them exactly."""
+        return self if dtype == self.dtype else _Widened(self.path, 0, dtype, self.shape, self)
+
+
+@dataclass(frozen=True, slots=True)
+class _Widened(Stored):
+    narrow: Stored
+
+    def read_into(self, out: np.ndarray, start: int = 0) -> np.ndarray:
+        factor = WIDTHS[self.dtype] // WIDTHS[self.narrow.dtype]
+        raw = self.narrow.read_into(np.empty(len(out) // factor, np.uint8), (self.offset + start) // factor)
+        out.view(f"<f{WIDTHS[self.dtype]}")[:] = _floats(raw, self.narrow.dtype)
+        return out
+
+
+def common_dtype(dtypes: Collection[str]) -> str:
+    """The narrowest that holds the values of all these floating-point dtypes."""
+    return next(iter(dtypes)) if len(set(dtypes)) == 1 else "F64" if "F64" in dtypes else "F32"
+
+
+def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:
+    return (raw.view("<u2").astype("<u4") << 16).view("<f4") if dtype == "BF16" else raw.view(f"<f{WIDTHS[dtype]}")
 
 
 def read_header(path: Path) -> dict[str, Stored]:
     """The file's tensors, which must cover its data exactly."""
+    return read_header_and_notes(path)[0]
+
+
+def read_header_and_notes(path: Path) -> tuple[dict[str, Stored], Any]:
+    """The notes are whatever its writer put under `__metadata__`."""
     shown = printable(path)
     with open(path, "rb") as file:
         size, lead = os.fstat(file.fileno()).st_size, file.read(9)
@@ -89,7 +119,7 @@ def read_header(path: Path) -> dict[str, Stored]:
             raise CheckpointError(f"{shown} is truncated: it ends after {size:,} bytes, inside its header")
         file.seek(8)
         header = parse_json(file.read(length), f"the header of {shown}")
-    header.pop("__metadata__", None)
+    notes = header.pop("__metadata__", None)
     tensors = {name: _stored(path, 8 + length, name, fields) for name, fields in header.items()}
     end = 8 + length
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].nbytes)):
@@ -99,7 +129,7 @@ def read_header(path: Path) -> dict[str, Stored]:
     if size != end:
         state = "truncated" if size < end else "damaged"
         raise CheckpointError(f"{shown} is {state}: it has {size:,} bytes, and its header promises {end:,}")
-    return tensors
+    return tensors, notes
 
 
 def lay_out(path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> tuple[bytes, dict[str, Stored]]:

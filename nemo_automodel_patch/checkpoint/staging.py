@@ -5,15 +5,29 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ..errors import CheckpointError, printable
-from .folder import StrPath
+from .folder import INDEX, MANIFEST, SIDE_FILE, StrPath
+from .problems import refuse
+
+# The names of a checkpoint's own files. Replacing a checkpoint deletes nothing else.
+_OWN = (
+    *("model*.safetensors", "adapter_model.safetensors", INDEX, MANIFEST, SIDE_FILE, ".gitattributes"),
+    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json", "chat_template.*"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "configuration*.py", "modeling*.py", "*processing*.py"),
+)
 
 
-def check_destination(destination: Path, overwrite: bool) -> None:
+def check_destination(destination: Path, overwrite: bool, incoming: Collection[Path] = ()) -> None:
+    """`incoming` names the new checkpoint's companion files, which may replace their namesakes."""
     shown = printable(destination)
+    above = next(path for path in destination.parents if path.exists())
+    if not above.is_dir() or not os.access(above, os.W_OK | os.X_OK):
+        state = "read-only" if above.is_dir() else "not a folder"
+        raise CheckpointError(f"{shown} cannot be written, because {printable(above)} is {state}")
     if not destination.exists():
         return
     if not destination.is_dir():
@@ -26,16 +40,31 @@ def check_destination(destination: Path, overwrite: bool) -> None:
         raise CheckpointError(f"{shown} already exists.\nFix: choose another folder, or ask for --overwrite.")
     if not any(destination.glob("*.safetensors")):
         raise CheckpointError(f"{shown} holds files but no checkpoint, so it is not replaced")
+    strangers = sorted(_strangers(destination, Path(), incoming))
+    verdict = f"in {shown} that may be no part of its checkpoint, and that replacing it would delete"
+    refuse(strangers, "item", verdict, "choose a new folder, or move these away.")
+
+
+def _strangers(root: Path, inner: Path, incoming: Collection[Path]) -> Iterator[str]:
+    for path in (root / inner).iterdir():
+        name = inner / path.name
+        if not path.is_dir():
+            if name not in incoming and (inner.parts or not any(map(name.match, _OWN))):
+                yield str(name)
+        elif any(name in each.parents for each in incoming):
+            yield from _strangers(root, name, incoming)
+        else:
+            yield f"{name}/"
 
 
 @contextlib.contextmanager
-def staged(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
+def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path] = ()) -> Iterator[Path]:
     """Yields an empty folder, which becomes `path` by a rename when the block ends well.
 
     It stands in a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
     """
     destination = Path(path).resolve()
-    check_destination(destination, overwrite)
+    check_destination(destination, overwrite, incoming)
     workshop = destination.with_name(f".{destination.name}.partial")
     new, old = workshop / "new", workshop / "old"
     with _locked(workshop, destination):
@@ -43,10 +72,10 @@ def staged(path: StrPath, *, overwrite: bool = False) -> Iterator[Path]:
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
-            check_destination(destination, overwrite)  # one may just have been put back
+            check_destination(destination, overwrite, incoming)  # one may just have been put back
             new.mkdir()
             yield new
-            check_destination(destination, overwrite)
+            check_destination(destination, overwrite, incoming)
             if destination.exists() and any(destination.iterdir()):
                 flush(new)  # a power cut must not take both copies
                 destination.rename(old)

@@ -8,7 +8,7 @@ from ..errors import CheckpointError, printable
 from . import catalogue
 from .catalogue import ENTRIES, Entry
 from .layouts import Form
-from .plan import STACKS, UNQUANTISED, Group, absent_parts
+from .plan import FLOATS, STACKS, UNQUANTISED, Group, absent_parts
 from .problems import refuse
 
 Config = Mapping[str, Any]
@@ -16,7 +16,6 @@ Config = Mapping[str, Any]
 MAX_COUNT = 2**16  # of layers or experts; a config that claims more is damaged
 _KINDS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _KINDS |= {"linear_attention": "mamba", "full_attention": "attention"} | {kind: kind for kind in _KINDS.values()}
-_FLOATS = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
 _COUNTERS = (".summary_idxs", ".num_batches_tracked")
 _BACKBONE = "language_model.backbone.layers."
 
@@ -32,7 +31,7 @@ def check_unquantised(config: Config) -> None:
 
 
 def check_unquantised_dtypes(groups: Sequence[Group]) -> None:
-    narrow = [g for g in groups if str(g.dtype) not in _FLOATS and not g.family.endswith(_COUNTERS)]
+    narrow = [g for g in groups if str(g.dtype) not in FLOATS and not g.family.endswith(_COUNTERS)]
     refuse([f"{g.name} is {g.dtype}" for g in narrow], "tensor", "quantised or not floating-point", UNQUANTISED)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import CheckpointError
 from .folder import INDEX
 from .plan import Output
-from .shard import Stored, lay_out
+from .shard import Stored, common_dtype, lay_out
 
 SHARD_BYTES = 5 * 10**9
 _CHUNK_BYTES = 4 * 2**20
@@ -45,8 +45,15 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
+def sources(output: Output, tensors: Mapping[str, Stored]) -> list[Stored]:
+    """An output's pieces. Where an export left them in mixed dtypes, the narrow ones are widened."""
+    pieces = [tensors[piece.source].select(piece) for piece in output.pieces]
+    dtype = common_dtype([piece.dtype for piece in pieces])
+    return [piece.widened(dtype) for piece in pieces]
+
+
 def write_shard(path: Path, outputs: Sequence[Output], tensors: Mapping[str, Stored], advance: Advance) -> None:
-    header, places = lay_out(path, {o.name: (tensors[o.pieces[0].source].dtype, o.shape) for o in outputs})
+    header, places = lay_out(path, {o.name: (sources(o, tensors)[0].dtype, o.shape) for o in outputs})
     turn = threading.Lock()  # the kernel takes one writer of a file at a time, and lets the others spin
     with open(path, "xb", buffering=0) as file:
 
@@ -64,7 +71,7 @@ def verify(
     outputs: Sequence[Output], tensors: Mapping[str, Stored], written: Mapping[str, Stored], advance: Advance
 ) -> None:
     """Reads the source and what was written once more, and compares every name, dtype, shape and byte."""
-    planned = {output.name: (tensors[output.pieces[0].source].dtype, output.shape) for output in outputs}
+    planned = {output.name: (sources(output, tensors)[0].dtype, output.shape) for output in outputs}
     if planned != {name: (tensor.dtype, tensor.shape) for name, tensor in written.items()}:
         raise CheckpointError("verification failed: the written headers are not the planned ones")
 
@@ -79,8 +86,7 @@ def verify(
 def _moves(outputs: Sequence[Output], tensors: Mapping[str, Stored], places: Mapping[str, Stored]) -> Iterator[_Move]:
     for output in sorted(outputs, key=lambda output: (places[output.name].path, places[output.name].offset)):
         at = 0
-        for piece in output.pieces:
-            source = tensors[piece.source].select(piece)
+        for piece, source in zip(output.pieces, sources(output, tensors), strict=True):
             step = source.nbytes if piece.flip else _CHUNK_BYTES
             for start in range(0, source.nbytes, step):
                 yield _Move(

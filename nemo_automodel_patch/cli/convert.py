@@ -16,9 +16,19 @@ _KINDS = {".mtp.": "MTP", "sound_": "sound", "input_conditioner": "input conditi
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a checkpoint folder; its layout is detected")
+    parser.add_argument(
+        "source", metavar="SRC", help="a checkpoint folder, or a training step's; its layout is detected"
+    )
     parser.add_argument("destination", metavar="DST", help="the folder to create")
-    parser.add_argument("--to", required=True, choices=("hf", "automodel", "prime"), help="the layout to write")
+    parser.add_argument(
+        "--to",
+        required=True,
+        choices=("hf", "automodel", "prime", "transformers"),
+        help="the layout to write; the last is for a LoRA that PEFT is to load over transformers' built-in class",
+    )
+    parser.add_argument(
+        "--base", metavar="FOLDER", help="the checkpoint that a run started from (default: its recipe's)"
+    )
     parser.add_argument("--dry-run", action="store_true", help="make every check and write nothing")
     parser.add_argument("--verify", action="store_true", help="read the output back from the disk and compare it")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DST")
@@ -48,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.source,
             arguments.destination,
             f"automodel:{arguments.tower}" if arguments.tower else arguments.to,
+            base=arguments.base,
             overwrite=arguments.overwrite,
             verify=arguments.verify,
             dry_run=arguments.dry_run,

@@ -46,6 +46,9 @@ SOUND = Cause("sound",
 NO_SOUND_ENCODER = Cause("no-sound-encoder",
     "the prompt holds sound, and this model was built without a sound encoder.",
     "load a checkpoint with a `sound_config`, or leave these samples out.")
+TOO_MANY_MASKED = Cause("too-many-masked",
+    "a fault that many rows share. Each is named, with its cause, in a warning from the rank that read it.",
+    "mend or drop those rows, or raise NEMO_AUTOMODEL_PATCH_MAX_MASKED.")
 MALFORMED = Cause("malformed",
     "the media arguments contradict each other, or were made for another model.",
     "check how the batch is collated.")

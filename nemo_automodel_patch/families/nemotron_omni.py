@@ -46,7 +46,8 @@ class NemotronOmni(Family):
     tokens: Mapping[str, Tokens]
     cell: int | None = None  # pixels along one side of a feature
     tubelet: int | None = None  # frames in one; None if the model takes no video
-    sound_encoder: Any = None
+    hears: bool = False  # whether the model has a sound encoder
+    sound_config: Any = None  # that encoder's
 
     @classmethod
     def of_model(cls, model: Any) -> Self:
@@ -59,7 +60,8 @@ class NemotronOmni(Family):
             tokens["clip"] = framing(model.sound_context_token_id)
         patch, ratio = getattr(model, "patch_size", None), getattr(model, "downsample_ratio", None)
         cell = round(patch / ratio) if patch and ratio else None
-        return cls(tokens, cell, getattr(model, "video_temporal_patch_dim", None), sound_encoder)
+        tubelet = getattr(model, "video_temporal_patch_dim", None)
+        return cls(tokens, cell, tubelet, sound_encoder is not None, getattr(sound_encoder, "config", None))
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> Self:
@@ -163,7 +165,7 @@ class NemotronOmni(Family):
         shape = features.shape if hasattr(features, "dim") else ()
         if len(shape) != 3 or (mask is not None and mask.shape != shape[:2]):
             malformed("`sound_features` must be shaped [clips, frames, bins], and its mask [clips, frames].")
-        if self.sound_encoder is None:
+        if not self.hears:
             return Media("clip", [], [], cause=NO_SOUND_ENCODER)
         clips, frames = features.shape[:2]
         rows, items = self._subsampled(frames), []
@@ -174,7 +176,7 @@ class NemotronOmni(Family):
 
     def _subsampled(self, frames: int) -> int:
         """The length after Parakeet's log2(factor) strided, padded convolutions."""
-        config: Any = getattr(self.sound_encoder, "config", None)
+        config = self.sound_config
         if not hasattr(config, "subsampling_factor"):
             raise refusal("this model", "its sound encoder is not a Parakeet, whose output length we can predict")
         kernel, stride = config.subsampling_conv_kernel_size, config.subsampling_conv_stride

@@ -1,6 +1,7 @@
 """The check at the top of `forward`: one read of the device, then integer work on the host."""
 
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,18 +12,28 @@ from torch import Tensor
 from ..core.causes import MISCOUNTED, malformed
 from ..core.fit import Item, Media, fit, group_tiles
 from ..core.runs import Run, find_runs
-from ..errors import refusal, warn_once
+from ..errors import AlignmentError, refusal, warn_once
 from ..families.family import Family
-from ..readback import Reading, integers
+from ..readback import Reading, integers, read
 from ..record.compare import compare
 from ..record.measure import Measurement, measure
 from ..record.record import Record, from_rows
 from . import packing
 from .packing import Span
+from .text import without_text
 
 # The arguments that strict insertion adds to every family's `forward`.
 RECORD, COUNTS, MASK = "image_record", "num_tokens", "media_token_validity_mask"
+SKIPPED = "_skipped_media"
 GLOBAL_IDS = "_global_input_ids"  # the whole batch's, where packed context parallelism shards `input_ids`
+
+
+@dataclass(frozen=True)  # not a tuple, which trainers take apart to move it to the device
+class Skipped:
+    """The media of masked rows. They are encoded, so that ranks keep equal collectives, and placed nowhere."""
+
+    entries: Mapping[str, Collection[int]]  # by kind
+    masked_rows: int  # those that had labels
 
 
 class Placement(NamedTuple):
@@ -47,7 +58,7 @@ def check(
     were passed. Those hold the media already, so none is missing or placed, but any that are given must fit.
     Whatever others have asked of `reading` comes from the device together with what is needed here.
     """
-    whole = _global_ids(family, arguments)
+    whole, skipped = _global_ids(family, arguments), arguments.pop(SKIPPED, None)
     taken = {name: arguments.pop(name, None) for name in (*family.media_arguments, RECORD, COUNTS, MASK)}
     small = (*family.small_arguments, RECORD, COUNTS, MASK)
     given = {name: value for name, value in taken.items() if value is not None and (name in small or len(value))}
@@ -67,23 +78,55 @@ def check(
         wanted["local_ids"] = input_ids
     host = (reading or Reading()).ask({"ids": ids, **wanted, **packing.describe_documents(arguments, ids.numel())})()
     starts = packing.document_starts(host, ids.shape)
-    record = from_rows(host[RECORD]) if RECORD in host else None
 
-    found, placements = family.items(given, host), []
+    found = [_without(media, skipped) for media in family.items(given, host)]
     for kind, tokens in () if embedded else family.tokens.items():
         if all(family.tokens[media.kind] != tokens for media in found):
             found.append(Media(kind, [], []))  # its placeholders must then be absent too
+    try:
+        placements = _place(family, found, host, starts)
+    except AlignmentError as error:
+        # Only now: a dummy image's slots lie in the padding, and some collators label every slot.
+        fewer = None if MASK in host else _without_text(family, host["ids"], arguments)
+        if fewer is None:
+            raise
+        try:
+            placements = _place(family, found, {**host, "ids": fewer}, starts)
+        except AlignmentError:
+            raise error from None
+    if embedded:
+        return []
+    return placements if whole is None else _on_shard(family, placements, host, starts, arguments)
+
+
+def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], starts: np.ndarray) -> list[Placement]:
+    record, placements = from_rows(host[RECORD]) if RECORD in host else None, []
     for media in found:
         tokens, has_media = family.tokens[media.kind], media.data is not None
         runs = find_runs(host["ids"], tokens, has_media=has_media, valid=host.get(MASK), document_starts=starts)
         items = pair(runs, media, record, host.get(COUNTS))
         if has_media and media.kind == "image" and record is not None:
             _check_record(record, host["measured"], runs, items)
-        if has_media and not embedded:
-            placements.append(Placement(media, list(_spans(runs, items, media.rows, ids.shape[-1]))))
-    if record and "pixel_values" not in given:
+        if has_media:
+            placements.append(Placement(media, list(_spans(runs, items, media.rows, host["ids"].shape[-1]))))
+    if record and "measured" not in host:
         malformed(f"`{RECORD}` describes {len(record)} images, but there are no `pixel_values`.")
-    return placements if whole is None else _on_shard(family, placements, host, starts, arguments)
+    return placements
+
+
+def _without(media: Media, skipped: Skipped | None) -> Media:
+    entries = skipped.entries.get(media.kind, ()) if skipped else ()
+    return media._replace(items=[item for item in media.items if item.entries[0] not in entries]) if entries else media
+
+
+def _without_text(family: Family, ids: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray | None:
+    """The ids without the placeholders that are padding or text, or None if there are none. Reads the device again."""
+    evidence = {name: arguments.get(name) for name in ("attention_mask", "labels")}
+    host = read({name: each for name, each in evidence.items() if isinstance(each, Tensor) and each.shape == ids.shape})
+    rows = {name: each.reshape(-1, ids.shape[-1]) for name, each in {"ids": ids, **host}.items()}
+    kinds = set(family.tokens.values())
+    fewer = without_text(rows["ids"], kinds, rows.get("attention_mask"), rows.get("labels")).reshape(ids.shape)
+    return fewer if np.isin(ids[fewer != ids], [tokens.placeholder for tokens in kinds]).any() else None
 
 
 def pair(runs: Sequence[Run], media: Media, record: Record | None, counts: np.ndarray | None) -> list[Item]:

@@ -198,6 +198,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
             return backbone.run_shard(self.language_model, embeds, arguments, self.cp_mesh if whole else None)
 
+        given_labels = labels
         if return_logprobs and labels is None:
             if input_ids is None:
                 raise ValueError("`return_logprobs` needs `input_ids` or `labels`.")
@@ -207,7 +208,9 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         wishes = backbone.Wishes(labels, (temperature, sampling_mask) if return_logprobs else None, routed_experts)
         *rows, length = cast(Tensor, input_ids).shape if inputs_embeds is None else inputs_embeds.shape[:-1]
         host = reading.ask(wishes.wanted(arguments, (math.prod(rows), length)))
+        arguments["labels"] = given_labels  # the check's evidence of what is text
         embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
+        del arguments["labels"]
         return backbone.run(self.language_model, embeds.reshape(-1, *embeds.shape[-2:]), arguments, wishes, host())
 
     def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any], reading: Reading) -> Tensor:

@@ -1,7 +1,11 @@
-"""The composite's config. It reads every spelling in use and writes the released one."""
+"""The composite's config. It reads every spelling in use, and writes its file's own or else the released one."""
 
+import json
+from pathlib import Path
 from typing import Any, ClassVar
 
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from transformers import PretrainedConfig
 
 from ..errors import CheckpointError
@@ -105,7 +109,38 @@ class NemotronHOmniConfig(PretrainedConfig):
     @classmethod
     def of(cls, config: PretrainedConfig) -> "NemotronHOmniConfig":
         """`config` itself, or a copy of one that transformers or a checkpoint's own code made."""
-        return config if isinstance(config, cls) else cls(**config.to_dict())
+        return config if isinstance(config, cls) else cls.from_fields(config.to_dict())
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "NemotronHOmniConfig":
+        """A config of the model type that `fields` name."""
+        return (NanoOmniConfig if fields.get("model_type") == NANO else NemotronHOmniConfig)(**fields)
+
+    def local_folder(self) -> Path | None:
+        """The checkpoint that this config came from, or the hub's local copy of it."""
+        if not self.name_or_path:
+            return None
+        if Path(self.name_or_path).is_dir():
+            return Path(self.name_or_path)
+        try:
+            file = try_to_load_from_cache(
+                self.name_or_path, "config.json", revision=getattr(self, "_commit_hash", None)
+            )
+        except HFValidationError:
+            return None
+        return Path(file).parent if isinstance(file, str) else None
+
+    def to_json_string(self, use_diff: bool = True) -> str:
+        """Its checkpoint's config.json with what has changed since, so that every reader takes it as it took that."""
+        folder = self.local_folder()
+        try:
+            original = json.loads((folder / "config.json").read_bytes()) if folder else None
+            before = original and self.from_fields(original).to_diff_dict()
+        except (OSError, ValueError):  # the checkpoint has gone, or been replaced
+            before = None
+        if not before or not original:
+            return super().to_json_string(use_diff)
+        return json.dumps(_updated(original, before, self.to_diff_dict()), indent=2) + "\n"
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: value for name, value in super().to_dict().items() if name not in self.sub_configs}
@@ -157,6 +192,21 @@ def obstacle(config: PretrainedConfig) -> str | None:
     except Exception as error:  # transformers' validators raise types of their own
         return str(error)
     return None
+
+
+def _updated(original: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """`original` with the changes from `before` to `now`, which are in the released spelling."""
+    synonyms = _SPELLINGS | {"torch_dtype": "dtype"}
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    fields = _with_patterns(original) if set(changed) & set(_PATTERNS.values()) else dict(original)
+    for name in changed:
+        for key in [key for key in fields if synonyms.get(key, key) == name] or [name]:
+            parts: list[Any] = [fields.get(key), before.get(name), now.get(name)]
+            if name not in now:
+                fields.pop(key, None)
+            else:
+                fields[key] = _updated(*parts) if all(isinstance(part, dict) for part in parts) else now[name]
+    return fields
 
 
 def _plain(config: Any) -> dict[str, Any]:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..insertion.text import IGNORE
 from ..readback import upload
 
-IGNORE = -100
 ROWS = 1024  # at the released vocabulary, 512 MiB of float32 logits
 
 

@@ -3,20 +3,19 @@
 import json
 import logging
 import os
-import shutil
 from collections import deque
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint import refit_stream
-from ..checkpoint.folder import MANIFEST
-from ..checkpoint.load import stored_shapes
+from ..checkpoint import companions, refit_stream
+from ..checkpoint.folder import spellings_in, untrained
+from ..checkpoint.load import read_tensor, stored_shapes
 from ..checkpoint.save import save_weights
 from ..checkpoint.staging import check_destination, staged
 from ..errors import CheckpointError
@@ -27,8 +26,6 @@ HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 _FINAL_NORM = "vision_projector.vision_final_layernorm."
 # vLLM and AutoModel read the first name. transformers reads the second, and quietly resets the norm without it.
 _FINAL_NORM_NAMES = [name + leaf for name in (_FINAL_NORM, "vision_final_layernorm.") for leaf in ("weight", "bias")]
-# The tokenizer, the processors and the chat template. Their code is copied along, for those who choose to run it.
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.py", "*.txt")
 
 logger = logging.getLogger("nemo_automodel_patch")
 
@@ -40,7 +37,7 @@ def locate(path: str | os.PathLike[str], **hub: Any) -> Path:
     if not isinstance(path, str) or Path(path).exists():
         raise CheckpointError(f"{os.fspath(path)!r} is not a folder.")
     try:
-        return Path(snapshot_download(path, allow_patterns=["*.safetensors", *_COMPANIONS], **hub))
+        return Path(snapshot_download(path, allow_patterns=["*.safetensors", *companions.PATTERNS], **hub))
     except (HFValidationError, OSError) as error:
         raise CheckpointError(f"{path!r} is not a folder, and the hub cannot provide it: {error}") from error
 
@@ -54,7 +51,7 @@ def read_config(folder: Path) -> NemotronHOmniConfig:
     if not isinstance(fields, dict) or not fields.keys() & {"llm_config", "text_config"}:
         raise CheckpointError(f"{file} is not a Nemotron Omni config: it has no `llm_config` or `text_config`.")
     try:
-        config = NemotronHOmniConfig(**fields)
+        config = NemotronHOmniConfig.from_fields(fields)
     except Exception as error:  # transformers' validators raise types of their own
         raise CheckpointError(f"{file}: {error}") from error
     config.name_or_path = str(folder)
@@ -66,7 +63,7 @@ def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict
 
     AutoModel builds a model before it opens the weights, so this belongs to construction.
     """
-    folder = _local_copy(config)
+    folder = config.local_folder()
     if folder is None or not any(folder.glob("*.safetensors")):
         return options
     names = stored_shapes(folder)
@@ -81,33 +78,21 @@ def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict
 
 def save(model: Any, destination: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False) -> None:
     """Every rank of a sharded model must call this. The first one writes."""
-    check_destination(Path(destination).resolve(), overwrite)
-    tensors = refit_stream(model, like=_FINAL_NORM_NAMES)
+    source = model.config.local_folder()
+    files = companions.of_base(source)
+    check_destination(Path(destination).resolve(), overwrite, files)
+    tensors = refit_stream(model, like=[*_FINAL_NORM_NAMES, *spellings_in(source)])
     if any(isinstance(weight, DTensor) for weight in model.parameters()) and torch.distributed.get_rank():
         deque(tensors, maxlen=0)  # takes part in the gathering
         return
-    with staged(destination, overwrite=overwrite) as folder:
-        if source := _local_copy(model.config):
-            for file in (file for pattern in _COMPANIONS for file in source.glob(pattern)):
-                if file.is_file() and file.name != MANIFEST and not file.name.endswith(".index.json"):
-                    shutil.copyfile(file, folder / file.name)
-        # Nothing uses the tower's summary, but transformers reports its indices missing.
-        summary = torch.tensor(getattr(model.config.vision_config, "summary_idxs", None) or [0, 1])
-        save_weights(chain(tensors, [("vision_model.radio_model.summary_idxs", summary)]), folder)
+    constants = {name: read_tensor(stored) for name, stored in untrained(source).items()} if source else {}
+    # Nothing uses the tower's summary, but transformers reports its indices missing.
+    summary = torch.tensor(getattr(model.config.vision_config, "summary_idxs", None) or [0, 1])
+    if not any(name.endswith(".summary_idxs") for name in constants):
+        constants["vision_model.radio_model.summary_idxs"] = summary
+    with staged(destination, overwrite=overwrite, incoming=files) as folder:
+        companions.copy_files(files, folder)
+        save_weights(chain(tensors, constants.items()), folder)
         model.config.save_pretrained(folder)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-
-
-def _local_copy(config: NemotronHOmniConfig) -> Path | None:
-    if not config.name_or_path:
-        return None
-    if Path(config.name_or_path).is_dir():
-        return Path(config.name_or_path)
-    try:
-        file = try_to_load_from_cache(
-            config.name_or_path, "config.json", revision=getattr(config, "_commit_hash", None)
-        )
-    except HFValidationError:
-        return None
-    return Path(file).parent if isinstance(file, str) else None

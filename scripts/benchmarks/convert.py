@@ -1,7 +1,7 @@
 """Time and peak memory of `convert`, beside `cp` and AutoModel's own `from_hf`, on a checkpoint and a tenth of it.
 
 The checkpoint is Super 3.5's MoE layers at their released widths, filled with random bytes. Every contender is a
-process of its own, timed from start to exit, with the source in the page cache. Needs room for 3 times the size.
+process of its own, timed from start to exit, with the source in the page cache. Needs room for 5 times the size.
 
     scripts/benchmark convert [FOLDER] [--gigabytes 4] [--repeats 5]
 """
@@ -111,18 +111,22 @@ def compare(folder: Path, gigabytes: float, repeats: int) -> None:
     write_checkpoint(source, max(1, round(gigabytes * 1e9 / (LAYERS * EXPERT_BYTES))))
     convert: list[str | Path] = [sys.executable, "-m", "nemo_automodel_patch", "convert"]
     measure([*convert, source, stacked, "--to", "automodel"])
+    blocks, distributed = folder / "blocks", folder / "distributed"
+    measure([sys.executable, Path(__file__).with_name("rank_saves.py"), source, blocks, distributed])
     sizes = [tensor.nbytes for tensor in open_checkpoint(stacked).tensors.values()]
     contenders: dict[str, list[str | Path]] = {
         "cp": ["cp", "-r", "--reflink=never", source, out],
         "hf to prime": [*convert, source, out, "--to", "prime"],
         "hf to automodel": [*convert, source, out, "--to", "automodel"],
         "automodel to hf": [*convert, stacked, out, "--to", "hf"],
+        "ranks' safetensors to hf": [*convert, blocks, out, "--to", "hf", "--base", source],
+        "distributed checkpoint to hf": [*convert, distributed, out, "--to", "hf", "--base", source],
         "AutoModel's from_hf": [sys.executable, "-c", FROM_HF, source],
     }
     runs: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     for _ in range(repeats):  # in turns, so that noise falls on all alike
         for name, command in contenders.items():
-            cache(stacked if stacked in command else source)
+            cache(next(each for each in (stacked, blocks, distributed, source) if each in command))
             runs[name].append(measure(command))
             shutil.rmtree(out, ignore_errors=True)
 

@@ -83,6 +83,33 @@ def test_only_a_checkpoint_is_overwritten_and_only_when_asked(source, out, tmp_p
             convert_checkpoint(source, tmp_path / place, "hf", overwrite=True)
 
 
+@pytest.mark.parametrize(
+    "other", ["step_100/model/weights", "train.log", "optimizer.safetensors", "templates/mine.txt"]
+)
+def test_overwriting_never_deletes_what_is_not_the_checkpoints_own(source, out, other):
+    (source / "templates").mkdir()
+    (source / "templates/tools.jinja").touch()
+    convert_checkpoint(source, out, "hf")
+    convert_checkpoint(source, out, "hf", overwrite=True)
+    (out / other).parent.mkdir(parents=True, exist_ok=True)
+    (out / other).write_text("days of work")
+    before = snapshot(out)
+    for dry_run in (False, True):
+        with pytest.raises(CheckpointError, match=f"would delete:\n  {other.removesuffix('model/weights')}"):
+            convert_checkpoint(source, out, "prime", overwrite=True, dry_run=dry_run)
+    assert snapshot(out) == before
+
+
+def test_a_dry_run_says_that_the_destination_cannot_be_written(source, tmp_path, monkeypatch):
+    with pytest.raises(CheckpointError, match=r"config\.json is not a folder"):
+        convert_checkpoint(source, shutil.copy(source / "config.json", tmp_path) + "/out", "hf", dry_run=True)
+    (tmp_path / "locked").mkdir(0o555)
+    if os.getuid() == 0:  # whom only a read-only mount stops
+        monkeypatch.setattr(os, "access", lambda path, mode: bool(os.stat(path).st_mode & 0o200))
+    with pytest.raises(CheckpointError, match="locked is read-only"):
+        convert_checkpoint(source, tmp_path / "locked/deep/out", "hf", dry_run=True)
+
+
 def test_a_dry_run_reports_the_same_and_writes_nothing(source, tmp_path):
     planned = convert_checkpoint(source, tmp_path / "deep/out", "prime", dry_run=True)
     assert os.listdir(tmp_path) == ["hf"]

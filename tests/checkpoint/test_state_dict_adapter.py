@@ -90,15 +90,6 @@ def test_the_adapter_survives_copying_and_pickling(released):
         assert bits(adapter.to_hf(model.state_dict())) == bits(held(released))
 
 
-@pytest.fixture
-def one_rank(tmp_path, monkeypatch):
-    """Before 0.7, AutoModel loads a LoRA only inside a process group."""
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
-    yield
-    torch.distributed.destroy_process_group()
-
-
 def test_a_lora_is_saved_under_hf_names_and_comes_back(tmp_path, released, one_rank):
     from nemo_automodel.components._peft.lora import PeftConfig, apply_lora_to_linear_modules
 
@@ -111,8 +102,7 @@ def test_a_lora_is_saved_under_hf_names_and_comes_back(tmp_path, released, one_r
     modules = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in read(tmp_path / "step/model")}
     assert {f"{LAYERS}.2.mixer.q_proj", f"{LAYERS}.3.mixer.experts.3.down_proj", "mlp1.1"} <= modules
     assert {f"{module}.weight" for module in modules} <= read(released).keys()
-    if checkpoints.knows_split_towers():  # earlier releases do not ask the adapter for these names
-        assert set(json.loads((tmp_path / "step/model/adapter_config.json").read_text())["target_modules"]) == modules
+    assert set(json.loads((tmp_path / "step/model/adapter_config.json").read_text())["target_modules"]) == modules
     for tensor in trained.values():
         tensor.zero_()
     keeper.load_model(model, str(tmp_path / "step/model"))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import nemo_automodel_patch
 from nemo_automodel_patch.errors import CheckpointError
-from tests.support import reference
+from tests.support import checkpoints, reference
 from tests.support.composite import fresh, load, padded, pictures, prompt, slots
 
 pytestmark = pytest.mark.each_release
@@ -176,7 +176,31 @@ def test_the_tensors_bring_the_norm_that_the_config_leaves_out(folder, tmp_path)
     model = from_pretrained(folder)
     assert torch.equal(logits(model), logits(load()))
     model.save_pretrained(tmp_path / "saved")
-    assert json.loads((tmp_path / "saved" / "config.json").read_text())["llm_config"]["num_nextn_predict_layers"] == 1
+    assert json.loads((tmp_path / "saved" / "config.json").read_text())["text_config"]["num_nextn_predict_layers"] == 1
+
+
+@pytest.mark.parametrize("kind", ["super", "nano"])
+def test_what_was_loaded_is_saved_back_with_its_own_config_and_constants(tmp_path, kind):
+    base = checkpoints.released_folder(tmp_path / "base", kind)
+    change_config(base, lambda config: config.update(auto_map={"AutoConfig": "own.Config"}, torch_dtype="bfloat16"))
+    change_config(base, lambda config: config["llm_config"].update(torch_dtype="bfloat16"))
+    original = json.loads((base / "config.json").read_text())
+    from_pretrained(base).save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/config.json").read_text()) == original
+    assert (
+        checkpoints.bits(checkpoints.read(base)).items()
+        <= checkpoints.bits(checkpoints.read(tmp_path / "saved")).items()
+    )
+
+    model = from_pretrained(base, dtype=torch.float32)
+    model.config.llm_config.routed_scaling_factor = 1.5
+    model.save_pretrained(tmp_path / "changed")
+    original["llm_config"] |= {"torch_dtype": "float32", "routed_scaling_factor": 1.5}
+    assert json.loads((tmp_path / "changed/config.json").read_text()) == original | {"torch_dtype": "float32"}
+
+    shutil.rmtree(base)
+    model.save_pretrained(tmp_path / "orphan")
+    assert json.loads((tmp_path / "orphan/config.json").read_text())["model_type"] == original["model_type"]
 
 
 def test_an_mtp_head_is_saved_and_loaded_whole(tmp_path):

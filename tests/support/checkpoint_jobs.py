@@ -76,3 +76,47 @@ def refit(device, folder, ep):
             tensors[name], most = tensor.cpu().clone(), max(most, gathered)
             seen.calls.clear()
     return {"tensors": tensors, "most": most}
+
+
+def save_in_each_format(device, folder, out, ep):
+    model, experts = sharded(folder, device, ep)
+    load_into(model, folder)
+    for kind in ("safetensors", "torch_save"):
+        keeper = checkpointer(out, experts, model_repo_id=str(folder), model_save_format=kind, save_consolidated=False)
+        keeper.save_model(model, str(out / kind))
+
+
+def train_own_class(device, out, steps, opt_in=False, frozen=False, stock=False):
+    """Steps 0 and 1 are of text alone, and the save follows them. A run from step 2 loads it. Sound never comes."""
+    from torch.distributed.fsdp import fully_shard
+
+    import nemo_automodel_patch
+    from nemo_automodel_patch.cli import toy
+
+    if stock:
+        nemo_automodel_patch.revert()
+    model = toy.build(sound=True, seed=steps[0]).train()
+    model.vision_model.requires_grad_(not frozen)
+    if opt_in:
+        nemo_automodel_patch.enable_fsdp_vision(model)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in (*model.language_model.model.layers.values(), model.vision_model, model):
+        fully_shard(unit, mesh=mesh)
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=0.01)
+    keeper = checkpointer(out, save_consolidated=False)
+    if steps[0]:
+        keeper.load_model(model, str(out / "model"))
+        keeper.load_optimizer(optimizer, model, str(out))
+    for step in steps:
+        torch.manual_seed(2 * step + dist.get_rank())
+        images = {"pixel_values": torch.randn(1, 3, 64, 64).bfloat16(), "image_flags": torch.ones(1, 1)}
+        ids = torch.cat([toy.prompt([4] if step >= 2 else []), torch.randint(8, 16, (1, 5))], dim=1)
+        model(input_ids=ids, **images if step >= 2 else {}).logits.float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 1:
+            keeper.save_model(model, str(out))
+            keeper.save_optimizer(optimizer, model, str(out))
+    return {
+        name: each.full_tensor() if isinstance(each, DTensor) else each.data for name, each in model.named_parameters()
+    }

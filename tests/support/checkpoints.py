@@ -84,9 +84,9 @@ def probe():
     )
 
 
-def transformers_logits(folder):
+def transformers_logits(folder, adapter=None):
     """Fails if transformers finds a weight missing or unexpected."""
-    return reference.reference_results(folder, {"probe": probe()[0]})["probe"]["logits"]
+    return reference.reference_results(folder, {"probe": probe()[0]}, adapter)["probe"]["logits"]
 
 
 def composite(folder, **options):

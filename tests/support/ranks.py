@@ -51,7 +51,7 @@ def _rank(function, rank, world, folder, seconds, cuda, arguments):
     try:
         torch.save(function(join(rank, world, folder, seconds, cuda), **arguments), f"{folder}/result-{rank}")
         dist.barrier()
-    except Exception:
+    except BaseException:  # a checkpoint's errors are no `Exception`
         Path(folder, f"error-{rank}").write_text(traceback.format_exc())
         os._exit(1)
     os._exit(0)

@@ -12,6 +12,7 @@ import json
 import shutil
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from subprocess import PIPE, Popen
 
@@ -160,15 +161,16 @@ def toy_checkpoint(kind):
     return _call("write_toys") / kind
 
 
-def reference_results(folder, cases):
+def reference_results(folder, cases, adapter=None):
     """What transformers makes of a checkpoint, for each named dict of its own forward's tensor arguments.
 
     Each result holds "logits"; with labels, also "loss" and "grad.KEY" for each key of the checkpoint.
+    With an `adapter`, real PEFT loads that over it.
     """
     inputs = _scratch()
     for name, tensors in cases.items():
         save_file({key: tensor.contiguous().clone() for key, tensor in tensors.items()}, inputs / name)
-    outputs = _call("write_results", folder, inputs)
+    outputs = _call("write_results", folder, inputs, *[adapter] * bool(adapter))
     return {name: load_file(outputs / name) for name in cases}
 
 
@@ -191,13 +193,19 @@ def write_toys(out):
         model.save_pretrained(out / kind)
 
 
-def write_results(out, folder, inputs):
+def write_results(out, folder, inputs, adapter=None):
     from transformers import NemotronH_Omni_Reasoning_V3
 
     model, report = NemotronH_Omni_Reasoning_V3.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     # The released name of Super's final norm means nothing to transformers, so a folder may hold it under both.
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not key.startswith("vision_projector.")]
     assert not any(report.values()), report
+    if adapter:
+        from peft import PeftModel
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            model = PeftModel.from_pretrained(model, str(adapter))
     for case in Path(inputs).iterdir():
         model.zero_grad()
         arguments = load_file(case)

@@ -78,7 +78,9 @@ class Gate:
     def _error(self, broken: Sequence[Row], masked: int, samples: int) -> AlignmentError:
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
         misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
-        summary = f"{masked} of {count(samples, 'sample')} cannot be trained on what the generator saw"
+        indices = [f"sample {row.index} is row {row.in_dataset}" for row in broken if row.in_dataset is not None]
+        what = f"the given images ({', '.join(indices)} of the dataset)" if indices else "what the generator saw"
+        summary = f"{masked} of {count(samples, 'sample')} cannot be trained on {what}"
         if 0 < self._max_masked < masked / samples:
             summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
         return restated(problems[0][1], misfits, f"{summary}. Sample {problems[0][0]}: {problems[0][1].summary}")

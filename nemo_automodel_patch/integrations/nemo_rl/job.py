@@ -97,12 +97,6 @@ def family_of(processor: Any) -> Family | None:
     return next(filter(None, (family.of_processor(processor, config) for family in families().values())), None)
 
 
-def family_of_model(model: Any) -> Any:
-    """The family of a model whose `forward` is strict, or None."""
-    classes = {cls.__name__ for cls in type(model).__mro__}
-    return next((each.of_model(model) for each in families().values() if classes & set(each.model_classes)), None)
-
-
 def is_ours(processor_class: str, checkpoint: str) -> bool:
     """Whether a processor's class name, or a checkpoint's config, is that of a family which we protect."""
     return any(each.is_named(processor_class, checkpoint_config(checkpoint)) for each in families().values())

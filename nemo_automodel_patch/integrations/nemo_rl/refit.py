@@ -12,11 +12,12 @@ from ...errors import warn_once
 from ...record.image_settings import ImageSettings
 from ...rollout.probe import gap, limit, require_same_encoder
 from ..automodel.probe import Probe, encode_probe
+from ..models import family_of_model
 from ..vllm.encoder import probe_features
 from .actors import run_in
 from .driver import gate_of
 from .engines import engines_of
-from .job import Job, family_of_model, logger
+from .job import Job, logger
 from .route import AUTOMODEL
 
 _FIRST = "_nemo_automodel_patch_first_probe"  # on the policy: the learner's first `Probe`, or None if it has none

@@ -17,7 +17,7 @@ from ...families.family import Family
 from ...insertion.check import COUNTS, RECORD, pair
 from ...readback import read
 from ...record.record import Record, from_rows
-from .transport import NOTES, as_images, entries_in, part_of, row_refusal
+from .transport import NOTES, as_images, entries_in, part_of, row_index, row_refusal
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
@@ -36,6 +36,7 @@ class Row:
     sizes: np.ndarray | None  # its `imgs_sizes`
     video: bool = False
     refused: bool = False  # whether its problem was noted during the rollout
+    in_dataset: int | None = None  # a fine-tuning row's index there
     items: list[Item] = field(default_factory=list)  # its images and tubelets, once they are known to fit
     record: Record | None = None  # None unless every image has one
     problem: AlignmentError | None = None  # its misfits name the turn and the image
@@ -60,6 +61,10 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
             row.problem = row_refusal(own[NOTES]) if NOTES in own else None
             row.refused = row.problem is not None
             row.problem = row.problem or _fit(row, family, pixels, own)
+        if NOTES in own:
+            row.in_dataset = row_index(own[NOTES])
+        if row.problem and row.in_dataset is not None and not (prompt == SAMPLED).any():
+            row.masked = True  # it has no labels, so it trains nothing
         rows.append(row)
     return rows
 

@@ -93,6 +93,17 @@ def note_of(error: AlignmentError) -> str:
     return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal})
 
 
+def note_of_index(index: int) -> str:
+    """The text that carries a row's index in its dataset, under `NOTES`."""
+    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": None, "index": int(index)})
+
+
+def row_index(payload: np.ndarray) -> int | None:
+    """The index that a flattened row's `NOTES` carry, if any."""
+    notes = (_parse(note) for _, note in json.loads(payload.astype(np.uint8).tobytes()))
+    return next((note["index"] for note in notes if "index" in note), None)
+
+
 def refusal_in(note: str) -> AlignmentError | None:
     refusal = _parse(note)["refusal"]
     if refusal is None:

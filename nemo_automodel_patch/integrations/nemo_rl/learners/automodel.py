@@ -19,7 +19,7 @@ from ....errors import listed, restated, warn_once
 from ....insertion.check import COUNTS, MASK, RECORD
 from ....readback import upload
 from ....record.record import ImageRecord, Record, unrecorded
-from ..job import family_of_model
+from ...models import family_of_model
 from ..rows import Row, check_rows
 from ..transport import FIELDS, part_of, segments
 

@@ -16,4 +16,16 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
     return {"message_log": [message], "vllm_content": text, "vllm_images": images}
 
 
-PROCESSOR_REGISTRY = {"vlm_hf_data_processor": vlm_hf_data_processor}
+def get_formatted_message_log(messages):
+    raise NotImplementedError("the tests bring their messages tokenised")
+
+
+def sft_processor(datum_dict, task_data_spec, tokenizer, max_seq_length, idx):
+    log = get_formatted_message_log(datum_dict["messages"])
+    fits = sum(len(message["token_ids"]) for message in log) < max_seq_length
+    for message in () if fits else log:
+        message["token_ids"] = message["token_ids"][:4]
+    return {"message_log": log, "loss_multiplier": float(fits), "idx": idx}
+
+
+PROCESSOR_REGISTRY = {"vlm_hf_data_processor": vlm_hf_data_processor, "sft_processor": sft_processor}

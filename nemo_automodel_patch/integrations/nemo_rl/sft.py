@@ -1,0 +1,28 @@
+"""Sends each fine-tuning row's index in its dataset along, so that the driver's check can name the row."""
+
+from types import ModuleType
+from typing import Any
+
+from ... import settings
+from ...activation.edits import Edits, NotNeeded
+from ...activation.wrapping import Call, wrap
+from .job import Job, family_of
+from .transport import NOTES, note_of_index
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    original = getattr(module, "sft_processor", None)
+    if original is None:
+        raise NotNeeded("this NeMo-RL has no `sft_processor`; rows are checked all the same")
+    wrap(edits, module, "sft_processor", _process)
+    registry = getattr(module, "PROCESSOR_REGISTRY", {})
+    for name in [name for name, function in registry.items() if function is original]:
+        edits.set_item(registry, name, module.sft_processor)
+
+
+def _process(call: Call) -> Any:
+    datum = call()
+    checked = settings.job() and not Job.current().route.obstacle  # otherwise nothing would take the note out again
+    if checked and family_of(call.get("tokenizer")) is not None and "idx" in datum:
+        datum["message_log"][0][NOTES] = note_of_index(datum["idx"])
+    return datum

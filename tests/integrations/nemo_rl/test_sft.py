@@ -1,0 +1,70 @@
+"""NeMo-RL's fine-tuning, from its data processor to the policy."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from nemo_automodel_patch import AlignmentError
+from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_job import message
+from tests.support.omni import framed
+from tests.support.vllm_images import photo
+
+pytestmark = pytest.mark.automodel
+
+
+def conversation(slots=300, answer=(6, 7)):
+    """A 480x640 image takes 300 placeholders."""
+    made = message([], images=())
+    pixels = job.NANO("<image>", [photo(480, 640)], "pt")
+    packed = job.rl("data.multimodal_utils").PackedTensor
+    made |= {name: packed(pixels[name], 0) for name in ("pixel_values", "imgs_sizes")}
+    return [made | {"token_ids": torch.tensor(framed(slots))}, message(list(answer), "assistant")]
+
+
+def sft_data(rows, max_length=1000):
+    """Rows 40, 41, ... of a dataset. Only the chat template is left out."""
+    processors, spec = job.rl("data.processors"), SimpleNamespace(prompt=None)
+    with mock.patch.object(processors, "get_formatted_message_log", lambda messages, *args, **options: messages):
+        process = processors.PROCESSOR_REGISTRY["sft_processor"]
+        made = [
+            process({"task_name": "", "messages": row}, spec, job.NANO, max_length, 40 + n)
+            for n, row in enumerate(rows)
+        ]
+    data = job.train_data(
+        [each["message_log"] for each in made], [n for n, each in enumerate(made) if not each["loss_multiplier"]]
+    )
+    del data["generation_logprobs"]
+    return data
+
+
+@pytest.mark.parametrize("learner", [{}, job.MEGATRON], ids=["automodel", "megatron"])
+def test_a_misfit_is_named_by_its_index_in_the_dataset(learner):
+    policy = job.policy(config=learner)
+    with pytest.raises(AlignmentError, match="sample 1 is row 41 of the dataset"):
+        policy.train(sft_data([conversation(), conversation(100)]), None, gbs=2)
+
+
+def test_it_can_be_masked_and_is_then_counted(monkeypatch, caplog):
+    monkeypatch.setenv("NEMO_AUTOMODEL_PATCH_MAX_MASKED", "0.5")
+    policy = job.policy()
+    data = sft_data([conversation(), conversation(100)])
+    assert policy.train(data, None, gbs=2)["all_mb_metrics"]["images/masked_samples"] == [1]
+    assert data["sample_mask"].tolist() == [1, 0] and "row 41 of the dataset" in caplog.text
+
+
+@pytest.mark.parametrize("bad", [(2000,), (100, ())], ids=["overlong", "no labels"])
+def test_a_row_that_trains_nothing_never_stops_the_run(model, bad):
+    policy = job.policy()
+    policy.train(sft_data([conversation(), conversation(*bad)]), None, gbs=2)
+    (received,) = policy.worker_group.received
+    assert received["sample_mask"].tolist() == [1, 0] and len(job.forward(model, received).images) == 2
+
+
+def test_megatrons_workers_get_no_field_of_ours():
+    policy = job.policy(config=job.MEGATRON)
+    data = sft_data([conversation()])
+    policy.train(data, None, gbs=1)
+    assert "image_notes" in data and policy.worker_group.received[0].keys() == data.keys() - {"image_notes"}
