@@ -24,7 +24,9 @@ def weights_in(folder: Path) -> Path:
 
 
 def is_save(folder: Path) -> bool:
-    return bool(_rank_files(folder)) or (folder / dcp.METADATA).exists() or any(folder.glob("*.distcp"))
+    if any(folder.glob("*.safetensors")):
+        return bool(_rank_files(folder))
+    return (folder / dcp.METADATA).exists() or any(folder.glob("*.distcp"))
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
@@ -54,7 +56,7 @@ def naming_lost_shards(folder: Path) -> Iterator[None]:
         yield
     except CheckpointError as error:
         files = _rank_files(folder)
-        if not files or not re.search("no shard holds|wrong shape|missing", str(error)):
+        if not files or not re.search("no shard holds|wrong shape|tensors? missing", str(error)):
             raise
         lost = [number for number in range(1, max(files.values()) + 2) if number not in files.values()]
         names = ", ".join(f"shard-{number:05d}-*.safetensors" for number in lost[:-1] or lost)

@@ -87,7 +87,7 @@ def check(
         placements = _place(family, found, host, starts)
     except AlignmentError as error:
         # Only now: a dummy image's slots lie in the padding, and some collators label every slot.
-        fewer = None if MASK in host else _without_text(family, host["ids"], arguments)
+        fewer = None if MASK in host else _without_text(family, found, host["ids"], arguments)
         if fewer is None:
             raise
         try:
@@ -119,12 +119,14 @@ def _without(media: Media, skipped: Skipped | None) -> Media:
     return media._replace(items=[item for item in media.items if item.entries[0] not in entries]) if entries else media
 
 
-def _without_text(family: Family, ids: np.ndarray, arguments: Mapping[str, Any]) -> np.ndarray | None:
+def _without_text(
+    family: Family, found: list[Media], ids: np.ndarray, arguments: Mapping[str, Any]
+) -> np.ndarray | None:
     """The ids without the placeholders that are padding or text, or None if there are none. Reads the device again."""
     evidence = {name: arguments.get(name) for name in ("attention_mask", "labels")}
     host = read({name: each for name, each in evidence.items() if isinstance(each, Tensor) and each.shape == ids.shape})
     rows = {name: each.reshape(-1, ids.shape[-1]) for name, each in {"ids": ids, **host}.items()}
-    kinds = set(family.tokens.values())
+    kinds = {family.tokens[media.kind]: media.data is not None for media in found}
     fewer = without_text(rows["ids"], kinds, rows.get("attention_mask"), rows.get("labels")).reshape(ids.shape)
     return fewer if np.isin(ids[fewer != ids], [tokens.placeholder for tokens in kinds]).any() else None
 

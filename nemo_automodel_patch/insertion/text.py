@@ -1,6 +1,6 @@
 """Placeholders that a batch itself shows to be no slots: padding, and tokens that the model learns to write."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,19 +11,25 @@ _TEXT = -1
 
 
 def without_text(
-    ids: np.ndarray, kinds: Iterable[Tokens], attention_mask: np.ndarray | None, labels: np.ndarray | None
+    ids: np.ndarray, kinds: Mapping[Tokens, bool], attention_mask: np.ndarray | None, labels: np.ndarray | None
 ) -> np.ndarray:
-    """A copy of `ids`, [rows, length], with another id in place of each such placeholder. `labels` are not shifted."""
+    """A copy of `ids`, [rows, length], with another id in place of each such placeholder.
+
+    Args:
+        kinds: each placeholder, and whether the batch has media for it.
+        labels: not shifted.
+    """
     kept = ids.copy()
     if attention_mask is not None:
         kept[attention_mask == 0] = _TEXT
     if labels is None:
         return kept
-    for tokens in kinds:
+    for tokens, has_media in kinds.items():
         for run in find_runs(kept, tokens, has_media=False):
             own, span = labels[run.row], slice(run.start, run.start + run.length)
             # Labels that merely copy the ids say nothing, and must not excuse an image that was lost.
             telling = not (run.opened and run.closed) or (own[1 : run.start] == IGNORE).any()
-            if (own == IGNORE).all() or (telling and (own[span] == tokens.placeholder).all()):
+            idle = not has_media and (own == IGNORE).all()  # with media, its image might pass to another row
+            if idle or (telling and (own[span] == tokens.placeholder).all()):
                 kept[run.row, span] = _TEXT
     return kept

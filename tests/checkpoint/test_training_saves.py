@@ -28,8 +28,8 @@ def base(tmp_path_factory):
 
 
 def save(base, name, world, ep):
-    on_ranks(checkpoint_jobs.save_in_each_format, world, folder=base, out=base.parent / name, ep=ep)
     for kind in FORMATS:
+        on_ranks(checkpoint_jobs.save_as, world, kind=kind, folder=base, out=base.parent / name, ep=ep)
         (base.parent / name / kind / "config.yaml").write_text(f"model:\n  pretrained_model_name_or_path: {base}")
     return base.parent / name
 
@@ -127,6 +127,12 @@ def test_views_that_were_saved_transposed_are_read_right(base, tmp_path):
     tensors = {name: t.T.contiguous().T if t.dim() == 2 else t for name, t in read(base).items()}
     dcp.save(tensors | {"language_model._extra_state": b"any"}, checkpoint_id=tmp_path / "model", no_dist=True)
     convert_checkpoint(tmp_path / "model", tmp_path / "out", "hf", base=base)
+    assert bits(read(tmp_path / "out")) == bits(read(base))
+
+
+def test_a_stray_metadata_file_does_not_make_a_checkpoint_a_save(base, tmp_path):
+    (shutil.copytree(base, tmp_path / "copy") / ".metadata").touch()
+    convert_checkpoint(tmp_path / "copy", tmp_path / "out", "hf")
     assert bits(read(tmp_path / "out")) == bits(read(base))
 
 

@@ -11,7 +11,7 @@ from tests.support.checkpoints import bits, read
 from tests.support.fine_tuning import conversation, train
 from tests.support.ranks import RanksFailed, on_ranks
 
-pytestmark = [pytest.mark.each_release, pytest.mark.ranks]
+pytestmark = [pytest.mark.automodel, pytest.mark.ranks]
 MASKING = {"NEMO_AUTOMODEL_PATCH_MAX_MASKED": "0.25"}
 
 
@@ -23,6 +23,7 @@ def folder(tmp_path):
     return fine_tuning.workspace(tmp_path, [conversation(n, *sides.get(n, [64])) for n in range(16)])
 
 
+@pytest.mark.each_release
 def test_it_meets_overlong_rows_is_killed_resumes_and_its_save_converts(folder, monkeypatch):
     with pytest.raises(RanksFailed, match="-9"):
         on_ranks(train, folder=folder, die_after=2, env=MASKING)
@@ -54,6 +55,7 @@ def test_too_many_masked_rows_stop_the_job(folder):
         on_ranks(train, folder=folder, env={"NEMO_AUTOMODEL_PATCH_MAX_MASKED": "0.1"})
 
 
+@pytest.mark.each_release
 def test_a_lora_resumes_and_loads_in_peft(folder):
     on_ranks(train, folder=folder, steps=2, lora=True, env=MASKING)
     resumed = on_ranks(train, folder=folder, lora=True, env=MASKING)

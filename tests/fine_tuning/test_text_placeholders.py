@@ -50,6 +50,15 @@ def test_an_image_that_was_lost_is_not_excused(own, case):
         own(**batch(*LOST[case]))
 
 
+def test_a_row_without_labels_does_not_hand_its_image_to_the_next(own):
+    ids = torch.tensor([[*framed(4), WORD]] * 2)
+    labels = torch.full_like(ids, NO)
+    own(input_ids=ids, labels=labels)
+    labels[1, -1] = WORD
+    with pytest.raises(AlignmentError, match="1 image for 2 runs"):
+        own(input_ids=ids, labels=labels, **padded((64, 64)))
+
+
 def test_a_dummy_image_in_the_padding_keeps_stocks_bits(own):
     inputs = batch([WORD, *framed(4)], {"attention_mask": [1, *[0] * len(framed(4))]}) | padded((64, 64))
     with stock():

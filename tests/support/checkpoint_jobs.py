@@ -78,12 +78,24 @@ def refit(device, folder, ep):
     return {"tensors": tensors, "most": most}
 
 
-def save_in_each_format(device, folder, out, ep):
+def save_as(device, kind, folder, out, ep):
     model, experts = sharded(folder, device, ep)
     load_into(model, folder)
-    for kind in ("safetensors", "torch_save"):
-        keeper = checkpointer(out, experts, model_repo_id=str(folder), model_save_format=kind, save_consolidated=False)
-        keeper.save_model(model, str(out / kind))
+    keeper = checkpointer(out, experts, model_repo_id=str(folder), model_save_format=kind, save_consolidated=False)
+    keeper.save_model(model, str(out / kind))
+
+
+def save_lora(folder, out):
+    """As docs/fine-tuning.md configures it."""
+    import yaml
+    from nemo_automodel.components._peft.lora import PeftConfig, apply_lora_to_linear_modules
+
+    from tests.support.fine_tuning import PEFT
+
+    model, fields = composite(folder), yaml.safe_load(PEFT)["peft"]
+    settings = PeftConfig(exclude_modules=fields["exclude_modules"], dim=2)
+    apply_lora_to_linear_modules(model, settings)
+    checkpointer(out, is_peft=True).save_model(model, out, peft_config=settings)
 
 
 def train_own_class(device, out, steps, opt_in=False, frozen=False, stock=False):

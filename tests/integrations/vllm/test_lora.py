@@ -1,0 +1,58 @@
+"""A LoRA that AutoModel's checkpointer saved, in vLLM's real loader."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support import vllm_model
+from tests.support.processes import ROOT, python_in, run
+from tests.support.reference import toy_checkpoint
+
+pytestmark = pytest.mark.vllm
+
+
+def test_every_saved_module_is_one_of_vllms(tmp_path, monkeypatch):
+    from vllm.distributed import parallel_state
+    from vllm.lora.lora_model import LoRAModel
+    from vllm.lora.peft_helper import PEFTHelper
+    from vllm.lora.utils import get_supported_lora_modules, process_packed_modules_mapping
+    from vllm.model_executor.models import nemotron_h
+    from vllm.model_executor.models.nano_nemotron_vl import NemotronH_Nano_VL_V2
+
+    if not getattr(NemotronH_Nano_VL_V2, "supports_lora", False):
+        pytest.skip("this vLLM takes no LoRA for the model")
+    code = f"from tests.support.checkpoint_jobs import save_lora; save_lora({str(toy_checkpoint('nano'))!r}, {str(tmp_path)!r})"
+    run([*python_in("automodel-0.6.0"), "-c", code], cwd=ROOT)
+    config = vllm_model.start("nano")[0].llm_engine.vllm_config
+    config.model_config.hf_config.text_config.dtype = torch.bfloat16  # the released config states it
+    alone = SimpleNamespace(rank=0, rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True)
+    alone.device_group = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
+    groups = dict.fromkeys(["_PP", "_TP", "_EP", "_DP", "_PCP", "_DCP"], alone)
+    with (
+        vllm_model.running(config),
+        mock.patch.multiple(parallel_state, **groups),
+        mock.patch.object(nemotron_h, "FusedMoEFactory", lambda **_: torch.nn.Module()),  # it builds only for a GPU
+        torch.device("meta"),
+    ):
+        model = NemotronH_Nano_VL_V2(vllm_config=config)
+    packed, folder = process_packed_modules_mapping(model), str(tmp_path / "model")
+    packed["experts"] = [name.rstrip(".") for _, name, _, _ in model.language_model.model.get_expert_mapping()]
+    expected = {
+        name for module in [*get_supported_lora_modules(model), "experts"] for name in packed.get(module, [module])
+    }
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    loaded = LoRAModel.from_local_checkpoint(
+        folder,
+        expected,
+        PEFTHelper.from_local_dir(folder, None),
+        device="cpu",
+        weights_mapper=model.hf_to_vllm_mapper,
+    )
+    places = {
+        f"{parent}.{part}"
+        for parent, _, leaf in (name.rpartition(".") for name, _ in model.named_modules())
+        for part in packed.get(leaf, [leaf])
+    }
+    assert loaded.loras.keys() <= places and any(".experts.3.up_proj" in name for name in loaded.loras)
