@@ -23,8 +23,8 @@ def test_every_saved_module_is_one_of_vllms(tmp_path, monkeypatch):
 
     if not getattr(NemotronH_Nano_VL_V2, "supports_lora", False):
         pytest.skip("this vLLM takes no LoRA for the model")
-    code = f"from tests.support.checkpoint_jobs import save_lora; save_lora({str(toy_checkpoint('nano'))!r}, {str(tmp_path)!r})"
-    run([*python_in("automodel-0.6.0"), "-c", code], cwd=ROOT)
+    code = "import sys; from tests.support.checkpoint_jobs import save_lora; save_lora(*sys.argv[1:])"
+    run([*python_in("automodel-0.6.0"), "-c", code, toy_checkpoint("nano"), tmp_path], cwd=ROOT)
     config = vllm_model.start("nano")[0].llm_engine.vllm_config
     config.model_config.hf_config.text_config.dtype = torch.bfloat16  # the released config states it
     alone = SimpleNamespace(rank=0, rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True)
