@@ -63,7 +63,7 @@ def having(name, tensor):
         (without("lm_head"), ["missing", "lm_head.weight"]),
         (having(EXPERT.format(4), zeros(24, 16)), ["5 experts, not of 4"]),
         (having(EXPERT.format(0), zeros(16, 24)), [EXPERT.format(0), "[16, 24]", "[24, 16]"]),
-        (having(EXPERT.format(2), zeros(24, 16, dtype=torch.float32)), [EXPERT.format(2), "F32", "BF16"]),
+        (having(EXPERT.format(2), zeros(24, 16, dtype=torch.int16)), [EXPERT.format(2), "I16", "BF16"]),
         (having(Q, zeros(64, 32)), [f"{Q} is [64, 32], not [64, 64]"]),
         (having(f"{VIT}.blocks.0.attn.qkv.weight", zeros(93, 32)), ["[93, 32], not [96, 32]"]),
         (having(f"{LAYERS}.0.mixer.q_proj.weight", zeros(64, 64)), ["as another kind", "0.mixer.q_proj"]),

@@ -60,6 +60,7 @@ def test_a_lora_resumes_and_loads_in_peft(folder):
     on_ranks(train, folder=folder, steps=2, lora=True, env=MASKING)
     resumed = on_ranks(train, folder=folder, lora=True, env=MASKING)
     on_ranks(train, folder=folder, out="unbroken", lora=True, env=MASKING)
+    assert any(".experts.3." in name for name in read(folder / "run/LATEST/model"))
     assert bits(read(folder / "run/LATEST/model")) == bits(read(folder / "unbroken/LATEST/model"))
     assert main(["convert", str(folder / "run/LATEST"), str(folder / "adapter"), "--to", "transformers"]) == 0
     logits = checkpoints.transformers_logits(folder / "base", adapter=folder / "adapter")

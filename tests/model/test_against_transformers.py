@@ -103,7 +103,8 @@ def test_transformers_loads_what_we_save(kind, tmp_path):
     logits = model(input_ids=ids, **ours).logits
     torch.testing.assert_close(logits, expected["logits"], atol=1e-4, rtol=0)
     assert torch.equal(type(model).from_pretrained(tmp_path / "saved")(input_ids=ids, **ours).logits, logits)
-    assert "llm_config" in json.loads((tmp_path / "saved" / "config.json").read_text())
+    saved, original = (folder / "config.json" for folder in (tmp_path / "saved", reference.toy_checkpoint(kind)))
+    assert json.loads(saved.read_text()).keys() == json.loads(original.read_text()).keys()
 
 
 @pytest.mark.parametrize("kind", CASES)

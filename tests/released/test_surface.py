@@ -40,7 +40,8 @@ def test_every_name_takes_the_arguments_that_it_took(today):
 
 def test_every_command_takes_the_options_that_it_took(today):
     now = json.loads(json.dumps(today["commands"]))
-    assert {name: now.get(name) for name in RELEASED["commands"]} == RELEASED["commands"]
+    for name, (*form, choices) in RELEASED["commands"].items():
+        assert now[name][:3] == form and set(choices) <= set(now[name][3]) and bool(choices) == bool(now[name][3]), name
     assert not [name for name in now.keys() - RELEASED["commands"].keys() if now[name][0] and " --" in name]
 
 

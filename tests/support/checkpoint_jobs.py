@@ -93,7 +93,7 @@ def save_lora(folder, out):
     from tests.support.fine_tuning import PEFT
 
     model, fields = composite(folder), yaml.safe_load(PEFT)["peft"]
-    settings = PeftConfig(exclude_modules=fields["exclude_modules"], dim=2)
+    settings = PeftConfig(target_modules=fields["target_modules"], dim=2)
     apply_lora_to_linear_modules(model, settings)
     checkpointer(out, is_peft=True).save_model(model, out, peft_config=settings)
 

@@ -50,7 +50,8 @@ def trained_tower():
     from transformers import Dinov2Model
 
     try:
-        dino = Dinov2Model.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):  # collecting the vLLM tests sets it
+            dino = Dinov2Model.from_pretrained("facebook/dinov2-small", attn_implementation="eager")
     except OSError as error:
         pytest.skip(f"facebook/dinov2-small cannot be fetched: {error}")
     return _Trained(dino).eval().requires_grad_(False)

@@ -30,7 +30,7 @@ def eagerly(tower, pictures):
 
 
 def results(tower, encode):
-    features = torch.cat(list(encode(images())))
+    features = torch.cat(list(encode(images(next(tower.parameters()).dtype))))
     return {"features": features.detach()} | gradients(tower, (features * noise(*features.shape)).sum())
 
 
@@ -76,6 +76,7 @@ def as_built(tower):
 def test_features_and_gradients_are_the_towers_own(kind, change, warnings):
     tower = tower_of(kind)
     change(tower)
+    tower.double()  # the key's bias has no true gradient, so in float32 two machines' rounding would be compared
     names, expected = list(tower.state_dict()), results(tower, partial(eagerly, tower))
     assert_same_gradients(results(tower, fast_encoder(tower)), expected)
     assert list(tower.state_dict()) == names and not warnings()

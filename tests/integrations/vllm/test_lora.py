@@ -26,7 +26,8 @@ def test_every_saved_module_is_one_of_vllms(tmp_path, monkeypatch):
     code = "import sys; from tests.support.checkpoint_jobs import save_lora; save_lora(*sys.argv[1:])"
     run([*python_in("automodel-0.6.0"), "-c", code, toy_checkpoint("nano"), tmp_path], cwd=ROOT)
     config = vllm_model.start("nano")[0].llm_engine.vllm_config
-    config.model_config.hf_config.text_config.dtype = torch.bfloat16  # the released config states it
+    language = config.model_config.hf_config.text_config
+    language.dtype, language.layers_block_type = torch.bfloat16, language._pattern_to_list("ME*EM")
     alone = SimpleNamespace(rank=0, rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True)
     alone.device_group = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
     groups = dict.fromkeys(["_PP", "_TP", "_EP", "_DP", "_PCP", "_DCP"], alone)
