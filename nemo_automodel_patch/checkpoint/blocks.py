@@ -61,14 +61,26 @@ class Assembled(Stored):
                     block.stored.read_into(out[low - first : high - first], low - at)
             return out
 
-        top, bottom = first // row, -(-stop // row)
-        rows = np.empty((bottom - top, *self.whole[1:]), f"u{WIDTHS[self.dtype]}")
+        at = first
+        while at < stop:
+            top, skipped = divmod(at, row)
+            size = 0 if skipped else (stop - at) // row * row
+            if size:
+                self._fill(out[at - first :][:size], top)
+            else:  # the range starts or ends inside this row
+                size = min(row - skipped, stop - at)
+                out[at - first :][:size] = self._fill(np.empty(row, np.uint8), top)[skipped:][:size]
+            at += size
+        return out
+
+    def _fill(self, out: np.ndarray, top: int) -> np.ndarray:
+        """Fills `out` with whole rows from `top` on."""
+        rows = out.view(f"u{WIDTHS[self.dtype]}").reshape(-1, *self.whole[1:])
         for block in self.blocks:
-            low, high = max(top, block.corner[0]), min(bottom, block.end[0])
+            low, high = max(top, block.corner[0]), min(top + len(rows), block.end[0])
             if low < high:
                 place = slice(low - top, high - top), *map(slice, block.corner[1:], block.end[1:])
                 rows[place] = block.read_rows(low - block.corner[0], high - block.corner[0])
-        out[:] = rows.reshape(-1).view(np.uint8)[first - top * row : stop - top * row]
         return out
 
 
