@@ -118,7 +118,10 @@ def convert_checkpoint(
             write.write_json(new / MANIFEST, {"format_version": FORMAT_VERSION} | manifest)
         if verify:
             flush(new)
-            written = {name: tensor for file in files for name, tensor in read_header(new / file).items()}
+            if target is TRANSFORMERS:  # only PEFT opens that layout
+                written = {name: tensor for file in files for name, tensor in read_header(new / file).items()}
+            else:
+                written = open_checkpoint(new).tensors
             write.verify(outputs, checkpoint.tensors, written, advance)
     return report
 

@@ -36,8 +36,10 @@ _CLASSES = {
     "pathlib": "PosixPath",
     "pathlib._local": "PosixPath",
 }
-_DAMAGE = (pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, OverflowError, MemoryError)
-_DAMAGE_IN_FIELDS = (AttributeError, LookupError, TypeError, ValueError)
+_DAMAGE = (
+    *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, OverflowError, MemoryError),
+    *(AttributeError, LookupError, TypeError, ValueError),  # from fields that are not what the format has
+)
 
 
 class _Inert:
@@ -121,7 +123,7 @@ def _read_metadata(folder: Path) -> tuple[dict[str, Shape | None], list[tuple[st
                 raise ValueError("its blocks are compressed or otherwise transformed")
             span = str(where["relative_path"]), int(where["offset"]), int(where["length"])
             places.append((name, _shape(corner) if corner else (), *span))
-    except (*_DAMAGE, *_DAMAGE_IN_FIELDS) as error:
+    except _DAMAGE as error:
         raise CheckpointError(f"{printable(folder / METADATA)} cannot be read: {printable(error)}") from None
     return shapes, places
 
@@ -150,7 +152,7 @@ def _read_block(path: Path, start: int, size: int, corner: Shape) -> Block:
         )
         if stored.nbytes and (skipped or stored.nbytes != data.file_size):
             raise ValueError("its storage is not the size of its tensor")
-    except (*_DAMAGE, *_DAMAGE_IN_FIELDS) as error:
+    except _DAMAGE as error:
         raise CheckpointError(
             f"the block at byte {start:,} of {printable(path)} cannot be read: {printable(error)}"
         ) from None

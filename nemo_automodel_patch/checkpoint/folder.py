@@ -86,9 +86,11 @@ def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
 
 def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
     """The constants in `base` that AutoModel neither holds nor saves, such as the tower's input conditioner."""
+    if saves.is_save(saves.weights_in(base)):  # it has none either
+        return {}
     found, present = {}, {SPELLINGS.get(name, name) for name in but}
     with contextlib.suppress(CheckpointError):  # a base may have only its small files here, and no loader needs these
-        for name, tensor in open_checkpoint(base).tensors.items() if not saves.is_save(saves.weights_in(base)) else ():
+        for name, tensor in open_checkpoint(base).tensors.items():
             key = HF.parse(name)
             if key and not AUTOMODELS[0].holds(key.family) and key.family not in present:
                 found[name] = tensor

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import CheckpointError, printable
 from . import dcp
 from .blocks import Block, assemble
+from .hub import cached_folder
 from .shard import Stored, parse_json, read_header_and_notes
 
 COMPANIONS = ".hf_metadata"
@@ -66,8 +67,6 @@ def naming_lost_shards(folder: Path) -> Iterator[None]:
 def base_of(folder: Path) -> Path | None:
     """The checkpoint that the run started from, if the step's config.yaml names one that is on this machine."""
     import yaml
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
 
     file = next(filter(Path.is_file, (step / "config.yaml" for step in folder.resolve().parents[:3])), None)
     try:
@@ -76,11 +75,7 @@ def base_of(folder: Path) -> Path | None:
         raise CheckpointError(f"{printable(file)} is not valid YAML: {printable(error)}\nFix: give --base.") from None
     match recipe:
         case {"model": {"pretrained_model_name_or_path": str(name)}} | {"policy": {"model_name": str(name)}}:
-            if (Path(name) / "config.json").is_file():
-                return Path(name)
-            with contextlib.suppress(HFValidationError):
-                cached = try_to_load_from_cache(name, "config.json")
-                return Path(cached).parent if isinstance(cached, str) else None
+            return Path(name) if (Path(name) / "config.json").is_file() else cached_folder(name)
     return None
 
 

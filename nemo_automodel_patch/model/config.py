@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, ClassVar
 
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
 from transformers import PretrainedConfig
 
+from ..checkpoint.hub import cached_folder
 from ..errors import CheckpointError
 from ..families.nemotron_omni import NANO, SUPER
 
@@ -122,13 +121,7 @@ class NemotronHOmniConfig(PretrainedConfig):
             return None
         if Path(self.name_or_path).is_dir():
             return Path(self.name_or_path)
-        try:
-            file = try_to_load_from_cache(
-                self.name_or_path, "config.json", revision=getattr(self, "_commit_hash", None)
-            )
-        except HFValidationError:
-            return None
-        return Path(file).parent if isinstance(file, str) else None
+        return cached_folder(self.name_or_path, getattr(self, "_commit_hash", None))
 
     def to_json_string(self, use_diff: bool = True) -> str:
         """Its checkpoint's config.json with what has changed since, so that every reader takes it as it took that."""

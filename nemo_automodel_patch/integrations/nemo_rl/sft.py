@@ -5,19 +5,16 @@ from typing import Any
 
 from ... import settings
 from ...activation.edits import Edits, NotNeeded
-from ...activation.wrapping import Call, wrap
+from ...activation.wrapping import Call
 from .job import Job, family_of
+from .processors import wrap_processor
 from .transport import NOTES, note_of_index
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    original = getattr(module, "sft_processor", None)
-    if original is None:
+    if not hasattr(module, "sft_processor"):
         raise NotNeeded("this NeMo-RL has no `sft_processor`; rows are checked all the same")
-    wrap(edits, module, "sft_processor", _process)
-    registry = getattr(module, "PROCESSOR_REGISTRY", {})
-    for name in [name for name, function in registry.items() if function is original]:
-        edits.set_item(registry, name, module.sft_processor)
+    wrap_processor(edits, module, "sft_processor", _process)
 
 
 def _process(call: Call) -> Any:

@@ -100,7 +100,7 @@ def note_of_index(index: int) -> str:
 
 def row_index(payload: np.ndarray) -> int | None:
     """The index that a flattened row's `NOTES` carry, if any."""
-    notes = (_parse(note) for _, note in json.loads(payload.astype(np.uint8).tobytes()))
+    notes = (_parse(note) for _, note in _turns_and_notes(payload))
     return next((note["index"] for note in notes if "index" in note), None)
 
 
@@ -114,7 +114,7 @@ def refusal_in(note: str) -> AlignmentError | None:
 
 def row_refusal(payload: np.ndarray) -> AlignmentError | None:
     """All the refusals in a flattened row's `NOTES` as one, whose misfits name their turns."""
-    notes = [(turn, refusal_in(note)) for turn, note in json.loads(payload.astype(np.uint8).tobytes())]
+    notes = [(turn, refusal_in(note)) for turn, note in _turns_and_notes(payload)]
     refusals = [(turn, error) for turn, error in notes if error is not None]
     misfits = [misfit for turn, error in refusals for misfit in listed(error, turn=turn)]
     return restated(refusals[0][1], misfits) if refusals else None
@@ -149,6 +149,10 @@ def _settled(message: Message) -> Message:
     if refusal is not None:
         raise refusal
     return {key: value for key, value in message.items() if key not in FIELDS}
+
+
+def _turns_and_notes(payload: np.ndarray) -> list[tuple[int, str]]:
+    return json.loads(payload.astype(np.uint8).tobytes())
 
 
 def _parse(note: str) -> dict[str, Any]:

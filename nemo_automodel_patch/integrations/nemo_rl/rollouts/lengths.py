@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from ....activation.edits import Edits
-from ....activation.wrapping import Call, required, wrap
+from ....activation.wrapping import Call
 from ....core.runs import find_runs
 from ....record.batch import padded
 from ....record.image_settings import Grid
 from ....rollout import sources
 from ....rollout.geometry import plan
 from ..job import Job, Vision, protected_family
+from ..processors import wrap_processor
 
 _LIMIT = "_nemo_automodel_patch_limit"
 _NO_CONTEXT = 2**30
@@ -52,11 +53,7 @@ def install(module: ModuleType, edits: Edits) -> None:
             setattr(processor, _LIMIT, call["max_seq_length"])
         return call()
 
-    original = required(module, "vlm_hf_data_processor")
-    wrap(edits, module, "vlm_hf_data_processor", process, "processor max_seq_length")
-    registry = getattr(module, "PROCESSOR_REGISTRY", {})
-    for name in [name for name, function in registry.items() if function is original]:
-        edits.set_item(registry, name, module.vlm_hf_data_processor)
+    wrap_processor(edits, module, "vlm_hf_data_processor", process, "processor max_seq_length")
 
 
 @functools.cache

@@ -1,0 +1,19 @@
+"""Wraps NeMo-RL's data processors, which recipes find by name in a registry."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, required, wrap
+
+
+def wrap_processor(
+    edits: Edits, module: ModuleType, name: str, handler: Callable[[Call], Any], needs: str = ""
+) -> None:
+    """`wrap`, for the registry's entries too."""
+    original = required(module, name)
+    wrap(edits, module, name, handler, needs)
+    registry = getattr(module, "PROCESSOR_REGISTRY", {})
+    for key in [key for key, function in registry.items() if function is original]:
+        edits.set_item(registry, key, getattr(module, name))
