@@ -32,6 +32,11 @@ PATCHES = [
           family="nemo_automodel_patch.families.nemotron_omni:NemotronOmni", announced=True,
           reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
           retire="AutoModel checks each item against its own placeholders and raises."),
+    Patch("sound-encoder", target="nemo_automodel.components.models.nemotron_omni.model",
+          installer="integrations.automodel.sound:install",
+          reason="AutoModel's sound encoder scales its input and uses dropout and batch statistics, and vLLM's does "
+                 "none of these. This corrects stock's result for every sound.",
+          retire="AutoModel runs the encoder as vLLM does."),
     Patch("moved-model-guard", target="nemo_automodel._transformers.registry",
           installer="integrations.automodel.registry:install_guard",
           reason="A release that moved its Omni class would run it without strict insertion.",

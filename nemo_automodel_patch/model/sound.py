@@ -4,29 +4,36 @@ import copy
 from typing import Any
 
 import torch.nn.functional as F
-from nemo_automodel.components.models.nemotron_omni.model import SoundProjection
 from torch import Tensor, nn
-from transformers import ParakeetEncoder
-
-from .config import NemotronHOmniConfig
 
 
 class FixedBatchNorm(nn.BatchNorm1d):
     """Uses the stored statistics in the weights' dtype: FSDP's mixed precision casts parameters and no buffers."""
 
     def forward(self, features: Tensor) -> Tensor:
+        if self.training:
+            return super().forward(features)
         assert self.running_mean is not None and self.running_var is not None
         mean, variance = self.running_mean.to(self.weight), self.running_var.to(self.weight)
         return F.batch_norm(features, mean, variance, self.weight, self.bias, eps=self.eps)
 
 
-def build(config: NemotronHOmniConfig) -> tuple[Any, nn.Module]:
-    """The encoder, in evaluation mode, and the projection."""
-    sound: Any = copy.copy(config.sound_config)
-    sound._attn_implementation = "sdpa"  # its relative positions rule out flash attention
-    encoder = ParakeetEncoder(sound).eval()
-    for module in encoder.modules():
+def as_generator(encoder: nn.Module) -> None:
+    """No dropout, no dropped layers, and fixed batch statistics. Gradients still flow."""
+    for module in encoder.eval().modules():
         if type(module) is nn.BatchNorm1d:
             module.__class__ = FixedBatchNorm
+
+
+def build(config: Any) -> tuple[Any, nn.Module]:
+    """The composite's encoder, in evaluation mode, and its projection."""
+    # Not at the top: the patch for AutoModel's own class imports this file while that module loads.
+    from nemo_automodel.components.models.nemotron_omni.model import SoundProjection
+    from transformers import ParakeetEncoder
+
+    sound = copy.copy(config.sound_config)
+    sound._attn_implementation = "sdpa"  # its relative positions rule out flash attention
+    encoder = ParakeetEncoder(sound)
+    as_generator(encoder)
     widths = sound.hidden_size, sound.projection_hidden_size, config.llm_config.hidden_size
     return encoder, SoundProjection(*widths, bias=sound.projection_bias)

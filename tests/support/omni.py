@@ -1,6 +1,7 @@
 """Inputs for AutoModel's toy Omni model, and its stock behaviour to compare with."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -18,6 +19,14 @@ def stock():
         yield
     finally:
         nemo_automodel_patch.apply()
+
+
+@contextmanager
+def sound_as_in_vllm(model):
+    """Sets by hand what stock gets wrong about the sound encoder, so that all the rest can be compared with it."""
+    with mock.patch.object(model.sound_encoder.eval(), "input_scale", 1.0):
+        yield
+    model.sound_encoder.train(model.training)
 
 
 def framed(*lengths, token=IMAGE):

@@ -20,6 +20,7 @@ from tests.support.omni import (
     noise,
     padded,
     rows,
+    sound_as_in_vllm,
     stock,
     tiles,
 )
@@ -57,7 +58,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("case", HEALTHY)
 def test_logits_and_gradients_are_stocks(omni, case):
-    with stock():
+    with stock(), sound_as_in_vllm(omni):
         expected = logits_and_gradients(omni, **HEALTHY[case])
     assert_same_bits(logits_and_gradients(omni, **HEALTHY[case]), expected)
 

@@ -1,0 +1,26 @@
+"""Makes AutoModel's sound encoder compute what vLLM's computes from the same weights."""
+
+from types import ModuleType
+from typing import Any
+
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, required, wrap
+from ...families.nemotron_omni import NemotronOmni
+from ...model.sound import as_generator
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    wrap(edits, required(module, NemotronOmni.model_classes[0]), "extract_sound_feature", _extract, "self")
+
+
+def _extract(call: Call) -> Any:
+    """Set on each call: `model.train()` reaches the encoder too, and the model may be older than the patch."""
+    encoder = call["self"].sound_encoder
+    if not hasattr(encoder, "input_scale"):  # none, or no Parakeet
+        return call()
+    as_generator(encoder)  # not undone, because activation checkpointing runs its layers again in the backward pass
+    scale, encoder.input_scale = encoder.input_scale, 1.0
+    try:
+        return call()
+    finally:
+        encoder.input_scale = scale
