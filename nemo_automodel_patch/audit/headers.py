@@ -1,26 +1,32 @@
 """What the audit needs to know of an image, from its header wherever that is enough."""
 
 import contextlib
+import errno
 import functools
 import struct
-import unicodedata
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageChops
 
 from ..core.images import Size
+from ..record.image_settings import WHITE
 from ..rollout import sources
+from .columns import Source
+from .files import Files, is_embedded
 
 MAX_PIXELS = 178_956_970  # the generator's default limit, and Pillow's
+_FIRST_BYTES = 2**18  # of a URL; nearly every JPEG's header ends within them
+
+Colour = tuple[int, ...]
 
 
 class Header(NamedTuple):
     stored_size: Size
-    orientation: int  # from EXIF: 1 is upright, and 5 to 8 exchange height and width
-    transparent: bool  # whether laying it over white changes a pixel
+    orientation: int  # as the generator applies it: 1 is upright, and 5 to 8 exchange height and width
+    transparent: bool  # whether laying it over the background changes a pixel
+    damaged_exif: bool = False  # whether the generator's attempt to turn it fails, which the generator ignores
 
     @property
     def size(self) -> Size:
@@ -32,48 +38,78 @@ class Oversized(ValueError):
     pass
 
 
-def read(source: str, folder: Path) -> Header:
-    """Raises one of `sources.UNREADABLE`."""
-    return _read(source, folder) if sources.is_inline(source) else _read_file(source, folder)
+def read(source: Source, files: Files, background: Colour | None = WHITE) -> Header:
+    """The header of one image. Without a `background`, transparency does not matter and is not looked for.
+
+    Raises:
+        ValueError: it cannot be read. `Oversized` and `NotFetched` are two of the reasons.
+    """
+    return (_read if is_embedded(source) else _read_named)(source, files, background)
 
 
 @contextlib.contextmanager
-def opened(source: str, folder: Path) -> Iterator[Image.Image]:
-    """A relative path starts from the dataset's folder or, if nothing is there, from the working one."""
-    if not sources.is_inline(source) and not (folder / source).exists() and Path(source).exists():
-        folder = Path()
+def opened(source: Source, files: Files) -> Iterator[Image.Image]:
+    """The image, undecoded. Whatever a bad file causes within the block becomes a `ValueError`."""
+    with as_bad_file(), warnings.catch_warnings(action="ignore"):
+        try:
+            with sources.opened(files.content(source)) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+        except Image.DecompressionBombError:
+            raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
+
+
+@contextlib.contextmanager
+def as_bad_file() -> Iterator[None]:
+    """Decoders raise errors of every type on a damaged file. Only a lack of memory is not the file's fault."""
     try:
-        with warnings.catch_warnings(action="ignore"), sources.opened(source, folder) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Image.DecompressionBombError:
-        raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
-    except FileNotFoundError:
-        # The two spellings look alike, and the trainer would not find the file either.
-        if any((folder / unicodedata.normalize(form, source)).exists() for form in ("NFC", "NFD")):
-            raise ValueError("the file's name spells its accents in another Unicode form (NFC or NFD)") from None
+        yield
+    except (MemoryError, ImportError, ValueError):
         raise
+    except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOMEM or "out of memory" in str(error):
+            raise MemoryError from error
+        raise ValueError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
 
 
-def _read(source: str, folder: Path) -> Header:
-    with opened(source, folder) as image:
+def _read(source: Source, files: Files, background: Colour | None) -> Header:
+    if isinstance(source, str) and sources.is_remote(source):
+        start = files.content(source, _FIRST_BYTES)
+        if len(start) < _FIRST_BYTES:
+            return _read(start, files, background)
+        if start[:2] == b"\xff\xd8":  # other formats may keep their metadata at the end
+            with contextlib.suppress(ValueError):
+                return _read(start, files, background)
+    with opened(source, files) as image:
         if _metadata_follows_pixels(image) or (image.format == "TIFF" and _orientation(image) != 1):
             image.load()  # a TIFF turns itself as it loads, for the learner too
-        transparent = sources.has_transparency(image, color_key=True) and _shows_through(image)
-        return Header((image.height, image.width), _orientation(image), transparent)
+        orientation = _orientation(image)
+        transparent = background is not None and _shows_through(image, background)
+        return Header((image.height, image.width), orientation or 1, transparent, damaged_exif=orientation is None)
 
 
-_read_file = functools.lru_cache(maxsize=4096)(_read)  # a dump names each image once for every rollout
+_read_named = functools.lru_cache(maxsize=4096)(_read)  # a dump names each image once for every rollout
 
 
-def _orientation(image: Image.Image) -> int:
-    with contextlib.suppress(Exception):  # as in `sources.upright`
+def _orientation(image: Image.Image) -> int | None:
+    """None where `ImageOps.exif_transpose` fails: it reads the EXIF block, and rewrites it after a turn."""
+    try:
+        if "exif" in image.info:
+            Image.Exif().load(image.info["exif"])  # a JPEG has read it once already, and hides that it failed
         # A PNG's own method decodes the whole image first.
         exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-        if (orientation := exif.get(sources.ORIENTATION, 1)) in range(2, 9):
-            return int(orientation)
-    return 1
+        orientation = exif.get(sources.ORIENTATION, 1)
+        if orientation not in range(2, 9):
+            return 1
+        if "exif" in image.info or "Raw profile type exif" in image.info:
+            del exif[sources.ORIENTATION]
+            exif.tobytes()
+        return int(orientation)
+    except MemoryError:
+        raise
+    except Exception:  # the generator, too, catches every error here
+        return None
 
 
 def _metadata_follows_pixels(image: Any) -> bool:
@@ -94,5 +130,9 @@ def _metadata_follows_pixels(image: Any) -> bool:
     return True
 
 
-def _shows_through(image: Image.Image) -> bool:
-    return ImageChops.difference(sources.opaque(image, color_key=True), image.convert("RGB")).getbbox() is not None
+def _shows_through(image: Image.Image, background: Colour) -> bool:
+    if not sources.has_transparency(image, color_key=True):
+        return False
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:  # most screenshots and renders
+        return False
+    return ImageChops.difference(sources.opaque(image, True, background), image.convert("RGB")).getbbox() is not None

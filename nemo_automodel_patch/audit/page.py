@@ -5,6 +5,7 @@ import heapq
 import io
 from collections.abc import Callable, Iterator
 from html import escape
+from typing import NamedTuple
 
 from PIL import Image
 
@@ -12,7 +13,9 @@ from ..errors import count
 from ..record.image_settings import Grid
 from ..rollout import sources
 from . import headers
-from .findings import MISMATCHES, Auditor, Summary, Verdict, View, label
+from .auditor import Auditor
+from .files import label
+from .findings import MISMATCHES, Summary, Verdict, View
 
 ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
 
@@ -24,7 +27,7 @@ _HEAD = """<!DOCTYPE html>
 <style>
 :root { color-scheme: light dark; }
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
-h1, h3, li { overflow-wrap: anywhere; }
+h1, h2, h3, li, blockquote { overflow-wrap: anywhere; }
 section { border-top: 1px solid gray; margin-top: 2rem; }
 .pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem; }
 figure { margin: 0; }
@@ -34,36 +37,43 @@ th { text-align: left; padding-right: 2rem; }
 """
 
 
+class Entry(NamedTuple):
+    place: str  # such as "line 7"
+    verdict: Verdict
+    auditor: Auditor
+
+
 class Worst:
-    """Keeps the few rows that differ most, however many it is shown."""
+    """Keeps the few rows that differ most, however many it is shown. Of equals, it keeps the first."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Verdict]] = []
+        self._heap: list[tuple[float, int, Entry]] = []
+        self._seen = 0
 
-    def add(self, verdict: Verdict) -> None:
-        if verdict.findings:
-            keep = heapq.heappush if len(self._heap) < ROWS else heapq.heappushpop
-            keep(self._heap, (_severity(verdict), -verdict.row.line, verdict))
+    def add(self, entry: Entry) -> None:
+        self._seen += 1
+        keep = heapq.heappush if len(self._heap) < ROWS else heapq.heappushpop
+        keep(self._heap, (_severity(entry.verdict), -self._seen, entry))
 
-    def __iter__(self) -> Iterator[Verdict]:
-        return (verdict for _, _, verdict in sorted(self._heap, reverse=True))
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for _, _, entry in sorted(self._heap, reverse=True))
 
 
-def render(title: str, auditor: Auditor, summary: Summary, worst: Worst) -> str:
+def render(title: str, max_model_len: int, summary: Summary, worst: Worst) -> str:
     parts = [
         f"{_HEAD}<title>Audit of {escape(title)}</title>\n<h1>Audit of {escape(title)}</h1>",
         f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
-        f"{auditor.generator.max_model_len}.</p>",
+        f"{max_model_len}.</p>",
         "<table>",
         *(f"<tr><th>{code}<td>{count(rows, 'row')}" for code, rows in summary.rows_by_code.most_common()),
         "</table>",
     ]
     if summary.context:
-        parts.append(f"<p>A context of {summary.context}, plus the text, holds these images at full size.</p>")
+        parts.append(f"<p>A context of {summary.context}, plus the text, holds these media at full size.</p>")
     if summary.rows_with_findings > ROWS:
         parts.append(f"<p>The {ROWS} worst rows follow.</p>")
-    for verdict in worst:
-        parts += _section(verdict, auditor)
+    for entry in worst:
+        parts += _section(*entry)
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -78,10 +88,11 @@ def _severity(verdict: Verdict) -> float:
     return total
 
 
-def _section(verdict: Verdict, auditor: Auditor) -> Iterator[str]:
-    yield f"<section>\n<h2>Line {verdict.row.line}</h2>\n<ul>"
+def _section(place: str, verdict: Verdict, auditor: Auditor) -> Iterator[str]:
+    named = "" if verdict.id is None else f", id {verdict.id}"
+    yield f"<section>\n<h2>{escape(place + named)}</h2>\n<blockquote>{escape(verdict.prompt)}</blockquote>\n<ul>"
     for finding in verdict.findings:
-        where = "" if finding.source is None else f"Image {finding.image} ({escape(finding.source)}): "
+        where = "" if finding.source is None else f"{finding.item} ({escape(finding.source)}): "
         yield f"<li>{where}<b>{finding.code}</b>: {escape(finding.detail)}"
     yield "</ul>"
     affected = sorted({finding.image for finding in verdict.findings if finding.image is not None})
@@ -89,7 +100,7 @@ def _section(verdict: Verdict, auditor: Auditor) -> Iterator[str]:
         yield f"<h3>Image {index}: {escape(label(verdict.views[index].source))}</h3>"
         try:
             yield _pair(verdict.views[index], auditor)
-        except sources.UNREADABLE as error:  # until now, only its header was read
+        except ValueError as error:  # until now, only its header was read
             yield f"<p>It cannot be decoded: {escape(str(error))}</p>"
     yield "</section>"
 
@@ -102,13 +113,18 @@ def _pair(view: View, auditor: Auditor) -> str:
         if grid is None:
             return f"<figure><figcaption><b>{side}</b>: its token count does not tell the grid</figcaption></figure>"
         shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
-        with headers.opened(view.source, auditor.folder) as image:
-            see(image).resize(shown, Image.Resampling.BICUBIC).save(encoded := io.BytesIO(), "JPEG", quality=88)
+        encoded = io.BytesIO()
+        with headers.opened(view.source, auditor.files) as image:
+            picture = see(auditor.loader.of(view.source).hand_on(image))
+            picture.resize(shown, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=88)
         return (
             f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches, {grid.tokens} tokens</figcaption>"
             f'<img alt="{side}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"></figure>'
         )
 
-    generator = figure("Generator", view.generator, lambda image: sources.opaque(sources.upright(image), True))
+    background = auditor.job.background
+    generator = figure(
+        "Generator", view.generator, lambda each: sources.opaque(sources.upright(each), True, background)
+    )
     learner = figure("Unpatched learner", view.learner, lambda image: image.convert("RGB"))
     return f'<div class="pair">{generator}{learner}</div>'

@@ -1,115 +1,258 @@
 """`audit`: which rows of a dataset the generator and the learner will see differently, and why."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
+import re
+import shutil
 import sys
-from collections.abc import Iterator
+import tempfile
+import traceback
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
+from typing import IO, Any
 
 from tqdm import tqdm
 
-from ..audit import dataset, page
-from ..audit.findings import Auditor, Finding, Summary, Verdict
-from ..errors import count, printable
+from ..audit import dataset, models, page, workers
+from ..audit.auditor import Auditor, Job
+from ..audit.columns import KINDS, Columns
+from ..audit.dataset import Dataset
+from ..audit.files import Files
+from ..audit.findings import Summary
+from ..errors import count
+from . import audit_recipe, audit_report
+from .audit_recipe import Recipe
+from .audit_report import note, quoted
 
-JSON_VERSION = 1
-_PIN = "this package repairs it in NeMo-RL and Prime-RL; elsewhere, use `nemo_automodel_patch.rollout.pin`"
-REMEDIES = {
-    **dict.fromkeys(("resized", "rotated", "transparent"), _PIN),
-    "normalisation": "give config.json and the processor's file the same mean and deviation",
-    "placeholders": "look for truncation, or for ids that were expanded twice",
-    "refused": "raise the context, or drop the row",
-    "oversized": "shrink the file",
-    "unreadable": "mend the path or the file",
-    "remote": "download it, and use its path",
-    "bad-row": "mend the line",
-}
+CLEAN, FINDINGS, ERROR = 0, 1, 2
+DROP_VERSION = 1
+_OVERRIDE = re.compile(r"\+*[\w.]+=.*|~[\w.]+", re.DOTALL)
+_MODEL_FILES = ["config.json", "preprocessor_config.json", "processor_config.json", "tokenizer.json"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 if nothing was found, 1 on findings, and 2 if it could not run."
-    parser.add_argument("data", metavar="DATA", type=Path, help="a dataset or rollout dump in JSON Lines")
-    parser.add_argument("--model", metavar="DIR", type=Path, required=True, help="a checkpoint; no weights are read")
-    parser.add_argument("--max-model-len", metavar="N", type=_positive, required=True, help="the generator's context")
-    parser.add_argument("--json", action="store_true", help="print the findings and the summary as one JSON object")
-    parser.add_argument("--html", metavar="FILE", type=Path, help="write a page with both views of the worst rows")
+    parser.usage = (
+        "%(prog)s DATA --model DIR --max-model-len N [OPTION ...]\n"
+        "       %(prog)s [DATA] --config RECIPE [KEY=VALUE ...] [OPTION ...]"
+    )
+    parser.epilog = "Exits with 0 if nothing was found, 1 on findings, and 2 if it could not run or found no media."
+    add = parser.add_argument
+    needed = [
+        add("data", metavar="DATA", help="JSON Lines, a JSON array, Parquet, a dataset's folder, or a name on the hub"),
+        add("--model", metavar="DIR", required=True, help="a checkpoint's folder or name; no weights are read"),
+        add("--max-model-len", metavar="N", type=_positive, required=True, help="the generator's context"),
+    ]
+    add(
+        "--config",
+        metavar=("RECIPE", "KEY=VALUE"),
+        nargs="+",
+        action=_Supplies,
+        const=needed,
+        help="a NeMo-RL recipe and overrides; it supplies whichever of the three above is not given",
+    )
+    add("--split", metavar="NAME", help="the split of a folder or of a dataset on the hub (default: train)")
+    add("--subset", metavar="NAME", help="the configuration of a dataset on the hub")
+    add("--image-root", metavar="DIR", type=Path, help="where the relative paths of all media start")
+    for kind in KINDS:
+        add(f"--{kind}-column", metavar="NAME", action="append", help=f"a column of {kind}s; may be repeated")
+    add("--offline", action="store_true", help="fetch no URL, and look for names only in the hub's local cache")
+    add("--workers", metavar="N", type=_positive, help="how many processes (default: one for each core)")
+    add("--json", action="store_true", help="print the findings and the summary as one JSON object")
+    add("--html", metavar="FILE", type=Path, help="write a page with both views of the worst rows")
+    add("--drop-list", metavar="FILE", type=Path, help="write the rows that have findings, as JSON Lines")
+
+
+class _Supplies(argparse.Action):
+    """An option that makes the arguments in `const` optional."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        for argument in self.const:
+            argument.required = False
+        setattr(namespace, self.dest, values)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    auditor = Auditor.for_checkpoint(arguments.model, arguments.max_model_len, arguments.data.absolute().parent)
-    if arguments.html:
-        _check_destination(arguments.html, arguments.data)
+    """Every failure ends as `ERROR`: Python's own status for an uncaught error is the one that means findings."""
+    report = audit_report.Json() if arguments.json else audit_report.Text()
+    try:
+        return _Audit(arguments, report).run()
+    except BrokenPipeError:  # the reader, such as `head`, has left
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ERROR
+    except MemoryError:
+        message = "out of memory; try fewer --workers"
+    except BrokenExecutor:
+        message = "a worker was killed, most likely for lack of memory; try fewer --workers"
+    except (OSError, ValueError) as error:
+        message = str(error)
+    except Exception as error:
+        traceback.print_exc()
+        message = f"the audit failed unexpectedly: {type(error).__name__}: {error}"
+    with contextlib.suppress(OSError):
+        report.fail(message)
+    note(f"error: {' '.join(message.split())}")
+    return ERROR
 
-    summary, worst, listed = Summary(), page.Worst(), False
-    opening = f'{{"version": {JSON_VERSION}, "findings": ['  # written by hand, so that findings need not be kept
-    write = tqdm.write if sys.stdout.isatty() else print  # on a terminal, the bar must make way
-    encoding = sys.stdout.encoding or "utf-8"
-    for verdict in _verdicts(arguments.data, auditor):
-        summary.add(verdict)
+
+class _Audit:
+    def __init__(self, arguments: argparse.Namespace, report: audit_report.Text | audit_report.Json) -> None:
+        self._arguments, self._report, self._worst = arguments, report, page.Worst()
+        recipe = _recipe(arguments)
+        self._datasets = [_with_options(each, arguments) for each in recipe.datasets]
+        inputs = [Path(each.where) for each in self._datasets] + [Path(each) for each in (arguments.config or ())[:1]]
+        _check_destinations({"--html": arguments.html, "--drop-list": arguments.drop_list}, inputs)
+        self._job = _job(recipe, arguments)
+        for each in recipe.notes:
+            note(f"note: {each}")
+
+    def run(self) -> int:
+        arguments, total = self._arguments, Summary()
+        with tempfile.TemporaryFile("w+") as drops:  # an audit that fails must leave no list that looks whole
+            for each in self._datasets:
+                total.add(self._audit(each, drops))
+            if arguments.drop_list:
+                drops.seek(0)
+                with arguments.drop_list.open("w") as file:
+                    shutil.copyfileobj(drops, file)
+                note(f"Wrote {count(total.rows_with_findings, 'row')} to {arguments.drop_list}")
         if arguments.html:
-            worst.add(verdict)
-        for finding in verdict.findings:
-            if arguments.json:
-                write(f"{',' if listed else opening} {json.dumps(dataclasses.asdict(finding))}")
-            else:
-                write(printable(_describe(finding)).encode(encoding, "backslashreplace").decode(encoding))
-            listed = True
+            title = ", ".join(Path(each.where).name for each in self._datasets)
+            text = page.render(title, self._job.max_model_len, total, self._worst)
+            arguments.html.write_text(text, encoding="utf-8", errors="backslashreplace")
+            note(f"Wrote {arguments.html}")
+        self._report.finish(total, self._job)
+        sys.stdout.flush()
+        return FINDINGS if total.rows_with_findings else CLEAN
+
+    def _audit(self, source: Dataset, drops: IO[str]) -> Summary:
+        arguments, summary = self._arguments, Summary()
+        named = {kind: getattr(arguments, f"{kind}_column") for kind in KINDS if getattr(arguments, f"{kind}_column")}
+        files = Files(source.roots or (source.folder, Path.cwd()), arguments.offline)
+        with _about(source.where), dataset.opened(source, arguments.offline) as opened, _bar(opened) as bar:
+            columns = Columns(named, opened.typed)
+            auditor = Auditor(self._job, files, columns, source.loader, source.template, bool(arguments.html))
+            prefix = f"{opened.name}, " if len(self._datasets) > 1 else ""
+            results = workers.judge(auditor, opened.records, arguments.workers or workers.cores())
+            with contextlib.closing(results):
+                for counts, verdicts in results:
+                    summary.add(counts)
+                    bar.update(opened.tell() - bar.n if opened.tell else counts.rows + counts.skipped)
+                    for verdict in verdicts:
+                        place = prefix + (f"line {verdict.line}" if opened.has_lines else f"row {verdict.row}")
+                        self._report.row(opened.name, place, verdict)
+                        if arguments.html:
+                            self._worst.add(page.Entry(place, verdict, auditor))
+                        if arguments.drop_list:
+                            codes = list(dict.fromkeys(finding.code for finding in verdict.findings))
+                            entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, verdict)}
+                            print(json.dumps(entry | {"codes": codes}), file=drops)
+        _check_coverage(opened.name, summary, columns)
+        self._report.dataset(opened.name, summary)
+        return summary
+
+
+def _recipe(arguments: argparse.Namespace) -> Recipe:
+    if not arguments.config:
+        return Recipe(datasets=[Dataset(arguments.data)])
+    # Whichever order they were typed in, argparse cannot tell DATA from an override.
+    path, *words = arguments.config
+    words += [arguments.data] if arguments.data else []
+    overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
+    data = [word for word in words if word not in overrides]
+    if len(data) > 1:
+        raise ValueError(f"{data[0]!r} and {data[1]!r} cannot both be DATA; an override is written KEY=VALUE")
+    return audit_recipe.read(Path(path), overrides, data[0] if data else None)
+
+
+def _with_options(source: Dataset, arguments: argparse.Namespace) -> Dataset:
+    root = arguments.image_root
+    if root and not root.is_dir():
+        raise ValueError(f"--image-root {root} is not a folder")
+    split, subset = arguments.split or source.split, arguments.subset or source.subset
+    return dataclasses.replace(source, split=split, subset=subset, roots=(root.absolute(),) if root else source.roots)
+
+
+def _job(recipe: Recipe, arguments: argparse.Namespace) -> Job:
+    max_model_len = arguments.max_model_len or recipe.max_model_len
+    if not max_model_len:
+        raise ValueError("the recipe has no `policy.max_total_sequence_length`; give --max-model-len")
+    # A recipe whose limit on prompts is its context keeps it so under another context.
+    max_prompt = max_model_len if recipe.max_prompt and recipe.max_prompt == recipe.max_model_len else recipe.max_prompt
+    checkpoint = _checkpoint(arguments.model or recipe.model or "", arguments.offline)
+    model = models.of_checkpoint(checkpoint, max_model_len, recipe.processor_kwargs)
+    return Job(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background)
+
+
+def _checkpoint(name: str, offline: bool) -> Path:
+    """A local folder, or the hub's cached copy, to which the few JSON files that are needed are downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not dataset.is_hub_name(name):
+        raise ValueError(f"the model {name} is not a local folder with a config.json; give one to --model")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, local_files_only=offline))
+    except Exception as error:  # each release of the client has its own, from its own HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"the model {name} is neither here nor to be had from the hub: {reason}") from None
+
+
+def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
+    """An audit that looked at no media, or at fewer columns than it was told to, has shown nothing."""
     if not summary.rows:
-        raise ValueError(f"{arguments.data} has no rows")
-
-    if arguments.json:
-        print(f'{"" if listed else opening}], "summary": {json.dumps(vars(summary))}}}')
-    else:
-        print("\n" * listed + "\n".join(_conclusion(summary, arguments.max_model_len)))
-    if arguments.html:
-        text = page.render(arguments.data.name, auditor, summary, worst)
-        arguments.html.write_text(text, encoding="utf-8", errors="backslashreplace")
-        print(f"Wrote {arguments.html}", file=sys.stderr)
-    return 1 if summary.rows_with_findings else 0
+        raise ValueError(f"{name} has no rows")
+    keys = f" Its rows have {quoted(summary.keys)}." if summary.keys else ""
+    missing = [column for names in columns.named.values() for column in names if column not in summary.columns]
+    if missing:
+        raise ValueError(f"no row of {name} has media in {quoted(missing)}.{keys}")
+    if not summary.media:
+        flags = "--image-column NAME, --video-column NAME or --sound-column NAME"
+        raise ValueError(f"found no media in the {count(summary.rows, 'row')} of {name}.{keys} Say where with {flags}.")
 
 
-def _verdicts(path: Path, auditor: Auditor) -> Iterator[Verdict]:
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size if file.seekable() else None
-        pace = 0 if sys.stderr.isatty() else 30  # seconds: a log gets the bar seldom
-        unit = "B" if size else " rows"
-        with tqdm(
-            total=size, unit=unit, unit_scale=True, leave=False, mininterval=max(pace, 0.1), maxinterval=60, delay=pace
-        ) as bar:
-            try:
-                for row in dataset.rows(file):
-                    yield auditor.judge(row)
-                    bar.update(file.tell() - bar.n if size else 1)
-            except ValueError as error:
-                raise ValueError(f"{path}: {error}") from None
-
-
-def _describe(finding: Finding) -> str:
-    image = "" if finding.image is None else f", image {finding.image} ({finding.source})"
-    remedy = f"; a context of {finding.context} avoids it" if finding.context else ""
-    return f"line {finding.line}{image}: {finding.code}: {finding.detail}{remedy}"
-
-
-def _conclusion(summary: Summary, context: int) -> Iterator[str]:
-    audited = f"{count(summary.rows, 'row')} with {count(summary.images, 'image')}, at a context of {context}"
-    if not summary.rows_with_findings:
-        yield f"No findings in {audited}."
-        return
-    yield f"Findings in {summary.rows_with_findings} of {audited}:"
-    for code, rows in summary.rows_by_code.most_common():
-        yield f"  {code}: {count(rows, 'row')}; {REMEDIES[code]}"
-    if summary.context:
-        yield f"--max-model-len {summary.context} holds these images at full size; add room for the text."
-
-
-def _check_destination(html: Path, data: Path) -> None:
+def _check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Path]) -> None:
     """Before the audit, which may take long."""
-    if html.exists() and data.exists() and html.samefile(data):
-        raise ValueError(f"--html {html} would overwrite the dataset")
-    if html.is_dir() or not os.access(html if html.exists() else html.absolute().parent, os.W_OK):
-        raise ValueError(f"--html {html} must be a file in a folder that exists and can be written")
+    taken = list(inputs)
+    for option, path in destinations.items():
+        if path is None:
+            continue
+        for other in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise ValueError(f"{option} {path} would overwrite {other}")
+            if other.is_dir() and path.exists() and path.resolve().is_relative_to(other.resolve()):
+                raise ValueError(f"{option} {path} would overwrite a file of {other}")
+        if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+            raise ValueError(f"{option} {path} must be a file in a folder that exists and can be written")
+        taken.append(path)
+
+
+@contextlib.contextmanager
+def _about(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, FileNotFoundError, ConnectionError) as error:
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _bar(opened: dataset.Opened) -> tqdm:
+    pace = 0 if sys.stderr.isatty() else 30  # seconds: a log gets the bar seldom
+    unit = "B" if opened.tell else " rows"
+    return tqdm(
+        total=opened.length,
+        unit=unit,
+        unit_scale=True,
+        leave=False,
+        mininterval=max(pace, 0.1),
+        maxinterval=60,
+        delay=pace,
+    )
 
 
 def _positive(text: str) -> int:

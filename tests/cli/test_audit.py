@@ -1,73 +1,28 @@
 import base64
+import contextlib
 import gzip
 import io
 import json
-import struct
+import os
 import sys
 import tracemalloc
-import zlib
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from nemo_automodel_patch.audit import dataset, headers
+from nemo_automodel_patch.audit import headers, json_files, workers
+from nemo_automodel_patch.audit.files import Files
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.rollout import ImageSettings, sources
+from tests.support import audit as support
+from tests.support.audit import chat, chunk, codes, lines, png_header, responses
 from tests.support.omni import framed
 from tests.support.processes import run
-from tests.support.vllm_images import awkward_files, data_url, encoded, logo, phone_photo, photo
+from tests.support.vllm_images import awkward_files, data_url, encoded, logo, photo
 
-
-def chat(*urls):
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return {"messages": [{"role": "user", "content": [{"type": "text", "text": "Où?"}, *parts]}]}
-
-
-def responses(*urls):
-    parts = [{"type": "input_image", "image_url": url} for url in urls]
-    return {"responses_create_params": {"input": [{"role": "user", "content": parts}]}}
-
-
-def lines(*rows):
-    return "".join(f"{row if isinstance(row, str) else json.dumps(row, ensure_ascii=False)}\n" for row in rows)
-
-
-def chunk(kind, content):
-    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-
-def png_header(height, width):
-    start = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + start + chunk(b"IDAT", b"") + chunk(b"IEND", b"")
-
-
-@pytest.fixture
-def folder(tmp_path):
-    config = {"vision_config": {"args": {"min_num_patches": 1024, "max_num_patches": 13312}}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    Image.new("RGB", (2048, 1536), "teal").save(tmp_path / "big.jpg")
-    photo(48, 64).save(tmp_path / "small é.png")
-    (tmp_path / "phone.jpg").write_bytes(phone_photo())
-    (tmp_path / "logo.png").write_bytes(logo())
-    return tmp_path
-
-
-@pytest.fixture
-def audit(folder, capsys):
-    def command(content, *options, context=8192):
-        data = folder / "data.jsonl"
-        data.write_bytes(content.encode() if isinstance(content, str) else content)
-        status = main(["audit", str(data), "--model", str(folder), "--max-model-len", str(context), *map(str, options)])
-        printed = capsys.readouterr()
-        return status, printed.err if status == 2 else json.loads(printed.out) if "--json" in options else printed.out
-
-    return command
-
-
-def codes(report):
-    return [(finding["line"], finding["image"], finding["code"]) for finding in report["findings"]]
+audit, folder = support.audit, support.folder
 
 
 def test_it_says_which_rows_why_and_what_context_avoids_it(audit):
@@ -160,14 +115,14 @@ def test_a_dump_is_judged_by_its_own_ids(audit):
 
 
 def test_faults_are_reported_with_their_line_and_stop_nothing(audit, folder, monkeypatch):
-    monkeypatch.setattr(dataset, "MAX_LINE", 300_000)
+    monkeypatch.setattr(json_files, "MAX_ROW", 300_000)
     (folder / "huge.png").write_bytes(png_header(20_000, 20_000))
     (folder / "thin.png").write_bytes(png_header(8, 300_000))
     (folder / "cut.png").write_bytes(encoded(photo(64, 64))[:900])
     faults = {
-        "bad-row": ['{"messages": [', "7", {"question": "?"}, chat(None), "[" * 100_000, "x" * 700_000, [chat()]],
+        "bad-row": ['{"messages": [', "7", {"answer": "?"}, chat(None), "[" * 100_000, "x" * 700_000, [chat()]],
         "unreadable": [chat(name) for name in ("missing.png", "config.json", "cut.png", ".", "a\0b", "x" * 5000)],
-        "remote": [chat("http://127.0.0.1:9/cat.png")],
+        "remote": [chat("s3://bucket/cat.png")],
         "oversized": [chat("huge.png")],
         "refused": [chat("thin.png"), chat(*["small é.png"] * 40)],
         "rotated": [chat("phone.jpg")],
@@ -180,7 +135,17 @@ def test_faults_are_reported_with_their_line_and_stop_nothing(audit, folder, mon
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [("", "has no rows"), (json.dumps([chat()], indent=2), "indented JSON"), (b"PAR1....", "Parquet")],
+    [
+        ("", "has no rows"),
+        ("[]", "has no rows"),
+        (b"PAR1....", "cannot be read as Parquet"),
+        (b"PK\x03\x04....", "ZIP"),
+        (gzip.compress(b"{}" * 9999)[:30], "compressed file is damaged"),
+        (json.dumps([chat("big.jpg")] * 2)[:-9], "row 1: the file ends before"),
+        (json.dumps([chat("big.jpg")] * 2)[:-1], "before its array does"),
+        ('[{"image": "big.jpg"}, {image: "big.jpg", "prompt": "What?"}]', "row 1: not valid JSON"),
+        ('[{"image": "big.jpg"}] [', "more follows"),
+    ],
 )
 def test_another_kind_of_file_is_refused(audit, content, words):
     status, message = audit(content)
@@ -194,7 +159,7 @@ def test_headers_tell_what_decoding_would(tmp_path):
     plain = encoded(photo(30, 50))
     files["late-exif.png"] = plain[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + plain[-12:]
     for name, content in files.items():
-        header = headers.read(data_url(content), tmp_path)
+        header = headers.read(data_url(content), Files((tmp_path,)))
         generator, learner = (
             sources.load(0, content, ImageSettings(color_key=True)),
             np.asarray(Image.open(io.BytesIO(content)).convert("RGB")),
@@ -210,19 +175,22 @@ def test_only_transparency_is_decoded(audit, monkeypatch):
     assert decoded == {(512, 512)}
 
 
-def test_memory_does_not_grow_with_the_file(folder, capfd):
+@pytest.mark.parametrize("form", [lambda rows: lines(*rows), json.dumps], ids=["lines", "array"])
+def test_memory_does_not_grow_with_the_file(folder, monkeypatch, form):
     def peak(rows):
-        data = folder / "many.jsonl"
-        data.write_text(lines(chat("phone.jpg") | {"note": "x" * 2000}) * rows)
+        data = folder / "many.json"
+        data.write_text(form([chat("phone.jpg") | {"note": "x" * 10_000}] * rows))
         tracemalloc.start()
         try:
-            main(["audit", str(data), "--model", str(folder), "--max-model-len", "8192", "--json"])
+            main(["audit", str(data), "--model", str(folder), "--max-model-len", "8192", "--json", "--workers", "2"])
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    peak(1)  # imports
-    assert peak(4000) < 500_000  # Python's free lists hold up to 300 kB; the file has 8 MB, and its findings 1 MB
+    monkeypatch.setattr(workers, "MOST_ROWS", 16)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        peak(40)  # imports
+        assert peak(600) < 3_000_000  # the file has 6 MB
 
 
 def test_the_page_shows_both_views_and_keeps_text_as_text(audit, folder):

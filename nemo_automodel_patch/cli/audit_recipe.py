@@ -1,0 +1,152 @@
+"""`audit --config`: the model, the lengths and the datasets of a NeMo-RL recipe."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..audit import loaders
+from ..audit.dataset import Dataset
+from ..audit.loaders import Loader
+from ..record.image_settings import WHITE, ImageSettings
+
+_CLEVR = {"train": "TrainA_70K_Complex", "valA": "ValA", "valB": "ValB"}
+_ON_THE_HUB = {"geometry3k": "hiyouga/geometry3k", "refcoco": "jxu124/refcoco", "avqa": "gijs/avqa-processed"}
+_ARCHIVES = ("audiomcq", "daily-omni", "intent-train", "intent-bench")  # their loaders download and unpack them
+_FILE_LOADERS = ("ResponseDataset", "openai_format", "general-conversation-jsonl")
+_KEYS = (
+    *("dataset_name", "data_path", "split", "subset", "download_dir", "media_data_dir"),
+    *("processor", "prompt_file"),
+)
+_KINDS = {"image": "image", "video": "video", "audio": "sound"}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a recipe says. The defaults are those of an audit without one; `audit.auditor.Job` explains the fields."""
+
+    model: str | None = None
+    max_model_len: int | None = None
+    max_prompt: int | None = None
+    most: Mapping[str, int] = field(default_factory=dict)
+    background: tuple[int, ...] = WHITE
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    datasets: list[Dataset] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read(path: Path, overrides: Sequence[str], data: str | None) -> Recipe:
+    """The recipe at `path`. `data` stands in for its datasets, and is read by the first one's loader.
+
+    Raises:
+        OSError, ValueError: it cannot be read, or lacks what the audit needs.
+    """
+    if importlib.util.find_spec("omegaconf") is None:
+        raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
+    from omegaconf.errors import OmegaConfBaseException
+
+    from ..integrations.nemo_rl.recipe import load
+
+    config = load(path, overrides)
+    try:
+        return _recipe(path, config, data)
+    except (OmegaConfBaseException, AttributeError, TypeError) as error:
+        raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
+
+
+def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
+    from omegaconf import OmegaConf
+
+    def value(key: str) -> Any:
+        found = OmegaConf.select(config, key)
+        return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+
+    def length(key: str) -> int | None:
+        found = value(key)
+        if found is not None and (type(found) is not int or found < 1):
+            raise ValueError(f"{path}: `{key}` must be a positive whole number, not {found!r}")
+        return found
+
+    if not value("policy.model_name"):
+        raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
+    entries = _entries(config.get("data") or {})
+    gym = bool(value("env.should_use_nemo_gym")) or any(map(_is_gym, entries))
+    if not entries and data is None:
+        raise ValueError(f"{path} has no `data.train`; name the dataset as DATA")
+    # NeMo-RL runs from the root of its checkout, which lies somewhere above its recipes.
+    starts = [Path(), *path.absolute().parents]
+    entries = (entries or [{}])[:1] if data else entries
+    datasets = [_dataset(entry, data, starts, gym) for entry in entries]
+
+    engine = "policy.generation.vllm_kwargs"
+    limits = {kind: value(f"{engine}.limit_mm_per_prompt.{name}") for name, kind in _KINDS.items()}
+    limits = {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
+    background = value(f"{engine}.media_io_kwargs.image.rgba_background_color") or WHITE
+    return Recipe(
+        model=_found(str(value("policy.model_name")), starts),
+        max_model_len=length("policy.generation.vllm_cfg.max_model_len") or length("policy.max_total_sequence_length"),
+        max_prompt=None if gym else length("data.max_input_seq_length"),  # Gym's rows are not measured
+        most={kind: int(limit) for kind, limit in limits.items() if limit is not None},
+        background=ImageSettings(background=background).background,
+        processor_kwargs=value(f"{engine}.mm_processor_kwargs") or {},
+        datasets=list(dict.fromkeys(datasets)),
+        notes=[
+            f"what `{entry['dataset_name']}` does to images is not known, and is not allowed for"
+            for entry in entries
+            if "." in str(entry.get("dataset_name"))
+        ],
+    )
+
+
+def _entries(data: Any) -> list[dict[str, Any]]:
+    """The training and validation sets, each with the defaults that it does not set itself."""
+    defaults, entries = data.get("default") or {}, []
+    for part in (data.get("train"), data.get("validation")):
+        for entry in [part] if isinstance(part, Mapping) else part or ():
+            entries.append({key: entry[key] if key in list(entry) else defaults.get(key) for key in _KEYS})
+    return entries
+
+
+def _is_gym(entry: Mapping[str, Any]) -> bool:
+    return entry.get("processor") == "nemo_gym_data_processor" or entry.get("dataset_name") == "NemoGymDataset"
+
+
+def _dataset(entry: Mapping[str, Any], data: str | None, starts: Sequence[Path], gym: bool) -> Dataset:
+    name = "NemoGymDataset" if gym else entry.get("dataset_name")
+    plain = name in _FILE_LOADERS or entry.get("processor") == "vlm_hf_data_processor"
+    loader = loaders.BUILT_IN.get(name or "", loaders.PLAIN if plain else Loader())
+    if name == "refcoco":
+        images = _found(entry.get("download_dir") or "coco_images", starts)
+        loader = dataclasses.replace(loader, rename=("coco/", f"{images}/"))
+
+    dataset = Dataset(data) if data else _located(name, entry, starts)
+    media = entry.get("download_dir") if name == "mmpr-tiny" else entry.get("media_data_dir")
+    roots = (Path(_found(media, starts)).absolute(),) if media else ()
+    template = Path(_found(entry.get("prompt_file") or "", starts))
+    text = template.read_text(encoding="utf-8", errors="replace") if template.is_file() and not gym else ""
+    return dataclasses.replace(dataset, roots=(*roots, Path.cwd(), dataset.folder), loader=loader, template=text)
+
+
+def _located(name: str | None, entry: Mapping[str, Any], starts: Sequence[Path]) -> Dataset:
+    split = entry["split"] or "train"
+    if name == "clevr-cogent":
+        if split not in _CLEVR:
+            raise ValueError(f"`clevr-cogent` has no split {split!r}; it has {', '.join(_CLEVR)}")
+        return Dataset(f"MMInstruction/Clevr_CoGenT_{_CLEVR[split]}", "train")
+    if name in _ON_THE_HUB:
+        return Dataset(_ON_THE_HUB[name], split)
+    if name == "mmpr-tiny":
+        table = Path(_found(entry["download_dir"] or "", starts), "mmpr_tiny.parquet")
+        if not table.is_file():
+            raise ValueError(f"{table} does not exist. NeMo-RL's first run unpacks it there; or name a copy as DATA")
+        return Dataset(str(table))
+    if name in _ARCHIVES or not entry["data_path"]:
+        raise ValueError(f"where `{name}` keeps its rows is not known; name its file or folder as DATA")
+    return Dataset(_found(str(entry["data_path"]), starts), entry["split"], entry["subset"])
+
+
+def _found(name: str, starts: Sequence[Path]) -> str:
+    """A relative path from the first of `starts` under which it exists. Anything else stays as it is."""
+    return next((str(start / name) for start in starts if (start / name).exists()), name)

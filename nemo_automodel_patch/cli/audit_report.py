@@ -1,0 +1,130 @@
+"""Prints the audit's findings as they come, as text or as JSON, so that none need be kept."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from ..audit.auditor import Job
+from ..audit.findings import Finding, Summary, Verdict
+from ..audit.rows import PROMPT_START
+from ..errors import count, printable
+
+JSON_VERSION = 1
+_SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context")
+_DATASET_FIELDS = ("rows", "images", "videos", "sounds", "rows_with_findings", "skipped", "columns", "passed_over")
+_PIN = "this package repairs it in NeMo-RL and Prime-RL; elsewhere, use `nemo_automodel_patch.rollout.pin`"
+_REPAIRED = ("resized", "rotated", "transparent")
+REMEDIES = {
+    "resized": "give vLLM and the processor the same limits; see `mm_processor_kwargs`",
+    "rotated": "save the file upright",
+    "transparent": "save the file without transparency",
+    "damaged-exif": "save the file again without its EXIF block",
+    "normalisation": "give config.json and the processor's file the same mean and deviation",
+    "placeholders": "give each tag one file; in a dump, look for truncation, or for ids that were expanded twice",
+    "refused": "raise the limit, or drop the row",
+    "too-long": "raise the limit, or drop the row",
+    "oversized": "shrink the file",
+    "unreadable": "mend the path or the file; --image-root says where relative paths start",
+    "remote": "mend the URL, or download the file and use its path",
+    "bad-row": "mend the row",
+}
+
+
+class Text:
+    def __init__(self) -> None:
+        self._listed = False
+
+    def row(self, dataset: str, place: str, verdict: Verdict) -> None:
+        named = "" if verdict.id is None else f"id {verdict.id}: "
+        more = "..." if len(verdict.prompt) == PROMPT_START else ""
+        lines = [f'{place}{_describe(finding)} [{named}"{verdict.prompt}{more}"]' for finding in verdict.findings]
+        _write("\n".join(map(printable, lines)))
+        self._listed = True
+
+    def dataset(self, name: str, summary: Summary) -> None:
+        _note_columns(name, summary)
+
+    def finish(self, summary: Summary, job: Job) -> None:
+        _write("\n" * self._listed + "\n".join(_conclusion(summary, job)))
+
+    def fail(self, message: str) -> None:
+        pass
+
+
+class Json:
+    _OPENING = f'{{"version": {JSON_VERSION}, "findings": ['
+
+    def __init__(self) -> None:
+        self._listed = False
+        self._datasets: list[dict[str, Any]] = []
+
+    def row(self, dataset: str, place: str, verdict: Verdict) -> None:
+        row = identity(dataset, verdict) | {"prompt": verdict.prompt}
+        for finding in verdict.findings:
+            _write(f"{',' if self._listed else self._OPENING} {json.dumps(row | vars(finding))}")
+            self._listed = True
+
+    def dataset(self, name: str, summary: Summary) -> None:
+        _note_columns(name, summary)
+        self._datasets.append({"name": name} | {field: getattr(summary, field) for field in _DATASET_FIELDS})
+
+    def finish(self, summary: Summary, job: Job) -> None:
+        totals = json.dumps({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
+        opening = "" if self._listed else self._OPENING
+        _write(f'{opening}], "datasets": {json.dumps(self._datasets)}, "summary": {totals}}}')
+
+    def fail(self, message: str) -> None:
+        """Closes what was begun. An empty list of findings is never printed, since it would read as a pass."""
+        if self._listed:
+            _write(f'], "error": {json.dumps(message)}}}')
+
+
+def identity(dataset: str, verdict: Verdict) -> dict[str, Any]:
+    return {"dataset": dataset, "row": verdict.row, "line": verdict.line, "id": verdict.id}
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def quoted(names: Sequence[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _note_columns(name: str, summary: Summary) -> None:
+    if summary.columns:
+        note(f"{name}: media were read from {quoted(summary.columns)}")
+    passed_over = [column for column in summary.passed_over if column not in summary.columns]
+    if passed_over:
+        note(f"{name}: not read, as likely copies: {quoted(passed_over)}; --image-column and its like choose columns")
+    if summary.skipped:
+        note(f"{name}: the recipe's loader leaves out {count(summary.skipped, 'row')} with several images")
+
+
+def _write(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
+    (tqdm.write if sys.stdout.isatty() else print)(text)  # on a terminal, the bar must make way
+
+
+def _describe(finding: Finding) -> str:
+    item = f", {finding.item} ({finding.source})" if finding.item else ""
+    remedy = f"; a context of {finding.context} avoids it" if finding.context else ""
+    return f"{item}: {finding.code}: {finding.detail}{remedy}"
+
+
+def _conclusion(summary: Summary, job: Job) -> Iterator[str]:
+    numbers = {"image": summary.images, "video": summary.videos, "sound": summary.sounds}
+    media = ", ".join(count(number, kind) for kind, number in numbers.items() if number)
+    audited = f"{count(summary.rows, 'row')} with {media}, at a context of {job.max_model_len}"
+    if not summary.rows_with_findings:
+        yield f"No findings in {audited}."
+        return
+    yield f"Findings in {summary.rows_with_findings} of {audited}:"
+    for code, rows in summary.rows_by_code.most_common():
+        yield f"  {code}: {count(rows, 'row')}; {_PIN if code in _REPAIRED and job.model.repaired else REMEDIES[code]}"
+    if summary.context:
+        yield f"--max-model-len {summary.context} holds these media at full size; add room for the text."
