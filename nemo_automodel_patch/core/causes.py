@@ -43,6 +43,15 @@ VIDEO = Cause("video",
 SOUND = Cause("sound",
     "the clips were cut or resampled differently, or were padded and came without `sound_attention_mask`.",
     "make the ids and the features from the same waveforms, and pass the mask.")
+UNCUT_SOUND = Cause("uncut-sound",
+    "the checkpoint's processor leaves a long sound whole. vLLM cuts it into clips, which changes nearly every value.",
+    "make the features and the count with `nemo_automodel_patch.rollout.plan` and `reproduce`, or shorten the sound.")
+JOINED_VIDEOS = Cause("joined-videos",
+    "several videos were joined without their lengths, or with wrong ones, so a tubelet may hold frames of two.",
+    "give each video's length in `num_frames`, or pass `pixel_values_videos` as a list with a tensor for each.")
+AMBIGUOUS_ORDER = Cause("ambiguous-order",
+    "images and video share one placeholder, and here an image and a tubelet have the same number of them.",
+    "pass the frames among the images in `pixel_values`, in the prompt's order, with `num_frames`.")
 NO_SOUND_ENCODER = Cause("no-sound-encoder",
     "the prompt holds sound, and this model was built without a sound encoder.",
     "load a checkpoint with a `sound_config`, or leave these samples out.")
@@ -71,6 +80,12 @@ SUBSTITUTED = Cause("substituted",
 PROCESSED_DIFFERENTLY = Cause("processed-differently",
     "the source is the generator's, but the pixels are of another picture, transparency, rotation or resize.",
     f"{_REPRODUCE}.")
+OTHER_FRAMES = Cause("other-frames",
+    "the two sides took other frames: from another file, at another rate, or through another decoder.",
+    "use one file and one `num_frames` and `fps` on both sides, or pass the frames that the generator decoded.")
+OTHER_SOUND = Cause("other-sound",
+    "another sound took its place, or it was cut, mixed down or resampled in another way.",
+    "make the features from the generator's very sound with `nemo_automodel_patch.rollout.reproduce`.")
 
 # Token counts from which the generator's pixels cannot be rebuilt.
 AMBIGUOUS_GRID = Cause("ambiguous-grid",

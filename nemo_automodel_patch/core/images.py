@@ -1,7 +1,7 @@
 """Reads every form of `pixel_values`, from shapes alone. An entry is one image, or one tile of an image."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +21,7 @@ class Images:
     sizes: list[Size]
     padded: bool  # whether the sizes came from `imgs_sizes`
     listed: bool  # whether `pixel_values` was a list
+    places: list[int] | None = None  # where each entry lies in `pixel_values`, if frames of video lie there too
 
     @classmethod
     def read(cls, pixel_values: Any, imgs_sizes: np.ndarray | None = None) -> Self:
@@ -47,6 +48,32 @@ class Images:
         """Each entry as a [channels, height, width] view without its padding."""
         entries = (entry for batch in self.batches for entry in batch)
         return [entry[:, :height, :width] for entry, (height, width) in zip(entries, self.sizes, strict=True)]
+
+    def subset(self, places: list[int]) -> Self:
+        """These entries alone, in the form that they came in."""
+        if self.listed:
+            entries = [entry[None] for batch in self.batches for entry in batch]
+            batches = [entries[place] for place in places]
+        else:
+            batches = [self._gathered([self.batches[0][place] for place in places])] if places else []
+        return replace(self, batches=batches, sizes=[self.sizes[place] for place in places], places=places)
+
+    def stacked(self, first: int, length: int) -> Any:
+        """Entries of one size as [length, channels, height, width], without their padding."""
+        (height, width), start = self.sizes[first], first
+        for batch in self.batches:
+            if 0 <= start <= len(batch) - length:
+                return batch[start : start + length, :, :height, :width]
+            start -= len(batch)
+        return self._gathered(self.crops()[first : first + length])
+
+    @staticmethod
+    def _gathered(entries: list[Any]) -> Any:
+        """`torch.stack`, by the tensors' own methods. Indexing with a list would wait for the device."""
+        stacked = entries[0].new_empty((len(entries), *entries[0].shape))
+        for index, entry in enumerate(entries):
+            stacked[index] = entry
+        return stacked
 
 
 def as_batches(pixel_values: Any) -> list[Any]:

@@ -13,6 +13,8 @@ from ..core.causes import NO_SOUND_ENCODER, malformed
 from ..core.fit import Item, Media, group_tiles
 from ..core.images import Images, grid_items
 from ..core.runs import Tokens
+from ..core.sounds import CLIP_SECONDS, clip_items, subsampled
+from ..core.videos import Videos, separate
 from ..errors import count, refusal
 from .family import Family
 
@@ -22,6 +24,7 @@ SUPER, NANO = "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3"
 _NAMED = ("pixel_values", "image_flags", "imgs_sizes", "pixel_values_videos", "sound_features", "sound_attention_mask")
 # Each encoder method, and the number of arguments that we pass to it.
 _ENCODERS = {"extract_feature": 1, "extract_feature_dynamic": 2, "extract_video_feature": 1, "extract_sound_feature": 2}
+_CLIP_FRAMES = CLIP_SECONDS * 100  # Parakeet's mel frames are 10 ms apart
 
 
 def framing(placeholder: int) -> Tokens:
@@ -29,7 +32,7 @@ def framing(placeholder: int) -> Tokens:
     return Tokens(placeholder, placeholder + 1, placeholder + 2)
 
 
-def _tubelet(config: Mapping[str, Any]) -> int:
+def _stated_tubelet(config: Mapping[str, Any]) -> int:
     """The frames in one, by a checkpoint's config. The released ones have 2."""
     key = "video_temporal_patch_size"
     return config.get(key) or (config.get("vision_config") or {}).get(key) or 2
@@ -39,8 +42,8 @@ def _tubelet(config: Mapping[str, Any]) -> int:
 class NemotronOmni(Family):
     pattern = r"nemotron\w*omni"
     model_classes = ("NemotronOmniForConditionalGeneration", "NemotronHOmniForCausalLM")
-    media_arguments = (*_NAMED, "num_patches")
-    small_arguments = ("imgs_sizes", "image_flags", "num_patches", "sound_attention_mask")
+    media_arguments = (*_NAMED, "num_patches", "num_frames")
+    small_arguments = ("imgs_sizes", "image_flags", "num_patches", "num_frames", "sound_attention_mask")
     tower = "vision_model"
 
     tokens: Mapping[str, Tokens]
@@ -80,7 +83,7 @@ class NemotronOmni(Family):
         if not named and (ids[0] is None or ids != framing(ids[0])):
             return None
         patch = getattr(getattr(processor, "image_processor", None), "patch_size", None) or 16
-        return cls({"image": framing(ids[0])}, cell=2 * patch, tubelet=_tubelet(config))
+        return cls({"image": framing(ids[0])}, cell=2 * patch, tubelet=_stated_tubelet(config))
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:
@@ -108,13 +111,19 @@ class NemotronOmni(Family):
         }
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" in given and "pixel_values_videos" in given:
-            malformed("Images and video share one placeholder, so a batch can hold only one of the two.")
-        media = []
-        if "pixel_values" in given:
-            media.append(self._images(Images.read(given["pixel_values"], host.get("imgs_sizes")), host))
+        media, videos = [], None
         if "pixel_values_videos" in given:
-            media.append(self._videos(given["pixel_values_videos"]))
+            videos = Videos.read(given["pixel_values_videos"], self._tubelet())
+        if "pixel_values" in given:
+            images = Images.read(given["pixel_values"], host.get("imgs_sizes"))
+            if np.any(host.get("num_frames", 1) > 1):
+                if videos is not None:
+                    malformed("Video is given twice: by `num_frames` and as `pixel_values_videos`.")
+                images, videos = separate(images, host["num_frames"], self._tubelet())
+            if images.sizes or videos is None:
+                media.append(self._images(images, host))
+        if videos is not None:
+            media.append(Media("tubelet", *self._grid_items(videos.sizes, "tubelet"), videos))
         if "sound_features" in given and "clip" in self.tokens:
             media.append(self._sound(given, host.get("sound_attention_mask")))
         return media
@@ -125,7 +134,7 @@ class NemotronOmni(Family):
             features, mask = media.data
             return [model.extract_sound_feature(features.to(embeds), mask if mask is None else mask.to(embeds.device))]
         if media.kind == "tubelet":
-            return [model.extract_video_feature(video) for video in media.data]
+            return [model.extract_video_feature(video) for video in media.data.tensors()]
         images: Images = media.data
         if not images.padded:
             return [model.extract_feature(batch) for batch in images.batches]
@@ -150,39 +159,21 @@ class NemotronOmni(Family):
             items = group_tiles(items, tiles)
         return Media("image", items, rows, images)
 
-    def _videos(self, given: Any) -> Media:
-        videos = [given] if hasattr(given, "shape") else list(given)
-        if not all(hasattr(video, "dim") and video.dim() == 4 for video in videos):
-            malformed("`pixel_values_videos` must be shaped [frames, channels, height, width], or be a list of such.")
+    def _tubelet(self) -> int:
         if not self.tubelet:
             malformed("The batch holds video, but the model's config has no `video_temporal_patch_size`.")
-        sizes = [(video.shape[2], video.shape[3]) for video in videos for _ in range(0, len(video), self.tubelet)]
-        return Media("tubelet", *self._grid_items(sizes, "tubelet"), videos)
+        return self.tubelet
 
     def _sound(self, given: Mapping[str, Any], mask: np.ndarray | None) -> Media:
-        """The mel extractor emits one frame more than its mask counts. vLLM leaves it out; transformers counts it."""
-        features = given["sound_features"]
-        shape = features.shape if hasattr(features, "dim") else ()
-        if len(shape) != 3 or (mask is not None and mask.shape != shape[:2]):
-            malformed("`sound_features` must be shaped [clips, frames, bins], and its mask [clips, frames].")
+        features, config = given["sound_features"], self.sound_config
         if not self.hears:
             return Media("clip", [], [], cause=NO_SOUND_ENCODER)
-        clips, frames = features.shape[:2]
-        rows, items = self._subsampled(frames), []
-        for index, real in enumerate([frames - 1] * clips if mask is None else (mask != 0).sum(axis=1).tolist()):
-            least, most = self._subsampled(real), min(self._subsampled(real + 1), rows)
-            items.append(Item(least, (real,), (index,), spare=most - least))
-        return Media("clip", items, [rows] * clips, (features, given.get("sound_attention_mask")))
-
-    def _subsampled(self, frames: int) -> int:
-        """The length after Parakeet's log2(factor) strided, padded convolutions."""
-        config = self.sound_config
         if not hasattr(config, "subsampling_factor"):
             raise refusal("this model", "its sound encoder is not a Parakeet, whose output length we can predict")
-        kernel, stride = config.subsampling_conv_kernel_size, config.subsampling_conv_stride
-        for _ in range(config.subsampling_factor.bit_length() - 1):
-            frames = (frames + (kernel - 1) // 2 * 2 - kernel) // stride + 1
-        return frames
+        convolutions = config.subsampling_factor, config.subsampling_conv_kernel_size, config.subsampling_conv_stride
+        items = clip_items(features, mask, _CLIP_FRAMES, convolutions)
+        rows = [subsampled(features.shape[1], *convolutions)] * len(items)
+        return Media("clip", items, rows, (features, given.get("sound_attention_mask")))
 
 
 def _real_tiles(images: Images, image_flags: np.ndarray | None) -> list[bool]:

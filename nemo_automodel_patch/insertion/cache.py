@@ -90,8 +90,13 @@ class Lookup:
             # Only content decides: a swap to a reference policy rewrites the weights with the same values.
             self._weights = self._cache.watch.ask(state.tensors, reading)
 
-    def features(self, indices: list[int], encode: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """The features of the images with these indices. `encode` runs the tower on those that are missing."""
+    def features(
+        self, indices: list[int], encode: Callable[[list[int]], Sequence[Tensor]], places: list[int] | None = None
+    ) -> Sequence[Tensor]:
+        """The features of the images with these indices. `encode` runs the tower on those that are missing.
+
+        `places` gives each image's entry, where `pixel_values` also holds frames of video.
+        """
         if not self.is_on:
             return encode(indices)
         weight, images = next(self._tower.parameters()), self._images()["images"]
@@ -99,7 +104,8 @@ class Lookup:
         autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
         arithmetic = self._device, weight.dtype, autocast, torch.get_float32_matmul_precision(), settings.fast_vision()
         context = self._description, self._weights(), arithmetic
-        keys: list[Hashable] = [(images[index].tobytes(), self._forms[index], context) for index in indices]
+        entries = indices if places is None else [places[index] for index in indices]
+        keys: list[Hashable] = [(images[entry].tobytes(), self._forms[entry], context) for entry in entries]
         found = {key: self._cache.entries[key] for key in keys if key in self._cache.entries}
         missing = {key: indices[keys.index(key)] for key in keys if key not in found}
         if missing:

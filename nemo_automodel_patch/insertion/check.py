@@ -9,23 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.causes import MISCOUNTED, malformed
-from ..core.fit import Item, Media, fit, group_tiles
-from ..core.runs import Run, find_runs
-from ..errors import AlignmentError, refusal, warn_once
+from ..core.causes import malformed
+from ..core.fit import Media
+from ..core.runs import find_runs
+from ..errors import AlignmentError, count, refusal, warn_once
 from ..families.family import Family
 from ..readback import Reading, integers, read
-from ..record.compare import compare
-from ..record.measure import Measurement, measure
+from ..record.measure import measure, measure_sound
 from ..record.record import Record, from_rows
 from . import packing
 from .packing import Span
+from .pairing import Paired, hold_to_record, pair_all
+from .pairing import pair as pair
 from .text import without_text
 
 # The arguments that strict insertion adds to every family's `forward`.
 RECORD, COUNTS, MASK = "image_record", "num_tokens", "media_token_validity_mask"
 SKIPPED = "_skipped_media"
 GLOBAL_IDS = "_global_input_ids"  # the whole batch's, where packed context parallelism shards `input_ids`
+_MEASURED = {kind: f"measured_{kind}s" for kind in ("image", "tubelet", "clip")}
 
 
 @dataclass(frozen=True)  # not a tuple, which trainers take apart to move it to the device
@@ -72,8 +74,8 @@ def check(
     # Packing flattens the ids and leaves the mask as it was.
     if MASK in wanted and wanted[MASK].shape != ids.shape and ids.shape != (wanted[MASK].numel(),):
         malformed(f"`{MASK}` is shaped {list(wanted[MASK].shape)}, but `input_ids` {list(ids.shape)}.")
-    if RECORD in given and "pixel_values" in given:
-        wanted["measured"] = measure(given["pixel_values"], wanted.get("imgs_sizes"))
+    if RECORD in given:
+        wanted |= _measured(given, wanted)
     if whole is not None:
         wanted["local_ids"] = input_ids
     host = (reading or Reading()).ask({"ids": ids, **wanted, **packing.describe_documents(arguments, ids.numel())})()
@@ -99,19 +101,32 @@ def check(
     return placements if whole is None else _on_shard(family, placements, host, starts, arguments)
 
 
+def _measured(given: Mapping[str, Any], small: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Summaries of each argument that a record describes. `items` refuses those of a form that is left out here."""
+    found = {}
+    if "pixel_values" in given:
+        found[_MEASURED["image"]] = measure(given["pixel_values"], small.get("imgs_sizes"))
+    if "pixel_values_videos" in given:
+        found[_MEASURED["tubelet"]] = measure(given["pixel_values_videos"])
+    features, mask = given.get("sound_features"), small.get("sound_attention_mask")
+    if isinstance(features, Tensor) and features.dim() == 3 and (mask is None or mask.shape == features.shape[:2]):
+        found[_MEASURED["clip"]] = measure_sound(features, mask)
+    return found
+
+
 def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], starts: np.ndarray) -> list[Placement]:
-    record, placements = from_rows(host[RECORD]) if RECORD in host else None, []
-    for media in found:
-        tokens, has_media = family.tokens[media.kind], media.data is not None
+    record, width = from_rows(host[RECORD]) if RECORD in host else None, host["ids"].shape[-1]
+    pairs = []
+    for tokens in dict.fromkeys(family.tokens[media.kind] for media in found):
+        sharing = [media for media in found if family.tokens[media.kind] == tokens]
+        has_media = sharing[0].data is not None
         runs = find_runs(host["ids"], tokens, has_media=has_media, valid=host.get(MASK), document_starts=starts)
-        items = pair(runs, media, record, host.get(COUNTS))
-        if has_media and media.kind == "image" and record is not None:
-            _check_record(record, host["measured"], runs, items)
-        if has_media:
-            placements.append(Placement(media, list(_spans(runs, items, media.rows, host["ids"].shape[-1]))))
-    if record and "measured" not in host:
-        malformed(f"`{RECORD}` describes {len(record)} images, but there are no `pixel_values`.")
-    return placements
+        documents = {run: run.row + int(np.count_nonzero(starts <= run.row * width + run.start)) for run in runs}
+        paired = pair_all(runs, sharing, record, host.get(COUNTS), documents)
+        pairs += paired if has_media else []
+    if record is not None:
+        _check_record(record, pairs, host)
+    return [Placement(each.media, list(_spans(each, width))) for each in pairs]
 
 
 def _without(media: Media, skipped: Skipped | None) -> Media:
@@ -131,35 +146,31 @@ def _without_text(
     return fewer if np.isin(ids[fewer != ids], [tokens.placeholder for tokens in kinds]).any() else None
 
 
-def pair(runs: Sequence[Run], media: Media, record: Record | None, counts: np.ndarray | None) -> list[Item]:
-    """`fit`, with all that the batch says about its images: the record's tiles, and the `counts` of `num_tokens`."""
-    items = media.items
-    if media.kind != "image" or media.data is None:
-        return fit(runs, items, media.kind, media.cause)
-    if record is not None and all(item.joinable for item in items):
-        items = group_tiles(items, [image.grid.tiles for image in record])
-    items = fit(runs, items)
-    if counts is not None:
-        fit(runs, [Item(features) for features in counts.reshape(-1).tolist()], cause=MISCOUNTED)
-    return items
+def _check_record(record: Record, pairs: Sequence[Paired], host: Mapping[str, np.ndarray]) -> None:
+    kinds = {each.media.kind for each in pairs}
+    described = {"image": (record, "image"), "tubelet": (record.videos, "video"), "clip": (record.sounds, "sound")}
+    for kind, (entries, noun) in described.items():
+        if entries and kind not in kinds:
+            where = "`sound_features`" if kind == "clip" else "`pixel_values`" + " of video" * (kind == "tubelet")
+            malformed(f"`{RECORD}` describes {count(len(entries), noun)}, but there are no {where}.")
+    for each in pairs:
+        name = _MEASURED[each.media.kind]  # by `num_frames`, video lies among the images
+        if not hold_to_record(record, each, host[name if name in host else _MEASURED["image"]]):
+            warn_once(
+                f"Some pixels agree with `{RECORD}` only to 1%, so a small change would pass. For an exact check, pass "
+                "the pixels and the record that `nemo_automodel_patch.rollout.reproduce` returns, and not in float16."
+            )
 
 
-def _check_record(record: Record, measured: np.ndarray, runs: Sequence[Run], items: Sequence[Item]) -> None:
-    exact = compare(record, [Measurement.join(item.size, measured[list(item.entries)]) for item in items], runs)
-    if any(image.fingerprint and not same for image, same in zip(record, exact, strict=True)):
-        warn_once(
-            f"Some pixels agree with `{RECORD}` only to 1%, so a small change would pass. For an exact check, pass "
-            "the pixels and the record that `nemo_automodel_patch.rollout.reproduce` returns, and not in float16."
-        )
-
-
-def _spans(runs: Sequence[Run], items: Sequence[Item], rows: Sequence[int], width: int) -> Iterator[Span]:
+def _spans(paired: Paired, width: int) -> Iterator[Span]:
     """Where the items that fit their runs go, in ids of `width` tokens a row."""
-    offsets = list(accumulate(rows, initial=0))
+    media, runs, items = paired
+    offsets = list(accumulate(media.rows, initial=0))
+    unpadded = {item.entries[0]: item.features for item in media.items if len(item.entries) == 1}
     for run, item in zip(runs, items, strict=True):
         position, left = run.row * width + run.start, run.length
         for entry in item.entries:
-            length = min(left, rows[entry])
+            length = left if entry == item.entries[-1] else unpadded.get(entry) or media.rows[entry]
             yield Span(position, offsets[entry], length)
             position, left = position + length, left - length
 

@@ -22,14 +22,16 @@ def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tenso
         if media.kind == "clip":
             return [_encode_sound(model, *media.data)]
         if media.kind == "image":
-            return [encode_images(model, media.data.crops(), lookup)]
+            return [encode_images(model, media.data.crops(), lookup, media.data.places if lookup else None)]
         frames = model.video_temporal_patch_dim
-        filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data)
+        filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data.tensors())
         tubelets = [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
         return [encode_images(model, tubelets)]
 
 
-def encode_images(model: Any, images: Sequence[Tensor], lookup: Lookup | None = None) -> Tensor:
+def encode_images(
+    model: Any, images: Sequence[Tensor], lookup: Lookup | None = None, places: list[int] | None = None
+) -> Tensor:
     """[tokens, hidden] of unpadded images or tubelets."""
     tower = model.vision_model
     grids, lookup = tower.grids(images), lookup or Lookup(tower, images)
@@ -37,7 +39,8 @@ def encode_images(model: Any, images: Sequence[Tensor], lookup: Lookup | None = 
     def run(chosen: list[int]) -> Sequence[Tensor]:
         return tower([images[index] for index in chosen]).split([prod(grids[index]) for index in chosen])
 
-    features = torch.cat(list(lookup.features(list(range(len(images))), run))) if lookup.is_on else tower(images)
+    every = list(range(len(images)))
+    features = torch.cat(list(lookup.features(every, run, places))) if lookup.is_on else tower(images)
     return model.vision_projector(features, grids)
 
 

@@ -10,6 +10,7 @@ from ..core.runs import Run
 from ..errors import AlignmentError, Cause, Misfit, count
 from .measure import CHANNELS, SUMS, UNIT, Measurement
 from .record import ImageRecord, Record
+from .video_and_sound import Evidence
 
 TOLERANCE = 0.01  # of the pixels' magnitude; a cast to bfloat16 moves a value by 0.004 of it at most
 
@@ -38,7 +39,7 @@ def compare(record: Record, found: Sequence[Measurement], runs: Sequence[Run] = 
         misfits.append(Misfit(item=index, row=row, positions=positions, size=found[index].size, detail=detail))
         likely.append(cause)
     if misfits:
-        raise wrong_images(misfits, len(found), likely[0])
+        raise wrong_media(misfits, len(found), likely[0])
     return exact
 
 
@@ -53,15 +54,51 @@ def agrees(image: ImageRecord, found: Measurement) -> bool:
     return _magnitude(np.subtract(found.fingerprint, image.fingerprint)) <= _allowance(image.fingerprint)
 
 
+def compare_evidence(entries: Sequence[Evidence], found: Sequence[Measurement]) -> list[bool]:
+    """`compare` for videos or for sounds, of which `entries` has at least one."""
+    kind = entries[0].kind
+    cause = causes.OTHER_FRAMES if kind == "video" else causes.OTHER_SOUND
+    if len(entries) != len(found):
+        summary = f"The generator had {count(len(entries), kind)}, but the learner has {len(found)}."
+        raise AlignmentError(summary, cause=causes.JOINED_VIDEOS if kind == "video" else cause)
+    checksums = [entry.checksum for entry in entries]
+    exact = [each.checksum is not None and each.checksum == known for each, known in zip(found, checksums, strict=True)]
+    misfits = []
+    for index, (entry, each) in enumerate(zip(entries, found, strict=True)):
+        if not exact[index] and each.checksum is not None and each.checksum in checksums:
+            detail, cause = f"it is the generator's {kind} {checksums.index(each.checksum)}", causes.REORDERED
+        else:
+            detail = _disagreement(entry, each)
+        if detail:
+            misfits.append(Misfit(kind, index, size=each.size, detail=detail))
+    if misfits:
+        raise wrong_media(misfits, len(found), cause)
+    return exact
+
+
+def _disagreement(entry: Evidence, found: Measurement) -> str:
+    """How a video or a sound differs from its entry. Empty if it may be the same."""
+    if entry.shape != (found.tiles, found.size):
+        form = "{} frames of {}x{} pixels" if entry.kind == "video" else "{} clips with {} mel frames of {} bins"
+        entries, size = entry.shape
+        return f"{form.format(found.tiles, *found.size)}, but the generator had {form.format(entries, *size)}"
+    gap = _magnitude(np.subtract(found.fingerprint, entry.fingerprint or found.fingerprint))
+    if gap > _allowance(entry.fingerprint or found.fingerprint):
+        return f"the shape is right, but the values differ by about {gap:.2g}"
+    if entry.sealed and found.checksum not in (None, entry.checksum):
+        return "the shape is right, but some values have changed since they were sealed"
+    return ""
+
+
 def check_number(record: Record, images: int) -> None:
     if len(record) != images:
         summary = f"The generator saw {count(len(record), 'image')}, but the learner has {images}."
         raise AlignmentError(summary, cause=causes.IMAGE_COUNT)
 
 
-def wrong_images(misfits: Sequence[Misfit], images: int, cause: Cause) -> AlignmentError:
+def wrong_media(misfits: Sequence[Misfit], total: int, cause: Cause) -> AlignmentError:
     verb = "is" if len(misfits) == 1 else "are"
-    subject = "The image" if images == 1 else f"{len(misfits)} of {images} images"
+    subject = f"The {misfits[0].kind}" if total == 1 else f"{len(misfits)} of {total} {misfits[0].kind}s"
     return AlignmentError(f"{subject} {verb} not what the generator saw.", misfits, cause)
 
 

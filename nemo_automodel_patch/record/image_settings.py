@@ -55,18 +55,11 @@ class ImageSettings:
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
 
     def __post_init__(self) -> None:
-        for name in ("max_model_len", "min_num_patches", "max_num_patches", "patch_size", "tile_size", "max_tiles"):
-            value, least = getattr(self, name), 0 if name == "max_num_patches" else 1
-            if not isinstance(value, int) or isinstance(value, bool) or value < least:
-                raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        require_whole(self, "max_model_len", "min_num_patches", "patch_size", "tile_size", "max_tiles")
+        require_whole(self, "max_num_patches", least=0)
         if not self.dynamic and self.tile_size % (MERGE * self.patch_size):
             raise ValueError(f"tile_size must be a multiple of {MERGE * self.patch_size}, not {self.tile_size}")
-        if self.resize not in RESIZES:
-            raise ValueError(f"resize must be 'float32' or 'uint8', not {self.resize!r}")
-        for name in ("mean", "std"):
-            object.__setattr__(self, name, _three_numbers(name, getattr(self, name)))
-        if min(self.std) <= 0:
-            raise ValueError(f"std must be positive, not {self.std}")
+        require_arithmetic(self)
         levels = _three_numbers("background", self.background)
         if not all(level in range(256) for level in levels):
             raise ValueError(f"background must be three whole numbers from 0 to 255, not {self.background!r}")
@@ -166,6 +159,35 @@ def read_json(path: Path) -> Mapping[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object")
     return content
+
+
+def read_config(folder: str | os.PathLike[str]) -> Mapping[str, Any]:
+    """A local checkpoint's config.json. Raises `FileNotFoundError` if it has none."""
+    config = read_json(Path(folder, "config.json"))
+    if not config:
+        raise FileNotFoundError(f"{folder} is not a local folder with a config.json")
+    return config
+
+
+def require_whole(settings: object, *names: str, least: int = 1) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        if not isinstance(value, int) or isinstance(value, bool) or value < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def require_choice(settings: object, name: str, choices: Sequence[str]) -> None:
+    if getattr(settings, name) not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {getattr(settings, name)!r}")
+
+
+def require_arithmetic(settings: Any) -> None:
+    """Checks `resize`, `mean` and `std`, and makes tuples of the last two."""
+    require_choice(settings, "resize", RESIZES)
+    for name in ("mean", "std"):
+        object.__setattr__(settings, name, _three_numbers(name, getattr(settings, name)))
+    if min(settings.std) <= 0:
+        raise ValueError(f"std must be positive, not {settings.std}")
 
 
 def _three_numbers(name: str, given: Any) -> tuple[float, ...]:

@@ -55,6 +55,14 @@ def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None =
     return torch.cat(rows)
 
 
+def measure_sound(features: Tensor, mask: Tensor | None) -> Tensor:
+    """`measure` for mel features of [clips, frames, bins]. Without a mask, each clip's last frame is padding."""
+    clips, frames, bins = features.shape
+    sizes = torch.full((clips, 2), bins, device=features.device)
+    sizes[:, 0] = frames - 1 if mask is None else (upload(mask, features.device, torch.int64) != 0).sum(dim=1)
+    return measure(features[:, None].expand(-1, CHANNELS, -1, -1), sizes)
+
+
 def identify(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
     """int64 [entries, 3], whatever the padding: height, width, and a checksum of every bit in the pixels' own dtype."""
     parts = _unpadded(pixel_values, imgs_sizes)

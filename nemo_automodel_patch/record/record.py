@@ -1,12 +1,10 @@
-"""The record of a request's images, which travels beside their pixels from the generator to `forward`."""
+"""The record of a request's media, which travels beside their tensors from the generator to `forward`."""
 
 import dataclasses
 import json
-import re
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, overload
 
 import torch
@@ -15,27 +13,17 @@ from torch import Tensor
 from ..core.causes import malformed
 from ..core.images import Size
 from .image_settings import MERGE, RESIZES, Grid, ImageSettings
+from .level import Level
 from .measure import CHANNELS, SUMS
+from .video_and_sound import SoundRecord, VideoRecord, check_evidence, from_fields, to_fields
 
-VERSION = 2  # version 1 lacks `checksum`, `sealed`, `repaired` and the settings' `background`
-COLUMNS = 50  # in both versions, so that their rows can be concatenated
+# Version 1 lacks `checksum`, `sealed`, `repaired` and the settings' `background`. Version 3 adds video and sound.
+IMAGE_VERSION, VERSION = 2, 3
+COLUMNS = 50  # in every version, so that their rows can be concatenated
+_TEXT_BYTES = 8 * (COLUMNS - 1)  # a video or a sound is a line of JSON, in as many rows of version 3 as it takes
 
 _WHOLE_SETTINGS = ("max_model_len", "min_num_patches", "max_num_patches", "patch_size", "tile_size", "max_tiles")
 _FLAG_SETTINGS = ("dynamic", "thumbnail", "color_key")
-
-
-class Level(IntEnum):
-    """How much is known about one image on the learner. Each level includes those below it."""
-
-    COUNT = 1
-    GEOMETRY = 2
-    PIXELS = 3
-
-    def __str__(self) -> str:
-        return ("count matched", "geometry reproduced", "pixels verified")[self - 1]
-
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,11 +51,7 @@ class ImageRecord:
     repaired: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
-        for digest in (self.source, self.checksum):
-            if digest is not None and not re.fullmatch("[0-9a-f]{16}", digest):
-                raise ValueError(f"a source digest or a checksum is 16 hexadecimal digits, not {digest!r}")
-        if self.fingerprint is not None and len(self.fingerprint) != CHANNELS * SUMS:
-            raise ValueError(f"a fingerprint has {CHANNELS * SUMS} numbers, not {len(self.fingerprint)}")
+        check_evidence(self)
         numbers = (self.index, *self.grid, *(self.fingerprint or ()))
         if not all(isinstance(number, int) and abs(number) < 2**62 for number in numbers) or min(self.grid) < 1:
             raise ValueError(f"an index, a grid and a fingerprint hold whole numbers, a grid positive ones: {numbers}")
@@ -79,10 +63,8 @@ class ImageRecord:
 
     @property
     def level(self) -> Level:
-        """What pixels with this record's checksum have earned. Being equal to a reproduction proves no pixel."""
-        if self.captured and self.fingerprint is not None and self.checksum is not None:
-            return Level.PIXELS
-        return Level.GEOMETRY if self.captured or self.source is not None else Level.COUNT
+        """What pixels with this record's checksum have earned."""
+        return Level.earned(self.captured, self.source, self.fingerprint, self.checksum)
 
 
 def unrecorded(size: Sequence[int], tiles: int = 1) -> ImageRecord:
@@ -92,10 +74,15 @@ def unrecorded(size: Sequence[int], tiles: int = 1) -> ImageRecord:
 
 
 class Record(Sequence[ImageRecord]):
-    """Images in the order of their placeholders. Slice it for one turn; add records up for a row or a batch."""
+    """A sequence of images, with `videos` and `sounds` beside it, each in the order of their placeholders.
 
-    def __init__(self, images: Iterable[ImageRecord] = ()) -> None:
-        self.images = tuple(images)
+    Add records up for a row or a batch. A slice, such as for one turn, holds images alone.
+    """
+
+    def __init__(
+        self, images: Iterable[ImageRecord] = (), videos: Iterable[VideoRecord] = (), sounds: Iterable[SoundRecord] = ()
+    ) -> None:
+        self.images, self.videos, self.sounds = tuple(images), tuple(videos), tuple(sounds)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -108,13 +95,14 @@ class Record(Sequence[ImageRecord]):
         return Record(self.images[index]) if isinstance(index, slice) else self.images[index]
 
     def __add__(self, other: "Record") -> "Record":
-        return Record(self.images + other.images)
+        return Record(self.images + other.images, self.videos + other.videos, self.sounds + other.sounds)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Record) and self.images == other.images
+        return isinstance(other, Record) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
-        return f"Record({list(self.images)})"
+        more = f", {list(self.videos)}, {list(self.sounds)}" if self.videos or self.sounds else ""
+        return f"Record({list(self.images)}{more})"
 
     @property
     def token_counts(self) -> list[int]:
@@ -123,23 +111,26 @@ class Record(Sequence[ImageRecord]):
 
     def to_json(self) -> str:
         images = [dataclasses.asdict(image) | {"grid": image.grid._asdict()} for image in self]
-        return json.dumps({"version": VERSION, "images": images}, separators=(",", ":"))
+        more = {name: list(map(to_fields, getattr(self, name))) for name in ("videos", "sounds") if getattr(self, name)}
+        return _compact({"version": VERSION if more else IMAGE_VERSION, "images": images, **more})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Record":
         """Reads what `to_json` of this or an earlier release wrote. Raises `ValueError` for anything else."""
         try:
             content = json.loads(text)
-            if content["version"] not in (1, VERSION):
+            if content["version"] not in range(1, VERSION + 1):
                 raise ValueError(f"its format version is {content['version']!r}; this release reads 1 to {VERSION}")
-            return cls(map(_from_fields, content["images"]))
+            more = [*content.get("videos", ()), *content.get("sounds", ())]
+            return _joined(map(_from_fields, content["images"]), more)
         except (KeyError, TypeError, ValueError) as error:
             why = f"it lacks the field {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read the image record: {why}") from None
 
     def to_tensor(self) -> Tensor:
-        """int64 [images, 50] on the CPU, which `forward` takes as `image_record`. Rows can be concatenated freely."""
-        return torch.tensor(list(map(_to_row, self)), dtype=torch.int64, device="cpu").reshape(-1, COLUMNS)
+        """int64 [rows, 50] on the CPU, which `forward` takes as `image_record`. Tensors can be concatenated freely."""
+        rows = [*map(_to_row, self), *(row for entry in self.videos + self.sounds for row in _text_rows(entry))]
+        return torch.tensor(rows, dtype=torch.int64, device="cpu").reshape(-1, COLUMNS)
 
     @classmethod
     def from_tensor(cls, tensor: Tensor) -> "Record":
@@ -151,7 +142,7 @@ class Record(Sequence[ImageRecord]):
 
 def from_rows(rows: Any) -> Record:
     """The record in the host's copy of its tensor. Raises `AlignmentError` if that is damaged."""
-    if rows.ndim == 2 and rows.size and (unknown := set(rows[:, 0].tolist()) - {1, VERSION}):
+    if rows.ndim == 2 and rows.size and (unknown := set(rows[:, 0].tolist()) - set(range(1, VERSION + 1))):
         malformed(
             f"The image record has format version {min(unknown)}, and this release reads 1 to {VERSION}. "
             "Install the same release of nemo-automodel-patch on both sides."
@@ -159,9 +150,27 @@ def from_rows(rows: Any) -> Record:
     if rows.ndim != 2 or rows.shape[1] != COLUMNS:
         malformed(f"An image record must be shaped [images, {COLUMNS}], not {list(rows.shape)}.")
     try:
-        return Record(map(_from_row, rows.tolist()))
-    except ValueError as error:
+        is_text = rows[:, 0] == VERSION
+        lines = rows[is_text, 1:].astype("<i8").tobytes().replace(b"\0", b"").splitlines()
+        return _joined(map(_from_row, rows[~is_text].tolist()), list(map(json.loads, lines)))
+    except (KeyError, TypeError, ValueError) as error:
         malformed(f"The image record is damaged: {error}.")
+
+
+def _joined(images: Iterable[ImageRecord], more: list[dict[str, Any]]) -> Record:
+    entries = list(map(from_fields, more))
+    videos = [entry for entry in entries if isinstance(entry, VideoRecord)]
+    return Record(images, videos, [entry for entry in entries if isinstance(entry, SoundRecord)])
+
+
+def _compact(content: object) -> str:
+    return json.dumps(content, separators=(",", ":"))
+
+
+def _text_rows(entry: VideoRecord | SoundRecord) -> list[list[int]]:
+    line = f"{_compact(to_fields(entry))}\n".encode()
+    line += bytes(-len(line) % _TEXT_BYTES)
+    return [[VERSION, *words] for words in struct.iter_unpack(f"<{COLUMNS - 1}q", line)]
 
 
 def _from_fields(fields: dict[str, Any]) -> ImageRecord:
@@ -178,7 +187,7 @@ def _to_row(image: ImageRecord) -> list[int]:
     switches |= int.from_bytes(bytes(255 - level for level in settings.background)) << 8  # 0 is white, as in version 1
     digests = struct.unpack(">2q", bytes.fromhex((image.source or "0" * 16) + (image.checksum or "0" * 16)))
     return [
-        *(VERSION, image.index, *image.size, grid.tiles, grid.tokens, grid.height, grid.width),
+        *(IMAGE_VERSION, image.index, *image.size, grid.tiles, grid.tokens, grid.height, grid.width),
         *(flags, image.source is not None, *digests),
         *(image.fingerprint or [0] * CHANNELS * SUMS),
         *(getattr(settings, name) for name in _WHOLE_SETTINGS),

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..record.batch import ImageBatch
     from ..record.image_settings import Grid, ImageSettings
-    from ..record.record import ImageRecord, Level, Record
-    from .geometry import plan
+    from ..record.level import Level
+    from ..record.record import ImageRecord, Record
+    from ..record.sound_settings import SoundSettings
+    from ..record.video_settings import VideoSettings
+    from .modalities import plan, reproduce, verify
     from .pinning import pin
-    from .reproduction import reproduce
-    from .verification import verify
 
 __all__ = [
     "Grid",
@@ -19,6 +20,8 @@ __all__ = [
     "ImageSettings",
     "Level",
     "Record",
+    "SoundSettings",
+    "VideoSettings",
     "pin",
     "plan",
     "reproduce",
@@ -29,11 +32,12 @@ __all__ = [
 _HOMES = {
     "..record.batch": ["ImageBatch"],
     "..record.image_settings": ["Grid", "ImageSettings"],
-    "..record.record": ["ImageRecord", "Level", "Record"],
-    ".geometry": ["plan"],
+    "..record.level": ["Level"],
+    "..record.record": ["ImageRecord", "Record"],
+    "..record.sound_settings": ["SoundSettings"],
+    "..record.video_settings": ["VideoSettings"],
+    ".modalities": ["plan", "reproduce", "verify"],
     ".pinning": ["pin"],
-    ".reproduction": ["reproduce"],
-    ".verification": ["verify"],
 }
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..core.images import Size
 from ..record.image_settings import Grid, ImageSettings
+from ..record.video_settings import VideoSettings
 
 
 def resized(picture: np.ndarray, grid: Grid, settings: ImageSettings) -> Tensor:
@@ -13,15 +14,15 @@ def resized(picture: np.ndarray, grid: Grid, settings: ImageSettings) -> Tensor:
     source = torch.from_numpy(picture)[None].permute(0, 3, 1, 2)
     if settings.resize == "float32":
         source = source.float()
-    whole = _bicubic(source, (grid.height * settings.patch_size, grid.width * settings.patch_size))
+    whole = bicubic(source, (grid.height * settings.patch_size, grid.width * settings.patch_size))
     if settings.dynamic:
         return whole
     side = settings.tile_size
     tiles = whole[0].unfold(1, side, side).unfold(2, side, side).permute(1, 2, 0, 3, 4).flatten(0, 1)
-    return torch.cat([tiles, _bicubic(source, (side, side))]) if grid.tiles > len(tiles) else tiles
+    return torch.cat([tiles, bicubic(source, (side, side))]) if grid.tiles > len(tiles) else tiles
 
 
-def normalise(tiles: Tensor, settings: ImageSettings, out: Tensor | None = None) -> Tensor:
+def normalise(tiles: Tensor, settings: ImageSettings | VideoSettings, out: Tensor | None = None) -> Tensor:
     """Float32 from what `resized` returns. The generator's two paths round differently, so both are kept."""
     out = torch.empty(tiles.shape, dtype=torch.float32, device=tiles.device) if out is None else out
     mean, std = (out.new_tensor(values).view(3, 1, 1) for values in (settings.mean, settings.std))
@@ -39,5 +40,5 @@ def same_pixels(found: Tensor, wanted: Tensor, slack: float) -> bool:
     return bool(((low <= found) & (found <= high)).all())
 
 
-def _bicubic(source: Tensor, size: Size) -> Tensor:
+def bicubic(source: Tensor, size: Size) -> Tensor:
     return torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)

@@ -9,7 +9,7 @@ from ..core.fit import Item, fit, fit_number
 from ..core.runs import Run, runs_of
 from ..errors import AlignmentError, Cause, Misfit, count
 from ..record.batch import ImageBatch, canvas, entry_sizes, views
-from ..record.compare import check_number, compare, wrong_images
+from ..record.compare import check_number, compare, wrong_media
 from ..record.image_settings import ImageSettings
 from ..record.measure import Measurement
 from ..record.record import ImageRecord, Record
@@ -22,18 +22,7 @@ from .sources import Source
 def reproduce(
     images: Iterable[Source], token_counts: Iterable[int], settings: ImageSettings, record: Record | None = None
 ) -> ImageBatch:
-    """The pixels that the generator made of `images`, with a record that seals them for `forward`.
-
-    Args:
-        images: as the generator got them: PIL images, paths, data URLs or the bytes of files.
-        token_counts: the length of each image's run of placeholders in the rollout.
-        record: the generator's. It supplies the grids and the settings. Without one, each count must fit exactly
-            one grid that the generator could have chosen.
-
-    Raises:
-        AlignmentError: the images are not the recorded ones, or a count fits no grid or several.
-        ValueError: an image cannot be read.
-    """
+    """The public `reproduce`, for images."""
     request = Request(images, runs_of(whole_numbers("token_counts", token_counts)), settings, record)
     request.refuse_ambiguity()
     return request.render()
@@ -111,7 +100,7 @@ class Request:
         if wrong:
             misfits = [Misfit(item=index, detail=f"its source is {origin}") for index, origin in origins.items()]
             swapped = all(self._digests[index] in places for index in wrong)
-            raise wrong_images(misfits, len(record), causes.SWAPPED if swapped else causes.SUBSTITUTED)
+            raise wrong_media(misfits, len(record), causes.SWAPPED if swapped else causes.SUBSTITUTED)
 
 
 def fit_record(runs: Sequence[Run], record: Record, cause: Cause = causes.IMPOSSIBLE_COUNT) -> None:

@@ -4,11 +4,13 @@ import base64
 import binascii
 import contextlib
 import hashlib
+import importlib
 import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
@@ -33,17 +35,17 @@ def opened(source: Source, folder: Path = Path()) -> Iterator[Image.Image]:
     Image.init()
     formats = [name for name in Image.ID if name != "EPS"]  # opening EPS runs a program
     try:
-        image = Image.open(_locate(source, folder), formats=formats)
+        image = Image.open(locate(source, folder, "a PIL image"), formats=formats)
     except Image.UnidentifiedImageError:
         raise ValueError("it is not in an image format that Pillow reads") from None
     with image:
         yield image
 
 
-def listed(images: Iterable[Source]) -> list[Source]:
-    if isinstance(images, Image.Image | bytes | str | os.PathLike):
-        raise ValueError("images must be a list, even of one image")
-    return list(images)
+def listed(sources: Iterable[Any]) -> list[Any]:
+    if isinstance(sources, Image.Image | bytes | str | os.PathLike):
+        raise ValueError("images must be a list, even of one image, video or sound")
+    return list(sources)
 
 
 def load(index: int, source: Source, settings: ImageSettings) -> np.ndarray:
@@ -94,11 +96,26 @@ def is_remote(source: str) -> bool:
     return source[:8].lower().startswith(("http://", "https://", "s3://", "gs://", "ftp://"))
 
 
-def _locate(source: bytes | str | os.PathLike[str], folder: Path) -> io.BytesIO | Path:
+def binary(source: Any, folder: Path, decoded: str) -> BinaryIO:
+    """The file, opened, so that no decoder takes its name for a pattern or an address."""
+    place = locate(source, folder, decoded)
+    return place if isinstance(place, io.BytesIO) else place.open("rb")
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Imports an optional decoder."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise ImportError(f"this needs the module {module}: install {extra}") from None
+
+
+def locate(source: bytes | str | os.PathLike[str], folder: Path, decoded: str) -> io.BytesIO | Path:
+    """Where a file's bytes are. `decoded` names the form that the caller takes besides, for the error."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"it is a {type(source).__name__}; pass a PIL image, a path, a data URL or a file's bytes")
+        raise ValueError(f"it is a {type(source).__name__}; pass {decoded}, a path, a data URL or a file's bytes")
     if isinstance(source, str):
         if is_inline(source):
             return io.BytesIO(_data(source))

@@ -14,7 +14,7 @@ from ..core.runs import Run, runs_of
 from ..errors import AlignmentError
 from ..readback import integers
 from ..record.batch import views
-from ..record.compare import agrees, compare, wrong_images
+from ..record.compare import agrees, compare, wrong_media
 from ..record.image_settings import MERGE, ImageSettings
 from ..record.measure import Measurement
 from ..record.record import Level, Record
@@ -37,19 +37,7 @@ def verify(
     record: Record | None = None,
     num_patches: Iterable[int] | None = None,
 ) -> list[Level]:
-    """How far each of the learner's images is known to be the generator's.
-
-    Args:
-        pixel_values: [entries, 3, height, width], or a list of entries.
-        imgs_sizes: [entries, 2], where the entries are padded.
-        token_counts: the length of each image's run of placeholders. These alone earn `Level.COUNT`.
-        images: the sources. Every value must then equal a reproduction's, which earns `Level.GEOMETRY`.
-        record: one that was captured in the generator earns `Level.PIXELS`, if its source digest or checksum matches.
-        num_patches: how many tiles each image has, where the settings have tiles.
-
-    Raises:
-        AlignmentError: it names each image that differs, and how.
-    """
+    """The public `verify`, for images."""
     runs = runs_of(whole_numbers("token_counts", token_counts))
     sizes = None if imgs_sizes is None else integers("imgs_sizes", imgs_sizes).long().cpu().numpy()
     if num_patches is None and record and not all(image.settings.dynamic for image in record):
@@ -81,7 +69,7 @@ def verify(
         compare(Record(judged), [each._replace(checksum=each.checksum or "") for each in found])
     except AlignmentError as error:
         if error.code == causes.SUBSTITUTED.code and record and all(image.source for image in record):
-            raise wrong_images(error.misfits, len(found), causes.PROCESSED_DIFFERENTLY) from None
+            raise wrong_media(error.misfits, len(found), causes.PROCESSED_DIFFERENTLY) from None
         raise
     return made.levels
 

@@ -91,3 +91,16 @@ def test_an_answer_that_spells_out_a_placeholder_trains_as_text(model):
     with stock():
         expected = logits(model, made)
     assert torch.equal(logits(model, batch), expected) and torch.equal(batch["labels"], made["labels"])
+
+
+def test_videos_that_the_collator_joins_are_told_apart(model, collate):
+    def video(*colours):
+        frames = [Image.new("RGB", (64, 64), colour) for colour in colours]
+        user = {"role": "user", "content": [{"type": "video", "video": frames}]}
+        return {"conversation": [user, {"role": "assistant", "content": [{"type": "text", "text": "w8 w9"}]}]}
+
+    rows = [video("red", "green", "blue"), video("white", "black", "teal", "pink")]
+    with stock():
+        expected = torch.cat([logits(model, collate([each])) for each in rows])
+        assert not torch.equal(logits(model, collate(rows)), expected)  # a tubelet holds a frame of each
+    assert torch.equal(logits(model, checked(model, collate, rows)), expected)

@@ -1,15 +1,25 @@
-"""What earlier releases stored still opens and works. Version 1 is from release 0.1.0, and version 2 from 0.2.0."""
+"""What earlier releases stored still opens and works. Version 1 is from release 0.1.0, and the others from 0.2.0."""
 
 import dataclasses
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.rollout import ImageBatch, ImageSettings, Level, Record, reproduce, verify
+from nemo_automodel_patch.rollout import (
+    ImageBatch,
+    ImageSettings,
+    Level,
+    Record,
+    SoundSettings,
+    VideoSettings,
+    reproduce,
+    verify,
+)
 from tests.support import nemo_rl_job as job
 from tests.support.omni import framed, rows
 from tests.support.vllm_images import photo
@@ -47,10 +57,20 @@ def test_every_form_of_the_record_opens_whole_and_verifies(version):
     torch.testing.assert_close(made.pixel_values, batch.pixel_values, rtol=0, atol=1e-5)
 
 
-def test_version_2_is_what_is_written_today():
+def test_version_2_is_what_is_written_for_images():
     record, tensor, batch = stored(2)
     assert record[0].sealed and batch.levels == [Level.PIXELS]
     assert record.to_json() == (HERE / "record-v2.json").read_text().strip() and torch.equal(record.to_tensor(), tensor)
+
+
+def test_version_3_opens_whole_and_verifies_a_video_and_a_sound():
+    """vLLM 0.25.1 made the record from source-frames.npy and source.wav."""
+    text, tensor = (HERE / "record-v3.json").read_text(), json.loads((HERE / "record-v3.tensor.json").read_text())
+    record = Record.from_json(text)
+    assert record.to_json() == Record.from_tensor(torch.tensor(tensor)).to_json() == text.strip()
+    video = np.load(HERE / "source-frames.npy"), {"fps": 2, "frames_indices": [0, 3, 6]}
+    assert reproduce([video], [6, 6], VideoSettings(), record).levels == [Level.PIXELS]
+    assert reproduce([HERE / "source.wav"], [3], SoundSettings(), record).levels == [Level.PIXELS]
 
 
 @pytest.mark.automodel

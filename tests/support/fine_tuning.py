@@ -40,7 +40,10 @@ class Processor:
         template = "{% for message in messages %}w2 {{ message.content }} w3 {% endfor %}"
         self.tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="w0", chat_template=template)
 
-    def __call__(self, text, images=(), return_tensors=None):
+    def __call__(self, text, images=(), videos=(), return_tensors=None):
+        if videos:  # one video, in tubelets of two frames
+            made = self(text.replace("<video>", "<image>" * len(videos[::2])), videos[::2])
+            return made | {"pixel_values": None, "pixel_values_videos": torch.stack(self("", videos)["pixel_values"])}
         images = [Image.open(image) if isinstance(image, str) else image for image in images]
         runs = iter(f" <img> {'<image> ' * (image.width * image.height // 1024)}</img> " for image in images)
         made = dict(self.tokenizer(re.sub("<image>", lambda _: next(runs), text), return_tensors="pt"))

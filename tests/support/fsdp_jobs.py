@@ -20,13 +20,14 @@ from tests.support.ranks import Collectives
 
 SIZES = [(64, 64), (32, 96), (96, 64)]
 
-# Steps of microbatches. For each rank: a number of images, "video" or "sound".
+# Steps of microbatches. For each rank: a number of images, "video", "sound", or "all" in one row.
 SCHEDULE = (
     [(0, 2)],
     [(1, 3)],
     [(0, 0)],
     [(2, 0), (0, 0)],
     [("video", 1), (0, "sound")],
+    [("all", 0)],
     [(0, 2)],
 )
 
@@ -58,17 +59,16 @@ def build(job, seed=0):
         model = toy.build(layers="*E-", sound=True, seed=seed, tower=tower).float()
     for name in job.frozen:
         getattr(model, name).requires_grad_(False)
-    model.train()
-    if model.sound_encoder is not None:
-        model.sound_encoder.eval()  # its dropout and batch statistics differ from rank to rank by design
-        for buffer in model.sound_encoder.buffers():  # FSDP casts no buffer, and batch norm wants one dtype
-            buffer.data = buffer.data.to(job.compute) if buffer.is_floating_point() else buffer.data
-    return model
+    return model.train()
 
 
 def microbatch(media, seed, device):
     if media == "video":
         inputs = {"input_ids": rows(framed(4, 4)), "pixel_values_videos": noise(4, 3, 64, 64, seed=seed)}
+    elif media == "all":
+        inputs = padded(*[(64, 64)] * 3, (32, 96)) | {"num_frames": torch.tensor([3, 1])}
+        inputs["input_ids"] = rows(framed(4, 4, 3) + framed(5, token=SOUND))
+        inputs["sound_features"] = noise(1, 40, 16, seed=seed)
     elif media == "sound":
         inputs = {"input_ids": rows(framed(5, token=SOUND)), "sound_features": noise(1, 40, 16, seed=seed)}
     elif media:

@@ -20,11 +20,11 @@ LIMITS = {"min_num_patches": 16, "max_num_patches": 1024}
 _folders = tempfile.TemporaryDirectory()
 
 
-def weights(kind):
-    """A checkpoint that transformers saved, under the released names, in bfloat16."""
+def weights(kind, dtype=torch.bfloat16):
+    """A checkpoint that transformers saved, under the released names."""
     stored = load_file(toy_checkpoint(kind) / "model.safetensors")
     return {
-        f"vision_projector.{name}" if name.startswith("vision_final") else name: tensor.bfloat16()
+        f"vision_projector.{name}" if name.startswith("vision_final") else name: tensor.to(dtype)
         for name, tensor in stored.items()
         if "layer_scale" not in name
     }

@@ -17,6 +17,7 @@ from ...insertion.packing import describe_documents
 from ...insertion.text import IGNORE
 
 Batch = dict[str, Any]
+_VIDEOS = "pixel_values_videos"
 
 
 class Numbered(NamedTuple):
@@ -63,6 +64,11 @@ class CheckedCollator:
         # Nothing in a batch says whose each image is, so its rows are collated again, one by one.
         singles = [batch] if len(rows) == 1 else [self.collate([row.example]) for row in rows]
         errors = {place: found for place, found in enumerate(map(self._misfit, singles)) if found}
+        videos = [single[_VIDEOS] for single in singles if single.get(_VIDEOS) is not None]
+        if videos:  # the collator joins every row's frames, and so loses where a video ends
+            batch[_VIDEOS] = videos
+            if not errors and self._misfit(batch) is None:
+                return batch
         if not errors or len(batch["input_ids"]) != len(rows):
             raise self._named(error, rows, batch)
         labelled = [place for place in errors if (batch["labels"][place] != IGNORE).any()]

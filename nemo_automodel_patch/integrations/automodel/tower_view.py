@@ -68,7 +68,7 @@ class _Tower:
     def _cached(self, indices: list[int], encode: Callable[[list[int]], Sequence[Tensor]]) -> Sequence[Tensor]:
         if self._lookup is None:
             return encode(indices)
-        return self._lookup.features(indices, encode)
+        return self._lookup.features(indices, encode, self._media.data.places)
 
     def _as_stock(self, pixels: Tensor, indices: list[int], missing: list[int]) -> Sequence[Tensor]:
         chosen = pixels if missing == indices else torch.stack([pixels[indices.index(index)] for index in missing])

@@ -1,4 +1,4 @@
-"""Records what vLLM used for each request's images, in the process that holds the `LLM` or the server.
+"""Records what vLLM used for each request's media, in the process that holds the `LLM` or the server.
 
 The processor sees the pixels but not the request's id, and the input processor sees the id but, on a cache hit,
 no pixels. The object that marks an image's place in the prompt passes from one to the other, and links them.
@@ -23,12 +23,15 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import logger
 from ...record.image_settings import WHITE, ImageSettings
-from ...record.record import ImageRecord, Record
+from ...record.record import Record
 from .engine import PROCESSOR, input_processor_class
 from .items import PIXELS, RAW_PIXELS, read_item
+from .video_and_sound import FRAMES, MEL, read_sound, read_video, sound_settings, video_settings
 
 MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
-MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its images
+# By vLLM's name for a modality: the fields that hold an item's values.
+_VALUES = {"image": (PIXELS, RAW_PIXELS), "video": (FRAMES,), "audio": (MEL,)}
+MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its items
 
 T = TypeVar("T")
 
@@ -61,21 +64,21 @@ class Recent(Generic[T]):
 
 
 class _Seen(NamedTuple):
-    image: ImageRecord
+    entry: Any  # for the record
     pixels: Callable[[], object]  # a weak reference: one kind of cache returns the same tensor on every hit
 
 
 _requests: Recent[Record | None] = Recent(MAX_ENTRIES)
 _images: "weakref.WeakKeyDictionary[Any, Recent[_Seen]]" = weakref.WeakKeyDictionary()  # by processor
-_places = WeakIdKeyDictionary()  # each live placeholder range's `ImageRecord`
+_places = WeakIdKeyDictionary()  # each live placeholder range's entry for the record
 _thread = threading.local()  # `fresh`: the items that the running `apply` has just made, by name
 _reported: set[type] = set()
 
 
 def captured_record(output: Any) -> Record | None:
-    """What vLLM did with the images of a `RequestOutput` from an `LLM` or `AsyncLLM` in this process.
+    """What vLLM did with the media of a `RequestOutput` from an `LLM` or `AsyncLLM` in this process.
 
-    Returns an empty record for a request without images, and None for one that was not captured or is long past.
+    Returns an empty record for a request without media, and None for one that was not captured or is long past.
     """
     return _requests.get(_key(output.request_id, output.prompt_token_ids))
 
@@ -116,8 +119,9 @@ def _apply(call: Call) -> Any:
         result = call()
     finally:
         _thread.fresh = None
-    with _harmless():
-        _note_images(call["self"], call["inputs"], result, fresh)
+    for modality in _VALUES:
+        with _harmless():
+            _note_items(modality, call["self"], call["inputs"], result, fresh)
     return result
 
 
@@ -125,9 +129,10 @@ def _merge(call: Call) -> Any:
     """The shared-memory cache swaps even a new item for its address, so new items are taken on their way in."""
     if getattr(_thread, "fresh", None) is not None:
         with _harmless():
-            images = zip(*(call[name].get("image", ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
-            missed = [name for name, cached in images if not cached]
-            _thread.fresh.update(zip(missed, call["mm_missing_kwargs"].get("image", ()), strict=True))
+            for modality in _VALUES:
+                items = zip(*(call[name].get(modality, ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
+                missed = [name for name, cached in items if not cached]
+                _thread.fresh.update(zip(missed, call["mm_missing_kwargs"].get(modality, ()), strict=True))
     return call()
 
 
@@ -137,31 +142,41 @@ def _assign_request_id(call: Call) -> Any:
     return call()
 
 
-def _note_images(processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
+def _note_items(modality: str, processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
     known = _images.setdefault(processor, Recent(MAX_IMAGES))
-    settings = functools.cache(lambda: _settings(processor.info, inputs.hf_processor_mm_kwargs))
-    columns = (result[name].get("image", ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
+    columns = (result[name].get(modality, ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
     for index, (name, item, place) in enumerate(zip(*columns, strict=True)):
         item = fresh.get(name, item)
         fields = {} if item is None else item.get_data()
         # An image that left vLLM's cache may come back at another size, under the same name.
         key = name, place.get_num_embeds()
-        seen, pixels = known.get(key), fields.get(PIXELS, fields.get(RAW_PIXELS))
-        if pixels is not None and (seen is None or seen.pixels() is not pixels):
-            given = inputs.mm_data_items["image"]
-            used = dataclasses.replace(settings(), background=_background(given.data[index], processor.info))
-            image, _ = read_item(index, fields, used, _picture(given[index]))
-            known.put(key, seen := _Seen(image, weakref.ref(pixels)))
+        seen, values = known.get(key), next((fields[each] for each in _VALUES[modality] if each in fields), None)
+        if values is not None and (seen is None or seen.pixels() is not values):
+            known.put(key, seen := _Seen(_entry(modality, index, fields, processor.info, inputs), weakref.ref(values)))
         if seen is not None:
-            _places[place] = seen.image
+            _places[place] = seen.entry
+
+
+def _entry(modality: str, index: int, fields: Any, info: Any, inputs: Any) -> Any:
+    given = inputs.mm_data_items[modality]
+    if modality == "video":
+        return read_video(fields, video_settings(info.ctx.model_config), given[index][0])
+    if modality == "audio":
+        return read_sound(fields, sound_settings(info.ctx.model_config), given[index])
+    settings = _settings(info, inputs.hf_processor_mm_kwargs)
+    settings = dataclasses.replace(settings, background=_background(given.data[index], info))
+    return read_item(index, fields, settings, _picture(given[index]))[0]
 
 
 def _note_request(request: Any) -> None:
-    places = [feature.mm_position for feature in request.mm_features or () if feature.modality == "image"]
-    record = None
-    if all(place in _places for place in places):
-        record = Record(dataclasses.replace(_places[place], index=index) for index, place in enumerate(places))
-    _requests.put(_key(request.request_id, request.prompt_token_ids), record, 1 + len(places))
+    features, record = request.mm_features or (), None
+    images, videos, sounds = (
+        [_places.get(feature.mm_position) for feature in features if feature.modality == each] for each in _VALUES
+    )
+    if all(images):  # a record says nothing of a video or a sound that it lacks, so those never cost the images theirs
+        numbered = (dataclasses.replace(image, index=index) for index, image in enumerate(images))
+        record = Record(numbered, videos if all(videos) else (), sounds if all(sounds) else ())
+    _requests.put(_key(request.request_id, request.prompt_token_ids), record, 1 + len(features))
 
 
 def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
@@ -218,4 +233,4 @@ def _harmless() -> Iterator[None]:
     except Exception as error:
         if type(error) not in _reported:
             _reported.add(type(error))
-            logger.exception("nemo-automodel-patch could not record a request's images")
+            logger.exception("nemo-automodel-patch could not record a request's media")

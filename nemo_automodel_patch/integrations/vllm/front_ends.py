@@ -1,48 +1,55 @@
-"""Sends one image through vLLM's front end, in this process or over HTTP, and generates nothing."""
+"""Sends one image, video or sound through vLLM's front end, in this process or over HTTP, and generates nothing."""
 
 import base64
 import json
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...record.image_settings import ImageSettings, config_settings
 from .render import decode_item
 
 _SECONDS = 120
 _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholder there itself
 
 
+class Rendered(NamedTuple):
+    fields: Mapping[str, Any]  # those that would go to the engine
+    ids: Sequence[int]  # the item's range of the prompt
+    tokens: int  # of an image or a sound
+
+
 class FrontEnd(NamedTuple):
-    """`render` takes a PNG file. It returns the fields that would go to the engine, and their number of tokens."""
+    """`render` takes vLLM's name for a modality, and a data URL."""
 
-    render: Callable[[bytes], tuple[Mapping[str, Any], int]]
-    stated: ImageSettings  # what its configuration says, or the caller expects
+    render: Callable[[str, str], Rendered]
+    max_model_len: int
+    pruning_rate: float | None = None  # a server does not say
 
 
-def of_engine(llm: Any, expected: ImageSettings | None) -> FrontEnd:
+def data_url(media_type: str, file: bytes) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
+
+
+def of_engine(llm: Any) -> FrontEnd:
     from vllm.renderers import ChatParams
 
-    config = llm.model_config
+    config = llm.model_config.get_multimodal_config()
     params = ChatParams(
-        chat_template=_BARE_TEMPLATE,
-        chat_template_content_format="string",
-        media_io_kwargs=config.get_multimodal_config().media_io_kwargs,
+        chat_template=_BARE_TEMPLATE, chat_template_content_format="string", media_io_kwargs=config.media_io_kwargs
     )
 
-    def render(file: bytes) -> tuple[Mapping[str, Any], int]:
-        # The engine mirrors the front end's cache, so an image that it never receives must stay out of that cache.
-        _, (prompt,) = llm.renderer.render_chat([_messages(file)], params, skip_mm_cache=True)
-        (item,), (place,) = prompt["mm_kwargs"]["image"], prompt["mm_placeholders"]["image"]
-        return item.get_data(), place.get_num_embeds()
+    def render(modality: str, url: str) -> Rendered:
+        # The engine mirrors the front end's cache, so an item that it never receives must stay out of that cache.
+        _, (prompt,) = llm.renderer.render_chat([_messages(modality, url)], params, skip_mm_cache=True)
+        (item,), (place,) = prompt["mm_kwargs"][modality], prompt["mm_placeholders"][modality]
+        ids = prompt["prompt_token_ids"][place.offset : place.offset + place.length]
+        return Rendered(item.get_data(), ids, place.get_num_embeds())
 
-    stated = expected or config_settings(config.hf_config.to_dict())
-    return FrontEnd(render, replace(stated, max_model_len=config.max_model_len))
+    return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate)
 
 
-def of_server(url: str, expected: ImageSettings | None, api_key: str | None) -> FrontEnd:
+def of_server(url: str, api_key: str | None) -> FrontEnd:
     if not url.lower().startswith(("http://", "https://")):
         raise ValueError(f"a server's address starts with http:// or https://, and {url!r} does not")
     root = url.rstrip("/").removesuffix("/chat/completions/render").removesuffix("/v1")
@@ -60,14 +67,14 @@ def of_server(url: str, expected: ImageSettings | None, api_key: str | None) -> 
 
     model = ask("models")["data"][0]
 
-    def render(file: bytes) -> tuple[Mapping[str, Any], int]:
-        reply = ask("chat/completions/render", {"model": model["id"], "messages": _messages(file)})["features"]
-        (item,), (place,) = reply["kwargs_data"]["image"], reply["mm_placeholders"]["image"]
-        return decode_item(0, item), place["length"] - 2  # the range includes the two tokens of the frame
+    def render(modality: str, url: str) -> Rendered:
+        reply = ask("chat/completions/render", {"model": model["id"], "messages": _messages(modality, url)})
+        (item,), (place,) = (reply["features"][name][modality] for name in ("kwargs_data", "mm_placeholders"))
+        ids = reply["token_ids"][place["offset"] : place["offset"] + place["length"]]
+        return Rendered(decode_item(0, item, modality), ids, len(ids) - 2)  # the range includes the frame
 
-    return FrontEnd(render, replace(expected or ImageSettings(), max_model_len=model["max_model_len"]))
+    return FrontEnd(render, model["max_model_len"])
 
 
-def _messages(file: bytes) -> list[dict[str, Any]]:
-    url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
-    return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+def _messages(modality: str, url: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": [{"type": f"{modality}_url", f"{modality}_url": {"url": url}}]}]

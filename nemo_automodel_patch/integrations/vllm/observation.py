@@ -15,8 +15,10 @@ from torch import Tensor
 from ...core.images import Size
 from ...errors import UnsupportedUpstreamError
 from ...record.batch import views
-from ...record.image_settings import MERGE, RESIZES, ImageSettings
+from ...record.image_settings import MERGE, RESIZES, ImageSettings, config_settings
 from ...record.record import ImageRecord, Record
+from ...record.sound_settings import SoundSettings
+from ...record.video_settings import VideoSettings
 from ...rollout.geometry import plan, shared_budget
 from ...rollout.pixels import same_pixels
 from ...rollout.probe import pattern
@@ -24,7 +26,10 @@ from ...rollout.reproduction import reproduce
 from ...rollout.sources import ORIENTATION
 from ...rollout.verification import VERIFY_SLACK
 from . import front_ends
+from .front_ends import FrontEnd, Rendered, data_url
 from .items import PIXELS, read_pixels
+from .observe_video_and_sound import observe_sound, observe_video
+from .video_and_sound import sound_settings, video_settings
 
 _SIZE = 90, 130  # of the probes for pixels: no whole number of patches, so that they are resized
 _CELL = MERGE**2  # the areas that an image can keep are multiples of this
@@ -32,34 +37,55 @@ _MOST_PATCHES = 2**15  # of a probe
 _TEXT_PATCHES = 256 * _CELL  # room for a server's chat template
 
 
-def observe(llm: Any, *, expected: ImageSettings | None = None, api_key: str | None = None) -> ImageSettings:
-    """The settings with which this vLLM processes image files and URLs. Nothing is generated.
+def observe(llm: Any, *, expected: Any = None, api_key: str | None = None, modality: str = "image") -> Any:
+    """The settings with which this vLLM processes files and URLs of one modality. Nothing is generated.
 
     Args:
         llm: an `LLM`, an `AsyncLLM`, or the address of a server that has `/v1/chat/completions/render`.
-        expected: supplies `mean` and `std`, and the first guess at the limits. The default is an engine's own
-            config, or for a server the released checkpoints' settings.
+        expected: settings that supply what no probe can find out, and the first guess at the rest. The default is an
+            engine's own config, or for a server the released checkpoints' settings.
         api_key: the server's, if it asks for one.
+        modality: "image", "video" or "sound", for `ImageSettings`, `VideoSettings` or `SoundSettings`.
 
     Raises:
-        UnsupportedUpstreamError: `reproduce` cannot make what this vLLM made of a probe. It says what differed.
+        UnsupportedUpstreamError: `reproduce` cannot make what this vLLM made of a probe, or it prunes video.
         OSError, ValueError: the server cannot be reached, or vLLM refuses a probe.
     """
-    front = (
-        front_ends.of_server(llm, expected, api_key) if isinstance(llm, str) else front_ends.of_engine(llm, expected)
-    )
+    if modality not in _MODALITIES:
+        raise ValueError(f"modality must be 'image', 'video' or 'sound', not {modality!r}")
+    settings_class, configured, confirm = _MODALITIES[modality]
+    if not isinstance(expected, settings_class | None):
+        raise ValueError(f"for {modality}, `expected` must be {settings_class.__name__}, not {type(expected).__name__}")
+    if isinstance(llm, str):
+        return confirm(front_ends.of_server(llm, api_key), expected or settings_class())
+    return confirm(front_ends.of_engine(llm), expected or configured(llm.model_config))
+
+
+def _image_settings(model_config: Any) -> ImageSettings:
+    return config_settings(model_config.hf_config.to_dict())
+
+
+def _observe_images(front: FrontEnd, stated: ImageSettings) -> ImageSettings:
+    stated = replace(stated, max_model_len=front.max_model_len)
     probes = _Probes(front.render)
     exif = Image.Exif()
     exif[ORIENTATION] = 6  # a quarter turn
     photo = probes.show(Image.fromarray(pattern(*_SIZE[::-1])), upright=_SIZE, exif=exif)
 
-    settings = (_limits if photo.dynamic else _tiling)(probes, photo, front.stated)
+    settings = (_limits if photo.dynamic else _tiling)(probes, photo, stated)
     for seen in probes.shown:
         if (predicted := _predicted(seen, settings)) != (seen.tiles, *seen.size):
             shapes = (seen.source, (seen.tiles, *seen.size), predicted)
             _refuse("it made {1} (tiles, height, width) of {0} pixels, where `plan` gives {2}".format(*shapes))
     settings = _choose(photo, "a rotated photo", (replace(settings, resize=each) for each in RESIZES))
     return _transparency(probes, settings)
+
+
+_MODALITIES: dict[str, tuple[type, Callable[[Any], Any], Callable[[FrontEnd, Any], Any]]] = {
+    "image": (ImageSettings, _image_settings, _observe_images),
+    "video": (VideoSettings, video_settings, observe_video),
+    "sound": (SoundSettings, sound_settings, observe_sound),
+}
 
 
 class _Seen(NamedTuple):
@@ -79,12 +105,12 @@ class _Seen(NamedTuple):
 
 
 class _Probes:
-    def __init__(self, render: Callable[[bytes], tuple[Mapping[str, Any], int]]) -> None:
+    def __init__(self, render: Callable[[str, str], Rendered]) -> None:
         self._render, self.shown = render, list[_Seen]()
 
     def show(self, image: Image.Image, upright: Size | None = None, **options: Any) -> _Seen:
         image.save(file := io.BytesIO(), "PNG", compress_level=1, **options)
-        fields, tokens = self._render(file.getvalue())
+        fields, _, tokens = self._render("image", data_url("image/png", file.getvalue()))
         if PIXELS not in fields:
             _refuse(f"its front end makes no pixels, only {', '.join(fields)}; turn `device_resize` off")
         dynamic = "imgs_sizes" in fields

@@ -14,7 +14,7 @@ from ...record.record import Record
 from ...rollout import sources
 from .items import PIXELS, read_item
 
-_DTYPES = {name: getattr(torch, name) for name in ("uint8", "int32", "int64", "float16", "bfloat16", "float32")}
+_DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
 
 
 def read_render_reply(
@@ -54,7 +54,7 @@ def read_render_reply(
     return ImageBatch(padded([tile for tiles in pixels for tile in tiles]), Record(entries))
 
 
-def decode_item(index: int, item: str | None) -> dict[str, Any]:
+def decode_item(index: int, item: str | None, modality: str = "image") -> dict[str, Any]:
     """The fields of one entry of a reply's `kwargs_data`."""
     try:
         import msgpack
@@ -64,10 +64,10 @@ def decode_item(index: int, item: str | None) -> dict[str, Any]:
         packed = msgpack.unpackb(base64.b64decode(item), strict_map_key=False) if item else {}
         fields = {name: _value(field["data"]) for name, field in packed.items()}
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"image {index} of the reply is damaged: {type(error).__name__}: {error}") from None
-    if PIXELS not in fields:
+        raise ValueError(f"{modality} {index} of the reply is damaged: {type(error).__name__}: {error}") from None
+    if not fields or (modality == "image" and PIXELS not in fields):
         raise ValueError(
-            f"the reply holds no pixels for image {index}: the server left them in its cache, sent a reference, "
+            f"the reply holds no pixels for {modality} {index}: the server left them in its cache, sent a reference, "
             "or resizes on the GPU"
         )
     return fields

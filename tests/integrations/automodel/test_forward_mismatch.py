@@ -24,6 +24,10 @@ def video(frames):
     return {"pixel_values_videos": noise(frames, 3, 64, 64)}
 
 
+def frames(*lengths):
+    return padded(*[(64, 64)] * sum(lengths)) | {"num_frames": torch.tensor(lengths)}
+
+
 def clips(*frames):
     mask = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
     return {"sound_features": noise(*mask.shape, 16), "sound_attention_mask": mask.long()}
@@ -107,7 +111,16 @@ CASES = {
     "unequal tubelets": ([framed(3, 5)], video(4), SILENT, "video"),
     "two tubelets, one run": ([framed(8)], video(4), SILENT, "video"),
     "a tubelet too few": ([framed(4, 4)], video(2), OBSCURE, "video"),
-    "images and video": ([framed(4, 4)], video(2) | padded((64, 64)), OBSCURE, "malformed"),
+    "an image like a tubelet": ([framed(4, 4)], video(2) | padded((64, 64)), OBSCURE, "ambiguous-order"),
+    "an image and a video for other runs": ([framed(4, 3)], video(2) | padded((32, 64)), OBSCURE, "resized"),
+    "an odd video joined to the next": ([framed(4, 4), framed(4, 4)], video(7), SILENT, "joined-videos"),
+    "a video across rows": ([framed(4, 4), framed(4)], frames(2, 4), SILENT, "joined-videos"),
+    "frames that do not add up": ([framed(4, 4)], frames(4) | {"num_frames": [3]}, SILENT, "malformed"),
+    "a run for each frame": ([framed(4, 4)], frames(2), SILENT, "video"),
+    "a video of two sizes": ([framed(4)], padded((64, 64), (32, 64)) | {"num_frames": [2]}, SILENT, "joined-videos"),
+    "video twice": ([framed(4, 4)], frames(2) | video(2), OBSCURE, "malformed"),
+    "a long sound, uncut": ([framed(376, token=SOUND)], clips(3008), SILENT, "uncut-sound"),
+    "a clip too few": ([framed(380, token=SOUND)], clips(3000), OBSCURE, "sound"),
     "a clip in excess": ([framed(3, token=SOUND)], clips(40), SILENT, "sound"),
     "a run into the padding": ([framed(5, 5, token=SOUND)], clips(16, 40), SILENT, "sound"),
     "one over, where HF counts no more": ([framed(4, 5, token=SOUND)], clips(17, 40), SILENT, "sound"),

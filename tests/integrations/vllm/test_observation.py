@@ -72,7 +72,7 @@ def test_real_requests_are_left_as_they_were(small):
     chat(llm, [data_url(logo())])
     with mock.patch.object(front_ends, "_messages", wraps=front_ends._messages) as shown:
         observe(llm)
-    chat(llm, [data_url(logo()), data_url(shown.call_args.args[0])])
+    chat(llm, [data_url(logo()), shown.call_args.args[1]])
     assert [feature.data is None for feature in core.requests[-1].mm_features] == [True, False]
 
 

@@ -1,0 +1,144 @@
+"""Decodes and resamples a sound with the generator's libraries. Nothing is ever downloaded."""
+
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..record.sound_settings import SoundSettings
+from . import sources
+from .sound_geometry import MAX_HOURS, SoundHeader, refuse_excess
+
+# A file, or what vLLM takes in its place: samples with their rate, or alone at the model's rate.
+SoundSource = bytes | str | os.PathLike[str] | np.ndarray | tuple[Any, float]
+_DECODED = "(samples, rate)"
+_EXTRA = "nemo-automodel-patch[sound]"
+_VLLMS = "the release of it that vLLM uses"
+_SHORTEST_FRAME = 1024  # samples; the generator gives PyAV's resampler no fewer
+_VORBIS_BLOCK = 8192  # the most samples of padding that a Vorbis stream ends with
+
+
+def header(source: SoundSource, folder: Path = Path()) -> SoundHeader:
+    """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read.
+
+    The length that a compressed format such as AAC or Opus states may be a few milliseconds off.
+    """
+    with sources.binary(source, folder, _DECODED) as file:
+        return _header(file)
+
+
+def load(index: int, source: SoundSource, settings: SoundSettings) -> np.ndarray:
+    """The samples that the generator cuts into clips: float32, mono, at the model's rate."""
+    try:
+        if isinstance(source, tuple):
+            samples, rate = np.asarray(source[0]), round(source[1])
+        elif hasattr(source, "shape"):
+            samples, rate = np.asarray(source), settings.rate
+        else:
+            with sources.binary(source, Path(), _DECODED) as file:
+                samples, rate = _decode(file, settings)
+        if samples.ndim not in (1, 2):
+            raise ValueError(f"its samples must be shaped [time] or [channels, time], not {list(samples.shape)}")
+        if samples.ndim == 2 and samples.shape[0] > samples.shape[1]:
+            if rate != settings.rate:  # the generator would resample across the channels
+                raise ValueError(f"its samples must be shaped [channels, time], not {list(samples.shape)}")
+            samples = samples.T
+        refuse_excess(SoundHeader(samples.shape[-1], rate))
+        samples = samples if rate == settings.rate else _resampled(samples, rate, settings)
+        if not np.isfinite(samples).all():
+            raise ValueError("some of its samples are not finite")
+        return (samples.mean(axis=0) if samples.ndim == 2 else samples).astype(np.float32)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"sound {index} cannot be read: {error}") from error
+
+
+def digest(samples: np.ndarray) -> str:
+    """Names a sound by the samples that `load` returns."""
+    return hashlib.sha256(np.ascontiguousarray(samples, "<f4").data).hexdigest()[:16]
+
+
+def _header(file: BinaryIO) -> SoundHeader:
+    with _in_soundfile(file) as sound:
+        if sound is not None:
+            return SoundHeader(sound.frames, sound.samplerate)
+    with _in_pyav(file) as (container, stream):
+        seconds = stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
+        return SoundHeader(round(seconds * stream.rate), stream.rate)
+
+
+def _decode(file: BinaryIO, settings: SoundSettings) -> tuple[np.ndarray, int]:
+    """Mono samples and their rate."""
+    stated = _header(file)
+    refuse_excess(stated._replace(samples=stated.samples or 1))  # a live recording states no length
+    if settings.decoder == "torchcodec":
+        return _by_torchcodec(file)
+    with _in_soundfile(file) as sound:
+        if sound is not None:
+            return sound.read(dtype="float32", always_2d=True).T.mean(axis=0), stated.rate
+    with _in_pyav(file) as (container, stream):
+        blocks, samples = [], 0
+        for frame in container.decode(stream):
+            blocks.append(frame.to_ndarray().astype(np.float32).mean(axis=0))
+            samples += len(blocks[-1])
+            refuse_excess(SoundHeader(samples, stated.rate))
+    return np.concatenate([np.empty(0, np.float32), *blocks]), stated.rate
+
+
+@contextlib.contextmanager
+def _in_soundfile(file: BinaryIO) -> Iterator[Any]:
+    """The open sound, or None for a format that the generator leaves to PyAV."""
+    soundfile = sources.require_extra("soundfile", _EXTRA)
+    file.seek(0)
+    try:
+        sound = soundfile.SoundFile(file)
+    except soundfile.LibsndfileError:
+        sound = contextlib.nullcontext()
+    with sound as opened:
+        yield opened
+
+
+@contextlib.contextmanager
+def _in_pyav(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
+    av = sources.require_extra("av", _EXTRA)
+    file.seek(0)
+    try:
+        with av.open(file, "r") as container:
+            if not container.streams.audio:
+                raise ValueError("it has no sound track")
+            yield container, container.streams.audio[0]
+    except av.FFmpegError as error:
+        raise ValueError(f"neither libsndfile nor FFmpeg can decode it ({error.strerror})") from None
+
+
+def _by_torchcodec(file: BinaryIO) -> tuple[np.ndarray, int]:
+    file.seek(0)
+    decoder = sources.require_extra("torchcodec.decoders", _VLLMS).AudioDecoder(file)
+    decoded = decoder.get_samples_played_in_range(0.0, MAX_HOURS * 3600 + 1)
+    samples, seconds = decoded.data.numpy().mean(axis=0), decoder.metadata.duration_seconds
+    if decoder.metadata.codec == "vorbis" and seconds is not None:
+        stated = round(seconds * decoded.sample_rate)
+        samples = samples[:stated] if len(samples) - stated <= _VORBIS_BLOCK else samples
+    return samples, decoded.sample_rate
+
+
+def _resampled(samples: np.ndarray, rate: int, settings: SoundSettings) -> np.ndarray:
+    if settings.resampler == "torchaudio":
+        import torch
+
+        resample = sources.require_extra("torchaudio", _VLLMS).transforms.Resample(rate, settings.rate)
+        with torch.backends.mkldnn.flags(enabled=False):  # as in the generator; that kernel rounds differently
+            return resample(torch.tensor(samples, dtype=torch.float32)).numpy()
+    if samples.ndim == 2:
+        return np.stack([_resampled(channel, rate, settings) for channel in samples])
+    av = sources.require_extra("av", _EXTRA)
+    filled = np.pad(samples.astype(np.float32), (0, max(_SHORTEST_FRAME - len(samples), 0)))
+    frame = av.AudioFrame.from_ndarray(filled[None], format="fltp", layout="mono")
+    frame.sample_rate = rate
+    resampler = av.AudioResampler(format="fltp", layout="mono", rate=settings.rate)
+    blocks = [block.to_ndarray()[0] for given in (frame, None) for block in resampler.resample(given)]
+    return np.concatenate(blocks)[: math.ceil(len(samples) * settings.rate / rate)]

@@ -1,0 +1,107 @@
+"""Decodes the frames that the generator takes from a video, with its library: OpenCV. Nothing is ever downloaded."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from ..record.video_settings import VideoSettings
+from . import sources
+from .video_geometry import VideoHeader, VideoPlan, plan_video
+
+# A file, or what vLLM takes in its place: uint8 [frames, height, width, 3], with `fps` and `frames_indices`.
+VideoSource = bytes | str | os.PathLike[str] | tuple[Any, Mapping[str, Any]]
+_DECODED = "(frames, metadata)"
+
+
+class Video(NamedTuple):
+    frames: Sequence[np.ndarray]  # each uint8 [height, width, 3]
+    plan: VideoPlan
+
+
+def header(source: VideoSource, settings: VideoSettings, folder: Path = Path()) -> VideoHeader:
+    """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read."""
+    with sources.binary(source, folder, _DECODED) as file:
+        return _header(file, settings)
+
+
+def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple[int, ...] | None = None) -> Video:
+    """The `wanted` frames of a file, or else those that the generator samples. Decoded frames are all taken."""
+    try:
+        if isinstance(source, tuple):
+            return _decoded(*source, settings)
+        with sources.binary(source, Path(), _DECODED) as file:
+            stated = _header(file, settings)
+            frames = _decode(file, plan_video(stated, settings, wanted).frames)
+        # A header may count frames that are not there. The generator goes on without them.
+        numbers = tuple(number for number in wanted or frames if number in frames)
+        if not numbers:
+            raise ValueError("none of its frames can be decoded")
+        return Video([frames[number] for number in numbers], plan_video(stated, settings, numbers))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"video {index} cannot be read: {error}") from error
+
+
+def digest(frames: Sequence[np.ndarray]) -> str:
+    """Names the frames that are used by their decoded pixels, in order."""
+    return hashlib.sha256("".join(map(sources.digest, frames)).encode()).hexdigest()[:16]
+
+
+def _decoded(given: Any, metadata: Mapping[str, Any], settings: VideoSettings) -> Video:
+    frames = [np.asarray(frame) for frame in given]
+    forms = {(frame.shape, frame.dtype.name) for frame in frames}
+    if len(forms) != 1 or frames[0].shape[2:] != (3,) or frames[0].dtype != np.uint8:
+        raise ValueError(f"its frames must all be uint8 [height, width, 3] of one size, not {sorted(forms)}")
+    if not isinstance(metadata, Mapping) or len(metadata.get("frames_indices", ())) != len(frames):
+        raise ValueError("its metadata must have `fps`, and a number for each frame in `frames_indices`")
+    stated = VideoHeader(len(frames), frames[0].shape[0], frames[0].shape[1], metadata.get("fps") or 0)
+    return Video(frames, plan_video(stated, settings, tuple(map(int, metadata["frames_indices"]))))
+
+
+def _opencv() -> Any:
+    return sources.require_extra("cv2", "nemo-automodel-patch[video]")
+
+
+@contextlib.contextmanager
+def _capture(file: BinaryIO, *options: int) -> Iterator[Any]:
+    """OpenCV turns the frames by the file's rotation flag."""
+    file.seek(0)
+    capture = _opencv().VideoCapture(file, _opencv().CAP_FFMPEG, list(options))
+    try:
+        if not capture.isOpened():
+            raise ValueError("it is not in a video format that OpenCV reads")
+        yield capture
+    finally:
+        capture.release()
+
+
+def _header(file: BinaryIO, settings: VideoSettings) -> VideoHeader:
+    cv2 = _opencv()
+    with _capture(file) as capture:
+        sizes = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH)
+        frames, height, width = (int(capture.get(name)) for name in sizes)
+        fps = capture.get(cv2.CAP_PROP_FPS)
+        if settings.recounts and frames > 1 and capture.set(cv2.CAP_PROP_POS_AVI_RATIO, 1.0):
+            reached = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
+            if 0 < reached < frames - 1 and not capture.grab():
+                frames = reached
+    if frames < 1 and settings.recounts:  # a live recording states no length, so its packets are counted
+        with _capture(file, cv2.CAP_PROP_FORMAT, -1) as capture:
+            frames = sum(iter(capture.grab, False))
+    return VideoHeader(max(frames, 1), height, width, fps)  # without a count, the generator takes the first frame
+
+
+def _decode(file: BinaryIO, wanted: Sequence[int]) -> dict[int, np.ndarray]:
+    """By number. Every frame is walked past, because seeking is not exact; only the wanted ones are kept."""
+    cv2, frames, numbers = _opencv(), {}, set(wanted)
+    with _capture(file) as capture:
+        for number in range(max(numbers) + 1):
+            if capture.grab() and number in numbers:
+                found, frame = capture.retrieve()
+                if found:
+                    frames[number] = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    return frames
