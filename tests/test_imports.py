@@ -19,10 +19,11 @@ ALLOWED = {
     "insertion": {"core", "record", "families", "fsdp"},
     "rollout": {"core", "record"},
     "audit": {"core", "record", "families", "rollout"},
+    "diagnose": {"core", "families"},
     "checkpoint": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},
 }
-ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE} - {"audit"}
+ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE} - {"audit", "diagnose"}
 ALLOWED["cli"] = {*ALLOWED, "transformers"}
 
 

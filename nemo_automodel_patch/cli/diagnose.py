@@ -1,0 +1,114 @@
+"""`diagnose`: whether a run's log-prob error is high, and whether the media are why."""
+
+import argparse
+import json
+import math
+import os
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..diagnose import dump, media, page, report, tables, verdict
+from ..errors import printable
+
+_WIDTH = 110
+_STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Exits with 0 if healthy, 1 on a fault, 2 if it could not run, and 3 on too little evidence."
+    parser.add_argument("dumps", metavar="DUMP", type=Path, nargs="+", help=f"a {dump.PATTERN}, or a folder of them")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    parser.add_argument("--html", metavar="FILE", type=Path, help="write a page with plots")
+    parser.add_argument("--worst", metavar="N", type=_whole, default=10, help="how many rows to list (default: 10)")
+    parser.add_argument(
+        "--placeholder",
+        metavar="ID",
+        type=_whole,
+        action="append",
+        default=[],
+        help="the token that stands for media, if the model is no Nemotron Omni, Qwen or Gemma; may be repeated",
+    )
+    parser.add_argument(
+        "--healthy-error",
+        metavar="X",
+        type=_error,
+        default=verdict.HEALTHY_ERROR,
+        help="the highest token_mult_prob_error of this model's healthy runs (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    files = dump.find(arguments.dumps)
+    if arguments.html:
+        _check_page(arguments.html, files)
+
+    judge = verdict.Judge(arguments.healthy_error)
+    steps = report.read(files, media.placeholders(arguments.placeholder), judge, arguments.worst)
+    with tqdm(steps, total=len(files), unit=" dumps", leave=False, delay=1, disable=None) as bar:
+        found = report.build(bar, judge, arguments.worst)
+
+    if arguments.json:
+        print(json.dumps(found, allow_nan=False))
+    else:
+        encoding = sys.stdout.encoding or "utf-8"
+        print("\n".join(map(printable, _lines(found))).encode(encoding, "backslashreplace").decode(encoding))
+    if arguments.html:
+        arguments.html.write_text(page.render(found), encoding="utf-8")
+        print(f"Wrote {arguments.html}", file=sys.stderr)
+    return _STATUS.get(found["verdict"]["code"], 1)
+
+
+def _lines(found: tables.Report) -> Iterator[str]:
+    yield from _wrapped(tables.overview(found))
+    yield from _wrapped(tables.LEGEND)
+    for table in tables.tables(found):
+        yield from ("", table.title, *_aligned(table))
+    yield ""
+    for note in found["notes"]:
+        yield from _wrapped(f"Note: {note}")
+    yield f"Verdict: {found['verdict']['headline']}."
+    yield from _wrapped(found["verdict"]["reason"])
+    yield from _wrapped(f"Next: {found['verdict']['next']}")
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def _aligned(table: tables.Table) -> Iterator[str]:
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        if table.prose:
+            cells[-1] = row[-1]
+        yield f"  {'  '.join(cells)}".rstrip()
+
+
+def _check_page(path: Path, files: list[Path]) -> None:
+    """Before the dumps are read, which may take long."""
+    if path.match(dump.PATTERN) or (path.exists() and any(map(path.samefile, files))):
+        raise ValueError(f"--html {path} would overwrite a dump")
+    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
+        raise ValueError(f"--html {path} must be a file in a folder that exists and can be written")
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
+    return int(text)
+
+
+def _error(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 1 < value <= 2:
+        raise argparse.ArgumentTypeError(f"must be a number above 1 and at most 2, such as 1.02, not {text!r}")
+    return value

@@ -1,0 +1,138 @@
+"""Reads NeMo-RL's `train_data_step*.jsonl`: one rollout a line, padded to the batch, each value in a list of one."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+PATTERN = "train_data_step*.jsonl"
+# NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
+CEILING = 88.0
+_EXCERPT = 100
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int  # NeMo-RL's `idx`
+    line: int
+    masked: bool  # kept out of the loss
+    ids: np.ndarray  # the whole row; empty if the dump has none
+    positions: np.ndarray  # of the sampled tokens
+    generator: np.ndarray  # each side's log-probs of those
+    learner: np.ndarray
+    agent: str | None
+    content: Any
+
+    def differences(self) -> np.ndarray:
+        """The learner's log-probs less the generator's, within `CEILING`."""
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(self.learner - self.generator, nan=CEILING).clip(-CEILING, CEILING)
+
+    def excerpt(self) -> str:
+        """The start of the conversation's text. Gym's rows have none."""
+        text = " ".join(_texts(self.content))
+        text = re.sub(r"(<[^<>]{1,30}>)\1+", r"\1", text)  # an expanded placeholder would fill the excerpt
+        return " ".join(text.split())[:_EXCERPT]
+
+
+class CutOff(Exception):
+    """The last line is not whole, as when the job is killed while it writes. Every row before it has been given."""
+
+
+def find(paths: Iterable[Path]) -> list[Path]:
+    """The files among `paths`, and the dumps below the folders, each once and in the order of their steps."""
+    files = []
+    for path in paths:
+        found = list(path.rglob(PATTERN)) if path.is_dir() else [path]
+        if not found:
+            raise ValueError(
+                f"{path} holds no {PATTERN}. NeMo-RL writes them below `logger.log_dir`, "
+                "unless `env.should_log_nemo_gym_responses` is true."
+            )
+        files += found
+    distinct = {file.resolve(): file for file in files}
+    return sorted(distinct.values(), key=lambda file: (file.parent, step_of(file) or 0, file.name))
+
+
+def step_of(path: Path) -> int | None:
+    found = re.search(r"step(\d+)", path.name)
+    return int(found[1]) if found else None
+
+
+def rows(path: Path) -> Iterator[Row]:
+    """One at a time. Raises `CutOff` at the end of a file that was cut, and `ValueError` for any other damage."""
+    broken, index = None, 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.isspace():
+                continue
+            if broken:
+                raise broken
+            try:
+                fields = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                broken = ValueError(f"{path}, line {number}: not a row of JSON Lines in UTF-8 ({error})")
+                if not line.startswith((b"{", b"\0")):  # a file system that lost the end leaves zeros
+                    raise broken from None
+                continue
+            try:
+                yield _row(fields, index, number)
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+            index += 1
+    if broken:
+        raise CutOff
+
+
+def _row(fields: Any, index: int, line: int) -> Row:
+    if not isinstance(fields, dict):
+        raise ValueError("a row must be a JSON object")
+    mask = _numbers(fields, "token_loss_mask")
+    generator = _numbers(fields, "generation_logprobs", len(mask))
+    learner = _numbers(fields, "prev_logprobs", len(mask))
+    ids = _numbers(fields, "token_ids", len(mask)) if "token_ids" in fields else np.empty(0)
+    masked = "sample_loss_mask" in fields and not _numbers(fields, "sample_loss_mask", 1)[0]
+    positions = np.flatnonzero(mask[1:]) + 1  # as in NeMo-RL's loss: nothing predicts the first token
+    if isinstance(fields.get("idx"), int):
+        index = fields["idx"]
+    agent = _agent(fields.get("agent_ref"))
+    return Row(
+        index, line, masked, ids, positions, generator[positions], learner[positions], agent, fields.get("content")
+    )
+
+
+def _numbers(fields: dict[str, Any], name: str, length: int | None = None) -> np.ndarray:
+    if name not in fields:
+        raise ValueError(
+            f"the row has no `{name}`. The {PATTERN} of GRPO and PPO have; those of validation and distillation do not."
+        )
+    try:
+        values = np.array(fields[name], dtype=np.float64, ndmin=2)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"`{name}` must hold numbers only") from None
+    if values.ndim > 2 or len(values) > 1 or fields[name] is None:
+        raise ValueError(f"`{name}` must hold the numbers of one rollout")
+    if length is not None and values.size != length:
+        raise ValueError(f"`{name}` has {values.size} values, where the row needs {length}")
+    return values[0]
+
+
+def _agent(reference: Any) -> str | None:
+    if isinstance(reference, list) and reference:
+        reference = reference[0]
+    return str(reference["name"]) if isinstance(reference, dict) and "name" in reference else None
+
+
+def _texts(content: Any) -> Iterator[str]:
+    """A message's content is a string, or a list of parts of which some are text."""
+    if isinstance(content, str):
+        yield content
+    elif isinstance(content, dict):
+        yield from _texts(content.get("text") or content.get("content"))
+    elif isinstance(content, list):
+        for part in content:
+            yield from _texts(part)

@@ -1,0 +1,158 @@
+"""What a verdict rests on: how far off the tokens are, and which rows are wrong beyond what noise explains.
+
+A token's *gap* is its capped difference in log-prob. Its *doubt* is one less the probability that the generator gave
+it. The same change of the logits moves a log-prob in proportion to the doubt, so rows are compared by gap for doubt,
+their *drift*. Without that, a hard prompt would look wrong, and a prompt with a certain answer would look right.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from .dump import Row
+from .sums import CAP, Sums, gaps
+
+# A row is wrong with three times the usual gap, and the gap of three lone outliers on top.
+_TIMES_USUAL, _OUTLIERS = 3, 3 * CAP
+_TIMES_RIGHT = 1.5  # a row within this of the text's drift is right
+_LEAST_SPREAD = 0.2  # prompts differ by this much, even where a handful of them happen to agree
+_MOST_ROLLOUTS = 16  # unlike images can have the same ids, so a longer series of one prompt is split
+_WINDOW = 512  # prompts that are compared with each other
+ROUNDING = 0.01  # a drift below this is no sign of anything
+
+
+@dataclass(frozen=True)
+class Part(Sums):
+    """Some of a row's sampled tokens."""
+
+    tokens: int = 0
+    gap: float = 0
+    doubt: float = 0
+
+    @classmethod
+    def of(cls, row: Row, chosen: np.ndarray) -> Self:
+        doubts = -np.expm1(np.fmin(row.generator[chosen], 0))
+        return cls(len(doubts), float(gaps(row.differences()[chosen]).sum()), float(doubts.sum()))
+
+    @property
+    def mean(self) -> float:
+        return self.gap / max(self.tokens, 1)
+
+    @property
+    def drift(self) -> float:
+        return self.gap / max(self.doubt, 1)
+
+
+@dataclass(frozen=True)
+class Side(Sums):
+    """All the tokens that were sampled after media, or all the others."""
+
+    rows: int = 0
+    whole: Part = Part()
+    wrong_rows: int = 0
+    wrong: Part = Part()
+    masked_wrong_rows: int = 0
+    right_rows: int = 0  # of prompts that could have shown a fault, and show none
+    # Products of each prompt's gap and tokens. Its rollouts share their noise, so prompts are the independent draws.
+    gap_gap: float = 0
+    gap_tokens: float = 0
+    tokens_tokens: float = 0
+
+    @property
+    def standard_error(self) -> float:
+        """Of the mean gap."""
+        mean = self.whole.mean
+        squares = self.gap_gap - 2 * mean * self.gap_tokens + mean**2 * self.tokens_tokens
+        return math.sqrt(max(squares, (_LEAST_SPREAD * mean) ** 2 * self.tokens_tokens)) / max(self.whole.tokens, 1)
+
+
+@dataclass(frozen=True)
+class Evidence(Sums):
+    media: Side = Side()
+    text: Side = Side()
+
+
+class _Rollout(NamedTuple):
+    whole: Part
+    own: Part  # without the start that it shares with an earlier rollout of its prompt
+    masked: bool
+
+
+class Collector:
+    """Takes a step's rows in order. NeMo-RL keeps the rollouts of a prompt together."""
+
+    def __init__(self, healthy_gap: float) -> None:
+        self._healthy_gap = healthy_gap
+        self._evidence = Evidence()
+        self._media: list[list[_Rollout]] = []  # by prompt
+        self._text: list[list[_Rollout]] = []
+        self._siblings: list[np.ndarray] = []  # the ids of the current prompt's rollouts
+
+    def add(self, row: Row, first_media: int | None) -> None:
+        """`first_media` is a position. What was sampled before it is evidence about text."""
+        shared = max((_shared_start(row.ids, ids) for ids in self._siblings), default=0)
+        if shared < row.positions[0] or len(self._siblings) == _MOST_ROLLOUTS:
+            if len(self._media) == _WINDOW:
+                self._weigh()
+            shared, self._siblings = 0, []
+            self._media.append([])
+            self._text.append([])
+        self._siblings.append(row.ids)
+
+        after = row.positions > (math.inf if first_media is None else first_media)
+        for prompts, chosen in ((self._media, after), (self._text, ~after)):
+            if chosen.any():
+                own = chosen & (row.positions >= shared)
+                prompts[-1].append(_Rollout(Part.of(row, chosen), Part.of(row, own), row.masked))
+
+    def result(self) -> Evidence:
+        self._weigh()
+        return self._evidence
+
+    def _weigh(self) -> None:
+        media, text = _total(self._media), _total(self._text)
+        right = self._usual_drift(text if text.doubt >= 1 else media)
+        self._evidence += Evidence(
+            sum((self._side(each, self._usual_drift(media), right) for each in self._media if each), Side()),
+            sum((self._side(each, self._usual_drift(text), right) for each in self._text if each), Side()),
+        )
+        self._media, self._text = [], []
+
+    def _usual_drift(self, whole: Part) -> float:
+        """That of these tokens, but no more than a healthy run's, because most of them may be wrong."""
+        return min(whole.gap, self._healthy_gap * whole.tokens) / max(whole.doubt, 1)
+
+    def _side(self, rollouts: Sequence[_Rollout], usual: float, right: float) -> Side:
+        """One prompt's. Answers of a few tokens say little alone, but a wrong image spoils all of its rollouts."""
+
+        def is_high(part: Part, allowance: float) -> bool:
+            return part.gap > max(_TIMES_USUAL * usual * part.doubt, self._healthy_gap * part.tokens) + allowance
+
+        together = is_high(sum((each.own for each in rollouts), Part()), _OUTLIERS)
+        wrong = [each for each in rollouts if is_high(each.whole, 0 if together else _OUTLIERS)]
+        quiet = [each for each in rollouts if each.whole.gap <= (_TIMES_RIGHT * right + ROUNDING) * each.whole.doubt]
+        whole = _total([rollouts])
+        return Side(
+            rows=len(rollouts),
+            whole=whole,
+            wrong_rows=len(wrong),
+            wrong=_total([wrong]),
+            masked_wrong_rows=sum(each.masked for each in wrong),
+            right_rows=len(quiet) if 2 * len(quiet) >= len(rollouts) else 0,
+            gap_gap=whole.gap**2,
+            gap_tokens=whole.gap * whole.tokens,
+            tokens_tokens=whole.tokens**2,
+        )
+
+
+def _total(prompts: Sequence[Sequence[_Rollout]]) -> Part:
+    return sum((each.whole for rollouts in prompts for each in rollouts), Part())
+
+
+def _shared_start(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    unequal = np.flatnonzero(first[:length] != second[:length])
+    return int(unequal[0]) if unequal.size else length

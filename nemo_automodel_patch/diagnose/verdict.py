@@ -1,0 +1,165 @@
+"""From evidence to a verdict in plain words. docs/diagnose.md gives the reason for each limit."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import count
+from .evidence import ROUNDING, Evidence, Side
+
+HEALTHY_ERROR = 1.06  # the top of what healthy Nemotron Omni runs report
+_MARGIN, _STANDARD_ERRORS = 1.2, 3
+_LEAST_ROWS, _LEAST_TOKENS, _LEAST_DOUBT = 4, 100, 10
+_LEAST_WRONG, _LEAST_RIGHT = 0.005, 0.1  # shares of the rows
+_TIMES_TEXT = 2  # what makes the rows with media stand out from the others
+_MOST_TIMES_TEXT = 5  # what a healthy encoder's rounding cannot explain
+_TIMES_CHANCE = 2
+_NOISY_TEXT = (
+    " That takes the text's error for noise. If this model's healthy runs have less, the weights may be stale: "
+    "give their error with --healthy-error."
+)
+_NOT_MEDIA = "Media cannot explain an error where there are none."
+
+HEALTHY, TOO_LITTLE = "healthy", "too-little-evidence"
+SOME_ROWS, ENCODER, EVERYTHING, UNCLEAR = "some-media-rows", "all-media-rows", "everything", "encoder-or-everything"
+_NO_FAULT = (HEALTHY, TOO_LITTLE)
+HEADLINES = {
+    HEALTHY: "healthy",
+    SOME_ROWS: "some rows with media are wrong, which points to their geometry or pixels",
+    ENCODER: "all rows with media are off, which points to the encoder",
+    EVERYTHING: "everything is off, which points to stale weights, precision or routing",
+    UNCLEAR: "the rows with media are off, and the text does not tell whether the encoder or the whole model is why",
+    TOO_LITTLE: "too little evidence",
+}
+NEXT = {
+    HEALTHY: "Nothing needs mending.",
+    SOME_ROWS: "Run `nemo-automodel-patch audit` on the dataset, and look at the media of the worst rows. "
+    "`nemo-automodel-patch doctor --config RECIPE.yaml` says whether this package repairs them in your job.",
+    ENCODER: "Compare the generator's encoder with the learner's: with this package and the AutoModel learner, that is "
+    "the metric `images/encoder_gap`. If they agree, look for what changes every image alike, such as its "
+    "normalisation or a context that shrinks them all; `nemo-automodel-patch audit` finds both. If the error "
+    "appears only after the first step, check the refit.",
+    EVERYTHING: "If the error grows from step to step, check that refits reach the generator, and in an asynchronous "
+    "run, how old the rollouts are. If it is there from the first step, compare the two sides' precision, temperature "
+    "and top-k, and for a mixture of experts, try `policy.router_replay.enabled=true`.",
+    UNCLEAR: "Run one step with some prompts that have no media and need a long answer, and diagnose that. "
+    "With this package and the AutoModel learner, the metric `images/encoder_gap` also tells.",
+    TOO_LITTLE: "Give more steps' dumps, or the folder that holds them.",
+}
+
+
+class Verdict(NamedTuple):
+    code: str
+    reason: str
+
+
+class Judge:
+    def __init__(self, healthy_error: float) -> None:
+        self.healthy_error = healthy_error
+        # A mean of exp|d| is at least exp(mean |d|), so no healthy run's mean gap is above this.
+        self.healthy_gap = math.log(healthy_error)
+        self.limit = _MARGIN * self.healthy_gap
+
+    def of_run(self, steps: Sequence[Evidence]) -> tuple[Verdict, list[int]]:
+        """The verdict, and the indices of the steps that it rests on."""
+
+        def pooled(indices: list[int]) -> tuple[Verdict, list[int]]:
+            return self.of(sum((steps[index] for index in indices), Evidence())), indices
+
+        whole, every = pooled(list(range(len(steps))))
+        codes = [self.of(each).code for each in steps]
+        if whole.code in _NO_FAULT:
+            # Healthy steps must not hide a late fault. But of many steps one will look bad by chance, so ask for more.
+            errors = math.sqrt(_STANDARD_ERRORS**2 + 4 * math.log(len(steps)))
+            sides = [(index, side) for index in every for side in (steps[index].media, steps[index].text)]
+            narrow, chosen = pooled(sorted({index for index, side in sides if _is_off(side, self.limit, errors)}))
+        else:
+            # Nor may their rows pass for the right ones among the wrong.
+            narrow, chosen = pooled([index for index in every if codes[index] != HEALTHY])
+        if narrow.code == UNCLEAR and EVERYTHING in codes:
+            return pooled([index for index in every if codes[index] == EVERYTHING])
+        if narrow.code in _NO_FAULT or narrow.code == whole.code == SOME_ROWS:
+            return whole, every
+        return narrow, chosen
+
+    def of(self, evidence: Evidence) -> Verdict:
+        media, text = evidence.media, evidence.text
+        limit = self._media_limit(evidence)
+        levels = self._levels(evidence, limit)
+        if _is_off(text, self.limit):
+            return Verdict(EVERYTHING, f"{self._levels(evidence, self.limit)} {_NOT_MEDIA}")
+        if _share(media) >= _TIMES_TEXT * _share(text) and _is_divided(media, limit, text):
+            return Verdict(SOME_ROWS, wrong_rows(evidence))
+        if _is_off(media, limit):
+            if text.whole.doubt < _LEAST_DOUBT:
+                return Verdict(UNCLEAR, f"{levels} There is too little text that the generator was unsure of.")
+            if text.whole.mean > self.limit or media.whole.drift < _TIMES_TEXT * text.whole.drift:
+                return Verdict(UNCLEAR, f"{levels} The text is neither clearly right nor clearly off.")
+            caveat = _NOISY_TEXT if text.whole.mean > self.limit / 2 else ""
+            return Verdict(ENCODER, f"{levels} The error is spread over the rows with media.{caveat}")
+        if _is_divided(text, self.limit):
+            return Verdict(EVERYTHING, f"{wrong_rows(evidence)} {_NOT_MEDIA}")
+
+        main = media if media.rows else text
+        if not _is_enough(main):
+            size = f"{count(main.rows, 'row')} {'with media ' * bool(media.rows)}and {main.whole.tokens} sampled tokens"
+            return Verdict(TOO_LITTLE, f"The dumps have {size} to judge; it takes {_LEAST_ROWS} and {_LEAST_TOKENS}.")
+        if media.whole.mean > limit or (media + text).whole.mean > self.limit:
+            return Verdict(TOO_LITTLE, f"{levels} With so few prompts, that may be chance.")
+        return Verdict(HEALTHY, levels)
+
+    def _media_limit(self, evidence: Evidence) -> float:
+        """Down to half as much, where the text shows that this run has far less noise than a healthy one may."""
+        media, text = evidence.media.whole, evidence.text.whole
+        if not media.tokens or text.doubt < _LEAST_DOUBT:
+            return self.limit
+        as_text = text.drift * media.doubt / media.tokens
+        return min(max(_MOST_TIMES_TEXT * as_text, self.limit / 2), self.limit)
+
+    @staticmethod
+    def _levels(evidence: Evidence, limit: float) -> str:
+        levels = " and ".join(f"{math.exp(side.whole.mean):.3f} {name}" for name, side in _sides(evidence).items())
+        return f"The typical error is {levels}; the limit for this run is {math.exp(limit):.3f}."
+
+
+def wrong_rows(evidence: Evidence) -> str:
+    shares = " and ".join(f"{side.wrong_rows} of {side.rows} {name}" for name, side in _sides(evidence).items())
+    masked = evidence.media.masked_wrong_rows + evidence.text.masked_wrong_rows
+    kept_out = f" Masking kept {masked} of them out of the loss." if masked else ""
+    return f"While other rows agree, these are off beyond doubt: {shares}.{kept_out}"
+
+
+def _sides(evidence: Evidence) -> dict[str, Side]:
+    sides = {"with media": evidence.media, "without media": evidence.text}
+    return {name: side for name, side in sides.items() if side.rows}
+
+
+def _is_off(side: Side, limit: float, errors: float = _STANDARD_ERRORS) -> bool:
+    return _is_enough(side) and side.whole.mean - errors * side.standard_error > limit
+
+
+def _is_divided(side: Side, limit: float, text: Side | None = None) -> bool:
+    """Whether the rows fall into wrong and right ones. A fault in all of them also makes some stand out."""
+    if side.rows < _LEAST_ROWS or _share(side) < _LEAST_WRONG:
+        return False
+    excess = side.whole.gap - limit * side.whole.tokens
+    if excess <= 0:
+        return True
+    right = side.right_rows / side.rows
+    if right < _LEAST_RIGHT:
+        return False
+    if side.wrong.gap - limit * side.wrong.tokens >= excess / 2:
+        return True
+    # Short answers are seldom wrong beyond doubt. But were all off by n times the text's noise, few would agree:
+    # fewer than 1 in n.
+    if text is None or text.whole.doubt < _LEAST_DOUBT:
+        return False
+    return right * side.whole.drift >= _TIMES_CHANCE * (text.whole.drift + ROUNDING)
+
+
+def _is_enough(side: Side) -> bool:
+    return side.rows >= _LEAST_ROWS and side.whole.tokens >= _LEAST_TOKENS
+
+
+def _share(side: Side) -> float:
+    return side.wrong_rows / max(side.rows, 1)

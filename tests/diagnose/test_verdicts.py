@@ -1,0 +1,102 @@
+"""Verdicts on simulated runs of real length and noise. tests/test_end_to_end.py has those on a model's own."""
+
+import pytest
+
+from tests.support.dumps import NOISY, QUIET, diagnose, joined, prompt, rollout, simulate, write
+
+FAULTS = {
+    "healthy": lambda index, has_media: 0,
+    "some-media-rows": lambda index, has_media: 1.5 * (index == 5),
+    "all-media-rows": lambda index, has_media: 0.8 * has_media,
+    "everything": lambda index, has_media: 0.8,
+}
+
+
+def verdict(tmp_path, capsys, *steps, options=()):
+    for number, rows in enumerate(steps, 1):
+        write(tmp_path, rows, number)
+    found = diagnose(capsys, tmp_path, *options)
+    assert found["status"] == {"healthy": 0, "too-little-evidence": 3}.get(found["verdict"]["code"], 1)
+    return found["verdict"]["code"], found
+
+
+@pytest.mark.parametrize("noise", [QUIET, NOISY])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_is_named_at_both_ends_of_healthy_noise(tmp_path, capsys, fault, noise):
+    code, found = verdict(tmp_path, capsys, *(simulate(seed, noise, faults=FAULTS[fault]) for seed in (0, 1)))
+    assert code == fault
+    if fault == "healthy":
+        assert found["trained"]["error"] == pytest.approx(1.03 if noise == QUIET else 1.06, abs=0.006)
+    if fault == "some-media-rows":
+        assert {row["index"] // 8 for row in found["worst"]} == {5}
+
+
+def test_half_of_the_media_being_wrong_is_not_the_encoder(tmp_path, capsys):
+    assert verdict(tmp_path, capsys, simulate(2, NOISY, faults=lambda index, _: index % 2))[0] == "some-media-rows"
+
+
+def test_lone_tokens_that_blow_up_nemo_rls_error_are_healthy_with_a_note(tmp_path, capsys):
+    rows = simulate(3, NOISY)
+    for row in rows[::20]:
+        row.learner[-1] -= 12
+    code, found = verdict(tmp_path, capsys, rows)
+    assert code == "healthy" and found["trained"]["error"] > 10 and "13 lone tokens" in found["notes"][0]
+
+
+def test_a_short_answer_that_all_rollouts_share_counts_once(tmp_path, capsys):
+    unlucky = [rollout(prompt(64), [-4.0, 0.0])] * 16
+    assert verdict(tmp_path, capsys, simulate(4, QUIET) + unlucky)[0] == "healthy"
+
+
+def test_rows_that_were_masked_for_their_error_still_tell(tmp_path, capsys):
+    rows = simulate(5, QUIET, faults=FAULTS["some-media-rows"])
+    rows[40:48] = [row._replace(weight=0.0) for row in rows[40:48]]
+    code, found = verdict(tmp_path, capsys, rows)
+    assert code == "some-media-rows" and "Masking kept" in found["verdict"]["reason"]
+    assert found["trained"]["error"] < 1.04
+
+
+def test_wrong_rows_that_are_as_common_without_media_are_not_blamed_on_them(tmp_path, capsys):
+    rows = simulate(6, QUIET, faults=lambda index, _: 1.5 * (index in (4, 5)))
+    assert verdict(tmp_path, capsys, rows)[0] == "everything"
+
+
+def test_healthy_steps_do_not_hide_a_late_fault(tmp_path, capsys):
+    steps = [simulate(7, QUIET, length=30)] * 11 + [simulate(8, QUIET, faults=lambda *_: 1.5, length=30)]
+    code, found = verdict(tmp_path, capsys, *steps)
+    assert code == "everything" and found["trained"]["typical_error"] < 1.06
+    assert "1 of 12 dumps" in found["verdict"]["reason"] and "step12" in found["verdict"]["reason"]
+
+
+def test_a_healthy_first_step_does_not_make_the_rest_look_like_some_wrong_rows(tmp_path, capsys):
+    later = simulate(1, QUIET, faults=lambda _, has_media: 2 * has_media, length=40)
+    assert verdict(tmp_path, capsys, simulate(0, QUIET, length=40), later)[0] == "all-media-rows"
+
+
+def test_one_unlucky_step_among_many_is_no_fault(tmp_path, capsys):
+    def step(error):
+        return [rollout(prompt(words=[1000 + index]), [error] * 25) for index in range(4)]
+
+    assert verdict(tmp_path, capsys, step(0.11))[0] == "everything"
+    assert verdict(tmp_path, capsys, step(0.11), *[step(0.04)] * 50)[0] == "healthy"
+
+
+def test_only_text_that_could_be_off_clears_the_language_model(tmp_path, capsys):
+    off = simulate(9, QUIET, faults=FAULTS["everything"], text_every=0, prompts=16, length=60)
+    assert verdict(tmp_path, capsys, off)[0] == "encoder-or-everything"
+
+    certain = rollout(prompt(), [0.0] * 50)
+    certain = certain._replace(generator=[0.0] * len(certain.ids), learner=[-1e-6] * len(certain.ids))
+    assert verdict(tmp_path, capsys, off + [certain] * 16)[0] == "encoder-or-everything"
+
+    first_turn = rollout(prompt(), [0.01] * 20)  # sampled before the row's first image
+    assert verdict(tmp_path, capsys, [joined(first_turn, row) for row in off])[0] == "all-media-rows"
+
+
+def test_a_few_rows_are_too_little(tmp_path, capsys):
+    assert verdict(tmp_path, capsys, simulate(0, QUIET)[8:11])[0] == "too-little-evidence"
+    assert verdict(tmp_path, capsys, simulate(0, QUIET)[:10])[0] == "too-little-evidence"  # two have media
+
+
+def test_a_model_with_less_noise_can_be_held_to_less(tmp_path, capsys):
+    assert verdict(tmp_path, capsys, simulate(0, NOISY), options=["--healthy-error", 1.02])[0] == "everything"
