@@ -1,6 +1,8 @@
-"""Ways to get the images wrong, so that the mismatch KL is seen to fail. Each changes a packed microbatch."""
+"""Ways to go wrong, so that the mismatch KL is seen to fail. Each changes a packed microbatch, or the model."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration
 from packing import SETTINGS, Sample
 from PIL import Image
+from torch.distributed.fsdp import FSDPModule
 
 from nemo_automodel_patch import rollout
 from nemo_automodel_patch.core.images import Images
@@ -54,3 +57,33 @@ def swapped(inputs: dict[str, Any]) -> dict[str, Any]:
     others = zip(crops[1:] + crops[:1], crops, strict=True)
     pixels = [torch.nn.functional.interpolate(other[None], own.shape[1:]) for other, own in others]
     return inputs | {"pixel_values": pixels, "image_record": None}
+
+
+def other_encoder(model: Any) -> Any:
+    """Within this context the final vision norm is left out, as vLLM 0.25.1 leaves it out of Super."""
+    return model.vision_projector.vision_final_layernorm.register_forward_hook(lambda _, inputs, __: inputs[0])
+
+
+def reshard(model: Any) -> None:
+    """With no backward pass to follow, FSDP keeps gathered copies, which would outlive a change of the weights."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def weights_of(model: Any) -> list[torch.Tensor]:
+    reshard(model)
+    return [parameter.detach().clone() for parameter in model.parameters()]
+
+
+@contextmanager
+def other_weights(model: Any, weights: list[torch.Tensor]) -> Iterator[None]:
+    def load(values: list[torch.Tensor]) -> None:
+        reshard(model)
+        for parameter, value in zip(model.parameters(), values, strict=True):
+            parameter.detach().copy_(value)
+
+    own = weights_of(model)
+    load(weights)
+    yield
+    load(own)

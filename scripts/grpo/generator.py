@@ -73,7 +73,7 @@ def sample(model: Any, paths: list[str], *, group: int, top_k: int, temperature:
         do_sample=True,
         top_k=top_k,
         temperature=temperature,
-        max_new_tokens=len(paths) + 1,
+        max_new_tokens=(len(paths) or task.FREE_CHOICES) + 1,
         eos_token_id=None,
         output_scores=True,
         return_dict_in_generate=True,

@@ -5,12 +5,12 @@ import os
 import random
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 from statistics import mean, pstdev
 from typing import Any
 
 import controls
+import dumps
 import task
 import torch
 import torch.distributed as dist
@@ -104,34 +104,52 @@ def scored(problem: task.Problem, group: list[dict[str, Any]]) -> tuple[list[Sam
     return [Sample(problem.images, advantage=a, **each) for each, a in zip(group, advantages, strict=True)], rewards
 
 
-def train_step(model: Any, optimiser: Any, microbatches: list[list[Sample]]) -> dict[str, list[float]]:
-    """One update. Returns this rank's mismatch KL for each sampled token, and the same under each control."""
-    kl: dict[str, list[float]] = defaultdict(list)
-
-    def log_ratio(name: str, samples: list[Sample], inputs: dict[str, Any]) -> torch.Tensor:
-        d = logprobs(model, inputs).double() - torch.tensor([value for each in samples for value in each.logprobs])
-        kl[name] += (d.expm1() - d).tolist()
-        return d
-
-    packed = [(samples, pack(samples)) for samples in microbatches]
-    for samples, inputs in packed:
-        ratio = log_ratio("mismatch_kl", samples, inputs).exp()
+def train_step(model: Any, optimiser: Any, microbatches: list[list[Sample]], first_weights: Any) -> list[dumps.Scores]:
+    """One update. Returns each microbatch's log-probs of its sampled tokens, and the same under each control."""
+    packed = [pack(samples) for samples in microbatches]
+    scores = []
+    for samples, inputs in zip(microbatches, packed, strict=True):
+        own = logprobs(model, inputs)
+        ratio = (own.double() - sampled_logprobs(samples)).exp()
         advantages = torch.tensor([each.advantage for each in samples for _ in each.response])
         objective = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         (-objective.mean() / len(packed)).backward()
-        with torch.no_grad():
-            log_ratio("kl_truncated", samples, controls.truncated(model, samples, inputs))
-            log_ratio("kl_swapped", samples, controls.swapped(inputs))
-    model.reshard()
+        scores.append({"mismatch_kl": own.tolist()})
+
+    @torch.no_grad()
+    def score(name: str, change: Any = lambda _, inputs: inputs) -> None:
+        for found, samples, inputs in zip(scores, microbatches, packed, strict=True):
+            found[name] = logprobs(model, change(samples, inputs)).tolist()
+
+    score("kl_truncated", lambda samples, inputs: controls.truncated(model, samples, inputs))
+    score("kl_swapped", lambda _, inputs: controls.swapped(inputs))
+    with controls.other_encoder(model):
+        score("kl_encoder")
+    with controls.other_weights(model, first_weights):
+        score("kl_unrefitted")
     optimiser.step()
     optimiser.zero_grad()
-    with torch.no_grad():
-        for samples, inputs in packed:  # the learner is now a version ahead, as after a refit that never arrived
-            log_ratio("kl_stale", samples, inputs)
-    return kl
+    score("kl_stale")  # the learner is now a version ahead, as after a refit that is late
+    return scores
 
 
-def main(folder: Path, steps: int, seed: int, dtype: str, warm_up_steps: int) -> None:
+def sampled_logprobs(samples: list[Sample]) -> torch.Tensor:
+    return torch.tensor([value for each in samples for value in each.logprobs])
+
+
+def of_both_ranks(scores: list[dumps.Scores]) -> list[dumps.Scores]:
+    """In the order of the step's microbatches, which the ranks took in turn."""
+    gathered: list[Any] = [None, None]
+    dist.all_gather_object(gathered, scores)
+    return [each for pair in zip(*gathered, strict=True) for each in pair]
+
+
+def mismatch_kl(samples: list[Sample], learner: list[float]) -> float:
+    d = torch.tensor(learner, dtype=torch.float64) - sampled_logprobs(samples)
+    return float((d.expm1() - d).mean())
+
+
+def main(folder: Path, steps: int, seed: int, dtype: str, warm_up_steps: int, dump_folder: str) -> None:
     dist.init_process_group("gloo", f"file://{folder}/ranks", world_size=2, rank=(rank := int(os.environ["RANK"])))
     generator = Generator(folder, seed, dtype)
     model = NemotronHOmniForCausalLM.from_pretrained(generator.policy, dtype=torch.float32, freeze_tower=True).train()
@@ -144,27 +162,29 @@ def main(folder: Path, steps: int, seed: int, dtype: str, warm_up_steps: int) ->
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0)
     rng = random.Random(seed)
     generator.refit(model, 0)
+    first_weights = controls.weights_of(model)
     for version in range(steps):
         problems = [task.pose(pictures, images, rng) for pictures in 2 * PICTURES]
         groups, rewards = zip(*map(scored, problems, generator.sample(problems, version)), strict=True)
         microbatches = [first + second for first, second in zip(groups[::2], groups[1::2], strict=True)]
-        kl = train_step(model, optimiser, microbatches[rank::2])
+        scores = of_both_ranks(train_step(model, optimiser, microbatches[rank::2], first_weights))
         generator.refit(model, version + 1)
 
-        totals = torch.tensor([[sum(values), len(values)] for values in kl.values()], dtype=torch.float64)
-        dist.all_reduce(totals)
+        learner = {name: [value for each in scores for value in each[name]] for name in scores[0]}
         samples = [each for group in groups for each in group]
         counts = [(each.token_counts, controls.unshrunk_counts(each.images)) for each in samples]
         report = {"step": version + 1, "policy_version": version, "reward": mean(map(mean, rewards))}
-        report |= dict(zip(kl, (totals[:, 0] / totals[:, 1]).tolist(), strict=True))
-        report["trainable"] = float(totals[0, 1]) / sum(len(each.response) for each in samples)
+        report |= {name: mismatch_kl(samples, values) for name, values in learner.items()}
+        report["trainable"] = len(learner["mismatch_kl"]) / sum(len(each.response) for each in samples)
         report["rollouts"] = len(samples)
         report["images"] = [[sum(len(each.images) for each in batch) for batch in microbatches[r::2]] for r in (0, 1)]
         report["shrunk"] = mean(given < alone for pair in counts for given, alone in zip(*pair, strict=True))
+        if rank == 0 and dump_folder:
+            dumps.write(Path(dump_folder), version + 1, microbatches, scores)
         if rank == 0:
             print("STEP", json.dumps(report), flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], int(sys.argv[5]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], int(sys.argv[5]), sys.argv[6])

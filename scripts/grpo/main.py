@@ -20,18 +20,21 @@ CURVES = {
     "mismatch_kl": "this package",
     "kl_truncated": "stock truncation",
     "kl_swapped": "swapped images",
+    "kl_encoder": "other encoder",
     "kl_stale": "stale refit",
+    "kl_unrefitted": "no refit",
 }
 # The ranks meet through files, and talk over loopback.
 ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def train(steps: int, seed: int, dtype: str, warm_up: int) -> Iterator[Step]:
+def train(steps: int, seed: int, dtype: str, warm_up: int, dumps: Path | None) -> Iterator[Step]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
         command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype, str(warm_up)]
+        command += [str(dumps or "")]
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | ENVIRONMENT
         ) as job:
@@ -42,7 +45,7 @@ def train(steps: int, seed: int, dtype: str, warm_up: int) -> Iterator[Step]:
 
 
 def table(steps: list[Step]) -> Table:
-    caption = "mismatch KL; the last three are controls" if steps else "starting and warming up (two minutes or so)"
+    caption = "mismatch KL; the last five are controls" if steps else "starting and warming up (two minutes or so)"
     result = Table("step", "reward", "trainable", "shrunk", *CURVES.values(), caption=caption, box=None)
     for step in steps:
         shares = f"{step['reward']:.2f}", f"{step['trainable']:.0%}", f"{step['shrunk']:.0%}"
@@ -60,7 +63,7 @@ def plot(steps: list[Step], dtype: str, path: Path) -> None:
     for name, label in CURVES.items():
         kl.semilogy(numbers, [step[name] for step in steps], "o-" if name == "mismatch_kl" else ".--", label=label)
     kl.set(xlabel="step", ylabel="mismatch KL, learner to generator")
-    kl.legend(loc="center right")
+    kl.legend(loc="center right", ncols=2)
     reward.plot(numbers, [step["reward"] for step in steps], "o-")
     reward.set(xlabel="step", ylabel="reward", ylim=(0, 1))
     figure.savefig(path, dpi=110)
@@ -74,16 +77,19 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=200, metavar="STEPS", help="of imitation, before GRPO")
     parser.add_argument("--json", action="store_true", help="print the steps as JSON, and no table")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the run, as .png, .svg or .pdf")
+    parser.add_argument("--dumps", type=Path, metavar="DIR", help="write NeMo-RL's dumps, in a folder for each control")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps must be at least 1")
     if options.plot and not (options.plot.suffix in (".png", ".svg", ".pdf") and options.plot.parent.is_dir()):
         parser.error("--plot takes a .png, .svg or .pdf file in a folder that exists")
+    if options.dumps and options.dumps.exists() and (options.dumps.is_file() or any(options.dumps.iterdir())):
+        parser.error("--dumps takes a folder that is new or empty")
 
     steps: list[Step] = []
     with Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live:
         live.refresh()
-        for step in train(options.steps, options.seed, options.dtype, options.warm_up):
+        for step in train(options.steps, options.seed, options.dtype, options.warm_up, options.dumps):
             steps.append(step)
             live.update(table(steps), refresh=True)
     if options.json:

@@ -10,6 +10,9 @@ START, QUESTION, END = 1, 2, 3
 IMAGE, IMAGE_START, IMAGE_END = 18, 19, 20
 COLOURS = {4: "red", 5: "green", 6: "blue", 7: "yellow"}  # by the token that names each
 
+# A request without pictures asks for any colours. A token that is certain could not show a fault in the weights.
+FREE_CHOICES = 3
+
 # One picture may have 64 patches, but a request's share 112, so the generator shrinks them when there are several.
 LIMITS = {"max_model_len": 44, "min_num_patches": 16, "max_num_patches": 64}
 TEXT_TOKENS = 12
@@ -23,8 +26,8 @@ class Problem:
 
 
 def pose(pictures: int, folder: Path, rng: random.Random) -> Problem:
-    colours = rng.choices(list(COLOURS), k=pictures)
-    return Problem([_draw(COLOURS[colour], folder, rng) for colour in colours], [*colours, END])
+    colours = rng.choices(list(COLOURS), k=pictures or FREE_CHOICES)
+    return Problem([_draw(COLOURS[colour], folder, rng) for colour in colours[:pictures]], [*colours, END])
 
 
 def prompt(token_counts: list[int]) -> list[int]:
@@ -33,9 +36,9 @@ def prompt(token_counts: list[int]) -> list[int]:
 
 
 def reward(problem: Problem, response: list[int]) -> float:
-    """The share of the colours that are right. A request without pictures must end at once."""
-    wanted = problem.answer[:-1] or problem.answer
-    return sum(given == right for given, right in zip(response, wanted, strict=False)) / len(wanted)
+    """The share of the colours that are right. Without pictures, every colour is."""
+    pairs = list(zip(response, problem.answer[:-1], strict=False))
+    return sum(given == right if problem.images else given in COLOURS for given, right in pairs) / len(pairs)
 
 
 def _draw(colour: str, folder: Path, rng: random.Random) -> str:
