@@ -10,12 +10,18 @@ from typing import Any
 from .. import settings
 from ..activation import hook
 from ..errors import printable
+from ..families.family import CheckedFamily, UnknownForm
 from ..integrations.nemo_rl.advice import advice
+from ..integrations.nemo_rl.checked.route import CheckedRoute
+from ..integrations.nemo_rl.checked.start import family_named
 from ..integrations.nemo_rl.job import checkpoint_config, is_ours
 from ..integrations.nemo_rl.route import Route
 
 _OMNI_NAME = re.compile(r"nemotron.*(omni|3\.5-super|super-3\.5)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_VLM_PROCESSOR = "vlm_hf_data_processor"
+_OTHER_MODEL = "NOT A NEMOTRON OMNI, QWEN VL OR GEMMA 4 RECIPE: it runs as on stock."
+_TEXT_RECIPE = f"NOT A RECIPE FOR IMAGES: its data does not use `{_VLM_PROCESSOR}`. Any that it has are only counted."
 _FIRST_DTENSOR = "nemo_rl/models/policy/workers/dtensor_policy_worker.py"
 
 
@@ -40,17 +46,47 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     if not isinstance(policy, Mapping) or not policy.get("model_name"):
         raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
     model = str(policy["model_name"])
-    report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": _is_omni(model, policy)}
+    checked = _checked_family(model)
+    omni = checked is None and _is_omni(model, policy)
+    family = checked.name if checked else "nemotron-omni" if omni else None
+    report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": omni, "family": family}
     heading = f"{printable(path)}\nmodel: {printable(model)}"
-    if not report["omni"]:
+    if family is None or (checked and not _may_have_images(config)):
         report |= {"protected": False, "route": None, "protections": [], "set": {}}
-        return report, f"{heading}\nNOT A NEMOTRON OMNI RECIPE: it runs as on stock."
+        return report, f"{heading}\n{_TEXT_RECIPE if checked else _OTHER_MODEL}"
 
-    route = _route(path, config)
-    to_set = advice(route, policy, _learner_gpus(config))
+    route = _checked_route(path, config, checked) if checked else _route(path, config)
+    to_set = {} if checked else advice(route, policy, _learner_gpus(config))
     protections = [each._asdict() for each in route.protections()]
     report |= {"protected": route.protected, "route": dataclasses.asdict(route), "protections": protections}
     return report | {"set": to_set}, f"{heading}\n{route.summary(to_set)}"
+
+
+def _checked_family(model: str) -> type[CheckedFamily] | None:
+    """By the checkpoint's config, or else by its name, spelled as a model type."""
+    if checkpoint_config(model):
+        return family_named("", checkpoint_config(model))
+    name = Path(model).name.lower().replace("gemma-", "gemma")
+    return None if _OMNI_NAME.search(model) else family_named(re.sub(r"[.-]", "_", name), {})
+
+
+def _checked_route(path: Path, config: Any, family: type[CheckedFamily]) -> Route:
+    route = CheckedRoute.beside(_route(path, config), config["policy"])
+    checkpoint = checkpoint_config(str(config["policy"]["model_name"]))
+    try:
+        if checkpoint:
+            family.of_config(checkpoint)
+    except UnknownForm as error:
+        return dataclasses.replace(route, obstacle=str(error))
+    return route
+
+
+def _may_have_images(config: Any) -> bool:
+    """These models are also trained on text alone. A fine-tuning recipe does not say which it is."""
+    data, policy = config.get("data") or {}, config["policy"]
+    train, default = data.get("train") or {}, (data.get("default") or {}).get("processor")
+    processors = [each.get("processor", default) for each in ([train] if isinstance(train, Mapping) else train)]
+    return _VLM_PROCESSOR in processors or bool(policy.get("is_vlm")) or not policy.get("generation")
 
 
 def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:

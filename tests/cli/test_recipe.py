@@ -145,3 +145,48 @@ def test_every_recipe_of_nemo_rl_reads_as_its_own_loader_reads_it():
     for path in sorted(recipe_run.recipes().parent.rglob("*grpo*.yaml")):
         ours = OmegaConf.to_container(load(path, overrides))
         assert ours == OmegaConf.to_container(files.parse_hydra_overrides(files.load_config(path), overrides)), path
+
+
+IMAGES = "+data.default.processor=vlm_hf_data_processor"
+LIGHT = ["the generator's image sizes", "the seal"]  # what a checked family never has
+
+
+@pytest.mark.parametrize(
+    ("override", "protected", "missing"),
+    [
+        ("policy.model_name=Qwen/Qwen3.5-35B-A3B-Base", True, []),
+        ("policy.model_name=google/gemma-4-E4B-it", True, []),
+        ("policy.megatron_cfg.enabled=true", True, ["the check in `forward`"]),
+        ("+policy.generation.vllm_kwargs.mm_processor_kwargs.max_pixels=1000", False, []),
+        ("+policy.generation.vllm_kwargs.limit_mm_per_prompt.audio=1", False, ["a check of its sound"]),
+        ("+policy.generation.vllm_cfg.limit_mm_per_prompt.video=1", False, ["a check of its video"]),
+        ("policy.generation.backend=sglang", False, ["the generator's picture"]),
+        ("data_plane.enabled=true", False, ["the driver's check"]),
+    ],
+)
+def test_a_checked_family_is_told_how_far_it_is_protected(recipe, doctor, tmp_path, override, protected, missing):
+    code, report = doctor(tmp_path / "base.yaml", IMAGES, override)
+    assert (code, report["omni"], report["protected"]) == (0, False, protected)
+    assert report["family"] == ("gemma4" if "gemma" in override else "qwen-vl")
+    assert sorted(lacking(report)) == sorted(LIGHT + missing)
+
+
+def test_what_a_checked_family_does_not_cover(recipe, doctor, tmp_path, monkeypatch):
+    base = tmp_path / "base.yaml"
+    assert doctor(base)[1]["route"] is None  # it is trained on text
+    for other in ("Qwen/Qwen3-8B", "Qwen/Qwen2.5-3B-Instruct", "google/gemma-3-4b-it"):
+        assert doctor(base, IMAGES, f"policy.model_name={other}")[1]["family"] is None
+    assert not doctor(base, IMAGES, "+env.should_use_nemo_gym=true", "+policy.is_vlm=true")[1]["protected"]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_vl"}))
+    assert "its config has no" in doctor(base, IMAGES, f"policy.model_name={tmp_path}")[1]["protections"][0]["detail"]
+
+
+@pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")
+def test_nemo_rls_qwen_and_gemma_recipes_are_protected_unless_they_train_on_sound(doctor):
+    paths = [path for kind in ("qwen", "gemma") for path in recipe_run.recipes().glob(f"*{kind}*.yaml")]
+    assert len(paths) >= 11
+    for path in paths:
+        code, report = doctor(path)
+        assert (code, report["protected"]) == (0, "omni" not in path.name), path
+        assert ("a check of its sound" in lacking(report)) == ("omni" in path.name), path
+        assert ("the check in `forward`" in lacking(report)) == ("megatron" in path.name), path

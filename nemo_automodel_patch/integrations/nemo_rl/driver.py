@@ -16,6 +16,9 @@ from ...activation.wrapping import Call, required, wrap
 from ...errors import count, warn_once
 from . import liveness
 from .advice import advice
+from .checked import start as checked
+from .checked.gate import CheckedGate
+from .checked.rows import harmless
 from .gate import Gate
 from .job import Job, Vision, family_of, is_ours, logger, route_of
 from .learners import megatron
@@ -56,7 +59,10 @@ def _start(call: Call) -> None:
     policy, processor = call["self"], call["processor"]
     family = family_of(processor)
     if family is None:
-        return call()
+        call()
+        if processor is not None:
+            setattr(policy, _GATE, checked.start(call))
+        return None
     settings.validate()
     route = route_of(call["config"], gym=Job.current().route.gym, data_plane=hasattr(policy, "train_from_meta"))
     if not route.obstacle:
@@ -95,14 +101,16 @@ def _train(call: Call) -> Any:
     gate, data = gate_of(call["self"]), call["data"]
     if gate is None:
         unseen = not settings.job() and segments(data.get("pixel_values"))
-        if unseen and is_ours("", call["self"].cfg.get("model_name", "")):
+        model = call["self"].cfg.get("model_name", "") if unseen else ""
+        if unseen and (is_ours("", model) or (not hasattr(call["self"], _GATE) and checked.knows(model))):
             warn_once("This policy was built without a processor, so its images are NOT protected.")
         return _pass_on(call)
     rows = gate.admit(data, final=True)
     _hand_over(call, [row.index for row in rows if row.problem])
     results = call()
     metrics = gate.close_step(rows)
-    if "generation_logprobs" in data and gate.route.learner == AUTOMODEL and not gate.refitted:
+    compares = gate.route.learner == AUTOMODEL and not isinstance(gate, CheckedGate)
+    if "generation_logprobs" in data and compares and not gate.refitted:
         warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
     if not call["eval_mode"]:
         logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
@@ -123,7 +131,11 @@ def _hand_over(call: Call, broken: list[int]) -> None:
     """Gives the workers a batch in which the `broken` rows do no harm. Only AutoModel's policy gets our fields."""
     owner, data, vision = call["self"], call["data"], Job.current().vision
     gate, is_policy = gate_of(owner), hasattr(owner, "get_reference_policy_logprobs")
-    if not is_policy or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
+    if isinstance(gate, CheckedGate):
+        call["data"] = harmless(data, broken, gate.family)
+        return
+    reads_our_fields = is_policy and (gate is not None or not Job.current().checked)
+    if not reads_our_fields or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
         call["data"] = megatron.stock_batch(data, broken, gate.tokens if gate else vision.tokens if vision else None)
         return
     call["data"] = data = copy.copy(data)

@@ -45,6 +45,7 @@ class Job:
     route: Route = Route(AUTOMODEL, "vllm", 0)  # noqa: RUF009 (frozen). Until the driver says, images are protected.
     vision: Vision | None = None
     engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
+    checked: bool = False  # whether its model is of a `CheckedFamily`
 
     @staticmethod
     def current() -> "Job":
@@ -62,7 +63,7 @@ def _parsed(description: str) -> Job:
         return Job()
     fields = json.loads(description)
     vision = fields["vision"] and Vision.from_fields(fields["vision"])
-    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]))
+    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]), fields.get("checked", False))
 
 
 def keep_informed(actor: Any) -> None:

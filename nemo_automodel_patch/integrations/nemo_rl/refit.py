@@ -15,6 +15,7 @@ from ..automodel.probe import Probe, encode_probe
 from ..models import family_of_model
 from ..vllm.encoder import probe_features
 from .actors import run_in
+from .checked.gate import CheckedGate
 from .driver import gate_of
 from .engines import engines_of
 from .job import Job, logger
@@ -30,7 +31,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 def _refit(call: Call) -> Any:
     policy, generation = call["policy"], call["policy_generation"]
     gate = gate_of(policy)
-    if gate is None:
+    if gate is None or isinstance(gate, CheckedGate):
         return call()
     gate.refitted = True
     if not any(cls.__name__ == "VllmGeneration" for cls in type(generation).__mro__):

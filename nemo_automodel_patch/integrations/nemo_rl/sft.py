@@ -19,7 +19,8 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 def _process(call: Call) -> Any:
     datum = call()
-    checked = settings.job() and not Job.current().route.obstacle  # otherwise nothing would take the note out again
-    if checked and family_of(call.get("tokenizer")) is not None and "idx" in datum:
+    job = Job.current()
+    gated = settings.job() and not job.route.obstacle  # otherwise nothing would take the note out again
+    if gated and (job.checked or family_of(call.get("tokenizer")) is not None) and "idx" in datum:
         datum["message_log"][0][NOTES] = note_of_index(datum["idx"])
     return datum

@@ -98,10 +98,24 @@ def note_of_index(index: int) -> str:
     return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": None, "index": int(index)})
 
 
+def note_of_repairs(repaired: int) -> str:
+    """The text that says, under `NOTES`, how many of a prompt's pictures were replaced by the generator's."""
+    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": None, "repaired": repaired})
+
+
 def row_index(payload: np.ndarray) -> int | None:
     """The index that a flattened row's `NOTES` carry, if any."""
+    return _noted(payload, "index")
+
+
+def row_repairs(payload: np.ndarray) -> int | None:
+    """The number of repairs that a flattened row's `NOTES` carry, if any."""
+    return _noted(payload, "repaired")
+
+
+def _noted(payload: np.ndarray, key: str) -> int | None:
     notes = (_parse(note) for _, note in _turns_and_notes(payload))
-    return next((note["index"] for note in notes if "index" in note), None)
+    return next((note[key] for note in notes if key in note), None)
 
 
 def refusal_in(note: str) -> AlignmentError | None:

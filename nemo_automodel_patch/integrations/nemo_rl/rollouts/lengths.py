@@ -17,6 +17,7 @@ from ....record.batch import padded
 from ....record.image_settings import Grid
 from ....rollout import sources
 from ....rollout.geometry import plan
+from ..checked import pictures
 from ..job import Job, Vision, protected_family
 from ..processors import wrap_processor
 
@@ -47,6 +48,9 @@ def _upright_size(source: Any) -> tuple[int, int]:
 
 def install(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
+        job = Job.current()
+        if job.checked and job.route.generator == "vllm":
+            return pictures.process(call)
         if protected_family(call["processor"]) is not None:
             call["processor"] = processor = copy.copy(call["processor"])
             processor.__class__ = _accommodating(processor.__class__)

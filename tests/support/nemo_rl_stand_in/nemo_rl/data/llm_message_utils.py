@@ -16,10 +16,11 @@ def message_log_to_flat_messages(message_log):
 
 def batched_message_log_to_flat_message(message_log_batch, pad_value_dict=None):
     rows = [message_log_to_flat_messages(log) for log in message_log_batch]
-    batch = BatchedDataDict()
+    batch, width = BatchedDataDict(), max(len(row["token_ids"]) for row in rows)
     for key, sample in {key: value for row in rows for key, value in row.items()}.items():
         if isinstance(sample, torch.Tensor):
-            batch[key] = torch.nn.utils.rnn.pad_sequence([row[key] for row in rows], batch_first=True)
+            values = [row.get(key, sample[:0]) for row in rows] + [sample.new_zeros(width, *sample.shape[1:])]
+            batch[key] = torch.nn.utils.rnn.pad_sequence(values, batch_first=True)[:-1]
         elif isinstance(sample, PackedTensor):
             batch[key] = sample.with_rows([row[key].rows[0] if key in row else [] for row in rows])
     return batch, torch.tensor([len(row["token_ids"]) for row in rows])

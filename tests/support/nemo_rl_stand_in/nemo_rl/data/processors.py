@@ -1,14 +1,24 @@
-from nemo_rl.data.multimodal_utils import PackedTensor
+from nemo_rl.data.multimodal_utils import PackedTensor, resolve_to_image
 
 
 def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length, idx):
     *parts, last = datum_dict["messages"][0]["content"]
-    images = [part["image"] for part in parts]
-    text = "<image>" * len(images) + last["text"]
-    made = processor(text=text, images=images, return_tensors="pt")
+    images = [resolve_to_image(part["image"]) for part in parts]
+    templated = getattr(processor, "chat_template", None)  # such a processor gets the dataset's own values
+    if templated:
+        turn = [{"role": "user", "content": [*parts, last]}]
+        text = processor.apply_chat_template(turn, tokenize=False)
+        made = processor.apply_chat_template(turn, tokenize=True, return_tensors="pt", return_dict=True)
+    else:
+        text = "<image>" * len(images) + last["text"]
+        made = processor(text=text, images=images, return_tensors="pt")
     message, length = {"role": "user", "content": "", "token_ids": made["input_ids"][0]}, made["input_ids"].shape[1]
     if length >= max_seq_length:
         message["token_ids"], text, images = message["token_ids"][:4], None, []
+    elif templated:
+        names = processor.image_processor.model_input_names
+        message |= {key: PackedTensor(made[key], 0) for key in names if key in made}
+        message |= {key: made[key][0] for key in made if key.endswith("type_ids")}
     else:
         message["pixel_values"] = PackedTensor(made["pixel_values"], 0, pad_to_max_shape=True)
         message["imgs_sizes"] = PackedTensor(made["imgs_sizes"], 0)

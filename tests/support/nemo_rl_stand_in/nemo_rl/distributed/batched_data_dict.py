@@ -8,7 +8,8 @@ class BatchedDataDict(dict):
         media = {key: value for key, value in self.items() if isinstance(value, PackedTensor)}
         if pixel_dtype and "pixel_values" in media:
             media["pixel_values"] = media["pixel_values"].to_dtype(pixel_dtype)
-        return {key: value.as_tensor() if as_tensors else value for key, value in media.items()}
+        types = {key: value for key, value in self.items() if key.endswith("type_ids")}
+        return {key: value.as_tensor() if as_tensors else value for key, value in media.items()} | types
 
     def select_indices(self, rows):
         return BatchedDataDict({k: v.slice(rows) if isinstance(v, PackedTensor) else v[rows] for k, v in self.items()})

@@ -1,0 +1,84 @@
+"""Qwen and Gemma prompts through NeMo-RL's data processor, against what vLLM's real front end makes of them."""
+
+import io
+
+import pytest
+import torch
+from PIL import Image
+
+from tests.support import nemo_rl_job as job
+from tests.support import vllm_frontend
+from tests.support.nemo_rl_checked import KINDS, Checkpoint
+from tests.support.omni import stock
+from tests.support.vllm_images import awkward_files, data_url, encoded, photo
+
+pytestmark = pytest.mark.vllm
+
+FILES = awkward_files() | {"plain.png": encoded(photo(90, 130)), "plain.jpg": encoded(photo(90, 130), "JPEG")}
+FILES["opaque-alpha.png"] = encoded(photo(90, 130).convert("RGBA"))
+FILES["palette.png"] = encoded(photo(90, 130).quantize(8), transparency=2)
+SAMPLE = ["plain.jpg", "phone.jpg", "turned-3.png", "logo.png"]
+HEALTHY = {"plain.png", "plain.jpg", "opaque-alpha.png", "page.png", "gray.jpg"}
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def engine(request, tmp_path_factory):
+    checkpoint = Checkpoint(request.param, tmp_path_factory.mktemp("checkpoint"))
+    options = {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"image": 2, "video": 0}, "max_model_len": 512}
+    return checkpoint, *vllm_frontend.start(checkpoint.folder, **options)
+
+
+def generated(engine, datum):
+    """The ids and the pixels that vLLM sends to its model."""
+    from vllm import SamplingParams
+
+    checkpoint, llm, core = engine
+    request = {"prompt": datum["vllm_content"], "multi_modal_data": {"image": datum["vllm_images"]}}
+    llm.generate([request], SamplingParams(max_tokens=1), use_tqdm=False)
+    pixels = torch.cat([feature.data.get_data()["pixel_values"] for feature in core.requests[-1].mm_features])
+    if pixels.dtype == torch.uint8:  # vLLM 0.35.0 leaves the scaling to its model. A patch lists channel by channel.
+        images = checkpoint.processor.image_processor
+        scaling = images.do_rescale, images.rescale_factor, images.do_normalize, images.image_mean, images.image_std
+        pixels = images.rescale_and_normalize(pixels.reshape(len(pixels), 3, 1, -1), *scaling)
+    return core.requests[-1].prompt_token_ids, pixels.flatten()
+
+
+def trained(datum):
+    (message,) = datum["message_log"]
+    return message["token_ids"].tolist(), message["pixel_values"].as_tensor().flatten()
+
+
+def same(ours, theirs):
+    return ours[0] == theirs[0] and torch.equal(ours[1], theirs[1])
+
+
+@pytest.mark.parametrize("form", ["opened", "url"])
+def test_the_learner_gets_what_vllm_gets_and_what_stock_gets_right_keeps_its_bits(engine, form):
+    checkpoint, wrong = engine[0], set()
+    policy = checkpoint.policy()
+    source = data_url if form == "url" else lambda content: Image.open(io.BytesIO(content))
+    names = FILES if checkpoint.config.model_type == "qwen2_5_vl" else SAMPLE  # vLLM decodes alike for every family
+    # The processor itself cannot decode these from a string.
+    names = [name for name in names if form == "opened" or not name.endswith((".tiff", ".bmp"))]
+    with stock():
+        befores = [checkpoint.prompt([source(FILES[name])]) for name in names]
+    for name, before in zip(names, befores, strict=True):
+        on_stock = generated(engine, before)
+        right = same(trained(before), on_stock)
+        wrong |= set() if right else {name}
+
+        after = checkpoint.prompt([source(FILES[name])])
+        assert same(trained(after), generated(engine, after)), name
+        keyed = "transparency" in before["vllm_images"][0].info and before["vllm_images"][0].mode == "RGB"
+        if right or not keyed:  # the generator keeps its picture
+            assert same(trained(after), on_stock), name
+            data = job.train_data([[*after["message_log"], job.message([6], "assistant")]])
+            assert job.step(policy, data).get("repaired", 0) == (not right), name
+    assert not wrong & HEALTHY and {"phone.jpg", "turned-3.png"} <= wrong
+    assert ("logo.png" in wrong) == (form == "opened")  # NeMo-RL drops a file's transparency for both sides
+
+
+def test_each_of_several_images_is_its_own(engine):
+    engine[0].policy()
+    datum = engine[0].prompt([photo(64, 200), data_url(FILES["phone.jpg"])])
+    assert same(trained(datum), generated(engine, datum))
