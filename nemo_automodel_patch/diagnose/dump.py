@@ -76,7 +76,7 @@ def rows(path: Path) -> Iterator[Row]:
                 fields = json.loads(line)
             except (ValueError, RecursionError) as error:
                 broken = ValueError(f"{path}, line {number}: not a row of JSON Lines in UTF-8 ({error})")
-                if not line.startswith((b"{", b"\0")):  # a file system that lost the end leaves zeros
+                if not _may_be_cut(line):
                     raise broken from None
                 continue
             try:
@@ -86,6 +86,11 @@ def rows(path: Path) -> Iterator[Row]:
             index += 1
     if broken:
         raise CutOff
+
+
+def _may_be_cut(line: bytes) -> bool:
+    """It starts as a row, or with the zeros of a file system that lost the end, and does not end as one."""
+    return line.startswith((b"{", b"\0")) and not re.search(rb"},?[\r\n]", line[-4:])
 
 
 def _row(fields: Any, index: int, line: int) -> Row:

@@ -45,6 +45,12 @@ def test_a_file_is_read_up_to_a_cut_anywhere(tmp_path, capsys):
     assert diagnose(capsys, path)["rows"] == 2
 
 
+def test_a_last_row_that_is_whole_but_damaged_is_not_called_cut(tmp_path, capsys):
+    path = write(tmp_path, ROWS)
+    path.write_text(path.read_text().rstrip() + ",\n")
+    assert "line 8: not a row" in refusal(capsys, path)
+
+
 def test_an_empty_last_dump_is_a_note_and_nothing_else_is_an_error(tmp_path, capsys):
     write(tmp_path, ROWS)
     (empty := tmp_path / "train_data_step2.jsonl").touch()
