@@ -9,6 +9,7 @@ COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
 FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
 MAX_MASKED = "NEMO_AUTOMODEL_PATCH_MAX_MASKED"
 RESIZE = "NEMO_AUTOMODEL_PATCH_RESIZE"
+FAMILIES_OFF = "NEMO_AUTOMODEL_PATCH_FAMILIES_OFF"
 _JOB = "_NEMO_AUTOMODEL_PATCH_JOB"  # not for users
 
 _YES = ("1", "true", "on", "yes")
@@ -63,10 +64,24 @@ def resize_is_set() -> bool:
     return bool(_read(RESIZE))
 
 
+def families_off() -> set[str]:
+    """The checked families that run as on stock. A name that is no family's turns none off."""
+    return set(_read(FAMILIES_OFF).replace(",", " ").split())
+
+
+def _check_families_off() -> None:
+    from .activation.table import PATCHES
+
+    known = dict.fromkeys(patch.family_name for patch in PATCHES if patch.checks)
+    if families_off() - known.keys():
+        raise ValueError(f"{FAMILIES_OFF} must be a list of some of {', '.join(known)}, not {_read(FAMILIES_OFF)!r}")
+
+
 def problems() -> list[str]:
     """A message for each setting whose value is not valid."""
     found = []
-    for setting in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
+    flags = fsdp_vision, fast_vision, prefer_composite
+    for setting in (*flags, feature_cache_bytes, max_masked, resize, _check_families_off):
         try:
             setting()
         except ValueError as error:
@@ -82,7 +97,7 @@ def validate() -> None:
 
 def unknown() -> list[str]:
     """A message for each variable that looks like ours and is not, which is usually a typo."""
-    known = (FSDP_VISION, FAST_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE)
+    known = (FSDP_VISION, FAST_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE, FAMILIES_OFF)
     names = [name for name in os.environ if name.startswith(f"{SWITCH}_") and name not in known]
     return [f"{name} is not a setting; they are {', '.join(known)}" for name in names]
 

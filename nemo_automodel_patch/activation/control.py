@@ -13,12 +13,12 @@ from types import ModuleType
 from typing import Any, Literal, NoReturn
 
 from .. import __version__, settings
-from ..errors import UnsupportedUpstreamError, logger, refusal
+from ..errors import UnsupportedUpstreamError, logger, refusal, warn_once
 from . import hook
 from .edits import Edits, NotNeeded
 from .table import PATCHES, Patch
 
-State = Literal["live", "waiting", "not needed", "failed", "off"]
+State = Literal["live", "waiting", "not needed", "unchecked", "failed", "off"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class _Progress:
     spec: object = None  # identifies one execution of the target: a reload brings a new spec
     edits: list[Edits] = field(default_factory=list)  # classes from before a reload stay patched
     logged: bool = False
+    unchecked: list[str] = field(default_factory=list)  # what it let pass because it could not judge it
     # One lock for each patch: installers import modules, and a shared lock could deadlock with the import locks.
     lock: Any = field(default_factory=threading.RLock)
 
@@ -68,6 +69,7 @@ def revert() -> dict[str, PatchStatus]:
             while progress.edits:
                 progress.edits.pop().undo()
             progress.outcome = progress.spec = None
+            progress.unchecked.clear()
     return status()
 
 
@@ -82,13 +84,38 @@ def require(package: str) -> None:
         state, detail = _state(patch)
         if state == "failed":
             raise refusal(f"this {package}", f"{patch.name} is failed ({detail})")
-        if state == "waiting" and not patch.optional and _is_gone(patch.target):
+        if state == "waiting" and not patch.optional and is_gone(patch.target):
             raise refusal(f"this {package}", f"{patch.name} needs the module {patch.target}, which is gone")
 
 
 def families() -> dict[str, Any]:
     """Each `Family` class of the table, by the module that defines its model."""
     return {patch.target: pkgutil.resolve_name(patch.family) for patch in PATCHES if patch.family}
+
+
+def checked_families() -> list[Any]:
+    """Each `CheckedFamily` class of the table. They are kept apart, because none has strict insertion."""
+    return list(dict.fromkeys(pkgutil.resolve_name(patch.checks) for patch in PATCHES if patch.checks))
+
+
+def is_live(name: str) -> bool:
+    """Whether the patch of this name is applied, and its family has not been turned off."""
+    return any(patch.name == name and _state(patch)[0] == "live" for patch in PATCHES)
+
+
+def announce(name: str) -> None:
+    """Logs once that a lenient patch is at work. Its import does not, because jobs of other models import it too."""
+    progress = _progress[name]
+    if not progress.logged:
+        progress.logged = True
+        _log_live(name, visible=True)
+
+
+def note_unchecked(name: str, what: str) -> None:
+    """Warns once that a lenient patch let something pass which it could not judge, and keeps that for `status()`."""
+    warn_once(f"{what}.")
+    if what not in _progress[name].unchecked:
+        _progress[name].unchecked.append(what)
 
 
 def module_loaded(module: ModuleType) -> None:
@@ -114,13 +141,18 @@ def _install(patch: Patch, progress: _Progress, module: ModuleType) -> tuple[Sta
         return "not needed", str(reason)
     except Exception as error:
         why = str(error) if isinstance(error, UnsupportedUpstreamError) else f"{type(error).__name__}: {error}"
+        if patch.lenient:
+            progress.edits.pop().undo()
+            if patch.family_name not in settings.families_off():
+                warn_once(f"{patch.name} does not know this {patch.target} ({why}), so its images are NOT checked.")
+            return "unchecked", why
         logger.error("nemo-automodel-patch could not apply %s to %s: %s", patch.name, patch.target, why)
         if patch.family:
             progress.edits.append(_refuse_to_run(module, why))
         return "failed", why
-    if not progress.logged:
+    if not progress.logged and not patch.lenient:
         progress.logged = True
-        _log_live(patch)
+        _log_live(patch.name, visible=patch.announced)
     return "live", ""
 
 
@@ -138,9 +170,9 @@ def _refuse_to_run(module: ModuleType, why: str) -> Edits:
     return edits
 
 
-def _log_live(patch: Patch) -> None:
-    line = f"nemo-automodel-patch {__version__}: {patch.name} is live in process {os.getpid()}"
-    if not patch.announced:
+def _log_live(name: str, *, visible: bool) -> None:
+    line = f"nemo-automodel-patch {__version__}: {name} is live in process {os.getpid()}"
+    if not visible:
         logger.debug(line)
     elif logger.hasHandlers() and logger.isEnabledFor(logging.INFO):
         logger.info(line)
@@ -151,17 +183,21 @@ def _log_live(patch: Patch) -> None:
 
 def _state(patch: Patch) -> tuple[State, str]:
     target, progress = patch.target, _progress.get(patch.name)
+    if patch.checks and patch.family_name in settings.families_off():
+        return "off", f"{settings.FAMILIES_OFF} has {patch.family_name}"
     if progress is not None and progress.outcome is not None:
-        return progress.outcome
+        state, detail = progress.outcome
+        return state, detail or "; ".join(progress.unchecked)
     if not hook.installed():
         return "off", "the import hook is not installed" if settings.enabled() else f"{settings.SWITCH}=0"
     if sys.modules.get(target) is not None and target not in hook.loading:
-        return "failed", "its target was imported around the hook; call nemo_automodel_patch.apply()"
+        why = "its target was imported around the hook; call nemo_automodel_patch.apply()"
+        return "unchecked" if patch.lenient else "failed", why
     return "waiting", "its target is not imported"
 
 
-def _is_gone(module: str) -> bool:
-    """Looks at the files of its package, because `find_spec` would import every parent."""
+def is_gone(module: str) -> bool:
+    """Whether an imported package lacks this module. Looks at files, since `find_spec` imports every parent."""
     package, *parts = module.split(".")
     paths = [Path(root, *parts) for root in getattr(sys.modules.get(package), "__path__", ())]
     return bool(paths) and not any(path.is_dir() or path.with_suffix(".py").exists() for path in paths)

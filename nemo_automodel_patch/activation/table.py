@@ -10,6 +10,8 @@ class Patch:
             Its module must not import the target at the top, because the two may be imported in either order.
         reason, retire: why the patch exists, and when it can go.
         family: "module:class" of the `Family` whose model the target defines. A failure stops the target's models.
+        checks: "module:class" of a `CheckedFamily`, and `model`, the name of the target's class that it checks.
+        lenient: whether a target that we do not recognise runs as on stock, with a warning.
         optional: whether a trainer that lacks the target is still protected, because another check stands behind it.
         announced: whether going live is the process's one visible log line.
     """
@@ -18,13 +20,29 @@ class Patch:
     reason: str
     retire: str
     installer = "integrations.automodel.forward:install"
-    family = ""
-    optional = announced = False
+    family = checks = model = ""
+    optional = announced = lenient = False
 
     # Not a dataclass: this file is imported at start-up, and `dataclasses` alone takes longer than the budget.
     def __init__(self, name: str, **fields: str | bool) -> None:
         self.name = name
         vars(self).update(fields)
+
+    @property
+    def family_name(self) -> str:
+        """The name of the family that it `checks`, known without importing that."""
+        return self.checks.partition(":")[0].rpartition(".")[2].replace("_", "-")
+
+
+def _checked(name: str, family: str, folder: str, model: str, **fields: str) -> Patch:
+    """The check before the `forward` of the class `model`, which AutoModel keeps in `folder`."""
+    usual = {
+        "installer": "integrations.automodel.checked:install",
+        "reason": "The model never compares an image with its own placeholders.",
+        "retire": "It does, and raises.",
+    }
+    target, checks = f"nemo_automodel.components.models.{folder}.model", f"nemo_automodel_patch.families.{family}"
+    return Patch(name, target=target, checks=checks, model=model, lenient=True, optional=True, **usual | fields)
 
 
 PATCHES = [
@@ -65,6 +83,26 @@ PATCHES = [
           installer="integrations.automodel.recipe:install",
           reason="`forward` can neither name the row of a fine-tuning set that does not fit, nor mask it.",
           retire="AutoModel's collator checks each row."),
+    _checked("qwen3-vl", "qwen_vl:QwenVL", "qwen3_vl", "Qwen3VLForConditionalGeneration"),
+    _checked("qwen3-vl-moe", "qwen_vl:QwenVL", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
+    _checked("qwen3.5", "qwen_vl:QwenVL", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
+    _checked("qwen3.5-moe", "qwen_vl:QwenVL", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
+          installer="integrations.automodel.positions:install",
+          reason="The model never compares an image with its own placeholders, and gives it the positions of text.",
+          retire="It raises, and computes the positions that transformers does."),
+    _checked("qwen2.5-omni", "qwen_vl:QwenVL", "qwen2_5_omni", "Qwen2_5OmniThinkerForConditionalGeneration"),
+    _checked("qwen3-omni", "qwen_vl:QwenVL", "qwen3_omni_moe", "Qwen3OmniMoeThinkerForConditionalGeneration"),
+    _checked("gemma4", "gemma4:Gemma4", "gemma4_moe", "Gemma4ForConditionalGeneration"),
+    _checked("gemma4-unified", "gemma4:Gemma4", "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
+    _checked("mistral3", "mistral:Mistral", "mistral3_vlm", "Mistral3FP8VLMForConditionalGeneration"),
+    _checked("mistral4", "mistral:Mistral", "mistral4", "Mistral3ForConditionalGeneration"),
+    _checked("kimi-vl", "kimi_vl:KimiVL", "kimivl", "KimiVLForConditionalGeneration"),
+    _checked("kimi-k2.5", "kimi_vl:KimiK25", "kimi_k25_vl", "KimiK25VLForConditionalGeneration"),
+    _checked("llama-nemotron-vl", "llama_nemotron_vl:LlamaNemotronVL", "llama_nemotron_vl", "LlamaNemotronVLModel"),
+    Patch("loaded-models", target="nemo_automodel._transformers.model_init", lenient=True, optional=True,
+          installer="integrations.automodel.checked:install_loader",
+          reason="AutoModel's loaders also build transformers' classes of those families, and replace `forward`.",
+          retire="transformers compares each image with its own placeholders."),
     Patch("fsdp-vision", target="torch.distributed.fsdp",
           installer="fsdp.wrapping:install",
           reason="An encoder that is its own FSDP unit is gathered on every call, so ranks with unlike media diverge.",

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__, settings
-from ..activation.control import status
+from ..activation.control import is_gone, status
+from ..activation.table import PATCHES, Patch
 from .main import quietly
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
@@ -63,11 +64,14 @@ def _examine() -> dict[str, Any]:
     for patch in patches:
         if patch["state"] == "waiting" and absent[patch["name"]]:
             patch["detail"] = absent[patch["name"]]
+    lenient = [patch for patch in PATCHES if patch.lenient and not is_gone(patch.target)]
+    families = [] if absent["strict-insertion"] else [_prove_family(patch, absent[patch.name]) for patch in lenient]
     refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove()
     versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
     return {
         "protected": refused and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
         "proof": {"refused": refused, "outcome": outcome},
+        "families": families,
         "bad_settings": settings.problems(),
         "executable": sys.executable,
         "location": str(Path(__file__).parents[1]),
@@ -82,6 +86,9 @@ def _import(module: str) -> str:
     try:
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
+        importlib.import_module(package)
+        if is_gone(module):
+            return f"this {package} does not have it"
         importlib.import_module(module)
     except Exception as error:  # a broken neighbour is a finding, not a crash
         return f"{module} cannot be imported: {_describe(error)}"
@@ -95,6 +102,19 @@ def _prove() -> tuple[bool, str]:
         return run_mismatch()
     except Exception as error:
         return False, _describe(error)
+
+
+def _prove_family(patch: Patch, absent: str) -> dict[str, Any]:
+    current = status()[patch.name]
+    refused, outcome = False, absent or current.detail
+    if current.state == "live":
+        try:
+            from .families import run_mismatch
+
+            refused, outcome = run_mismatch(patch)
+        except Exception as error:
+            outcome = _describe(error)
+    return {"name": patch.name, "family": patch.family_name or None, "refused": refused, "outcome": outcome}
 
 
 def _describe(error: Exception) -> str:
@@ -115,8 +135,19 @@ def _as_text(report: dict[str, Any]) -> str:
     lines += ["Patches"]
     lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in report["patches"]]
     lines += ["A mismatch, run through the installed class", f"  {report['proof']['outcome']}"]
-    lines += ["PROTECTED" if report["protected"] else f"NOT PROTECTED: {_fix(report)}."]
-    return "\n".join(lines)
+    lines += ["A mismatch for each other vision model, run through its class without weights"] * bool(
+        report["families"]
+    )
+    for each in report["families"]:
+        lines += [f"  {each['name']:{width}}  {'refused' if each['refused'] else 'UNCHECKED':10}  {each['outcome']}"]
+    return "\n".join([*lines, _verdict(report)])
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if not report["protected"]:
+        return f"NOT PROTECTED: {_fix(report)}."
+    unchecked = [each["name"] for each in report["families"] if not each["refused"]]
+    return f"PROTECTED for Nemotron Omni, but NOT for {', '.join(unchecked)}." if unchecked else "PROTECTED"
 
 
 def _fix(report: dict[str, Any]) -> str:

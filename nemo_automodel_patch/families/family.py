@@ -5,14 +5,16 @@ A `Family` has its media inserted by us. A `CheckedFamily` keeps its own inserti
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from types import ModuleType
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from ..core.fit import Media
-from ..core.runs import Tokens
+from .. import settings
+from ..core.fit import Item, Media, fit
+from ..core.runs import Run, Tokens, find_runs
 
 
 class UnknownForm(Exception):
@@ -90,34 +92,62 @@ class CheckedFamily(BaseFamily):
     `items` returns no `Media` for a batch without pixels, and raises `UnknownForm` for a form that it cannot count.
 
     Attributes:
-        name: how `status()` and the setting that turns families off call it.
+        name: what the setting that turns families off calls it. It is its file's name, with hyphens.
+        example: for `doctor`, what the config class needs beside its defaults, and one image's small arguments.
+        fills_by_type: whether the model finds its slots by `mm_token_type_ids`, where it has them, and not by the ids.
     """
 
     name: ClassVar[str]
+    example: ClassVar[tuple[dict[str, Any], dict[str, Any]]]
+    fills_by_type: bool = False
 
     @classmethod
     @abstractmethod
-    def of_config(cls, config: Mapping[str, Any]) -> Self:
-        """The family with the token ids and geometry of a config.json. Raises `UnknownForm` if it lacks one."""
+    def of_config(cls, config: Any) -> Self:
+        """The family of a config, or of the mapping in a config.json. Raises `UnknownForm` if a value is missing."""
+
+    @classmethod
+    def of_model(cls, model: Any) -> Self:
+        """The same from a model."""
+        return cls.of_config(getattr(model, "config", None))
 
     @classmethod
     def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
         """The config alone decides, so a job without one, or with one that we cannot read, is not ours."""
-        if not cls.is_named(type(processor).__name__, config):
+        if cls.name in settings.families_off() or not cls.is_named(type(processor).__name__, config):
             return None
         try:
             return cls.of_config(config)
         except UnknownForm:
             return None
 
+    def runs(self, ids: np.ndarray, slots: np.ndarray | None = None) -> list[Run]:
+        """One run for each image in `ids`, [rows, length]. `slots` is as `valid` is for `find_runs`."""
+        return find_runs(ids, self.tokens["image"], has_media=True, valid=slots)
 
-def number(config: Mapping[str, Any], *paths: str) -> int:
-    """The whole number at the first of `paths` that has one, such as "vision_config.patch_size"."""
+    def fit(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
+        """Raises `AlignmentError` if the model's own insertion is certain to misplace an image."""
+        if not hold_whole_items(runs, [item.features or 0 for item in items]):
+            fit(runs, items)
+
+
+def hold_whole_items(runs: Sequence[Run], features: Sequence[int]) -> bool:
+    """Whether the runs take all the `features`, and split no item. A template may put neighbours into one run."""
+    ends = set(accumulate(run.length for run in runs))
+    return sum(features) == max(ends, default=0) and ends <= set(accumulate(features))
+
+
+def value_at(config: Any, path: str) -> Any:
+    """A config's value at a `path` such as "vision_config.patch_size", or None."""
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+    return config
+
+
+def number(config: Any, *paths: str) -> int:
+    """The whole number at the first of `paths` that has one."""
     for path in paths:
-        value: Any = config
-        for key in path.split("."):
-            value = value.get(key) if isinstance(value, Mapping) else None
-        if isinstance(value, int):
+        if isinstance(value := value_at(config, path), int):
             return value
     raise UnknownForm(f"its config has no `{paths[0]}`")
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.fit import Item, Media
 from ..core.runs import Tokens
-from .family import CheckedFamily, number, shaped
+from .family import CheckedFamily, number, shaped, value_at
 
 
 @dataclass(frozen=True)
@@ -17,16 +17,17 @@ class QwenVL(CheckedFamily):
     pattern = r"qwen(2_5|3)_?(vl|omni)|qwen3_5"
     media_arguments = ("pixel_values", "image_grid_thw")
     small_arguments = ("image_grid_thw",)
+    example = {"vision_start_token_id": 151652}, {"image_grid_thw": [[1, 4, 4]]}
 
     tokens: Mapping[str, Tokens]
     patch: int  # pixels along one side of a patch
     merge: int  # patches along one side of a feature
 
     @classmethod
-    def of_config(cls, config: Mapping[str, Any]) -> Self:
-        config = config.get("thinker_config") or config
+    def of_config(cls, config: Any) -> Self:
+        config = value_at(config, "thinker_config") or config
         start = number(config, "vision_start_token_id")
-        end = config.get("vision_end_token_id") or start + 1  # Qwen3-Omni's config may leave it out
+        end = value_at(config, "vision_end_token_id") or start + 1  # Qwen3-Omni's config may leave it out
         tokens = Tokens(number(config, "image_token_id", "image_token_index"), start, end)
         patch, merge = number(config, "vision_config.patch_size"), number(config, "vision_config.spatial_merge_size")
         return cls({"image": tokens}, patch, merge)

@@ -5,6 +5,7 @@ import pytest
 
 from nemo_automodel_patch.activation.table import PATCHES
 from nemo_automodel_patch.cli.main import main
+from nemo_automodel_patch.integrations.automodel.checked import LOADED
 from tests.support import stand_in
 from tests.support.omni import stock
 from tests.support.processes import run
@@ -29,9 +30,36 @@ def test_the_proof_holds(capsys):
     assert main(["doctor"]) == 0 and capsys.readouterr().out.endswith("\nPROTECTED\n")
 
 
+def family_proofs(capsys):
+    main(["doctor", "--json"])
+    return {each["name"]: each for each in json.loads(capsys.readouterr().out)["families"]}
+
+
+@pytest.mark.each_release
+def test_each_installed_family_is_proved_with_a_mismatch(capsys):
+    from nemo_automodel._transformers.registry import MODEL_ARCH_MAPPING
+
+    homes = {entry[0] for entry in MODEL_ARCH_MAPPING.values()}
+    proofs = family_proofs(capsys)
+    assert proofs.keys() == {patch.name for patch in PATCHES if patch.checks and patch.target in homes} | {LOADED}
+    assert all(each["refused"] and "2 placeholders at 2..3, but" in each["outcome"] for each in proofs.values())
+
+
+@pytest.mark.automodel
+def test_a_family_that_is_off_or_not_really_checked_is_named(monkeypatch, capsys):
+    from nemo_automodel.components.models.kimivl.model import KimiVLForConditionalGeneration as Kimi
+
+    monkeypatch.setattr(Kimi, "forward", Kimi.forward.__wrapped__)
+    monkeypatch.setenv("NEMO_AUTOMODEL_PATCH_FAMILIES_OFF", "mistral")
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert output.endswith("PROTECTED for Nemotron Omni, but NOT for mistral3, mistral4, kimi-vl.\n")
+    assert "FAMILIES_OFF has mistral" in output and "the mismatch was accepted without a check" in output
+
+
 @pytest.mark.automodel
 @pytest.mark.parametrize(
-    "name", ["FEATURE_CACHE_MB", "FSDP_VISION", "FAST_VISION", "COMPOSITE", "MAX_MASKED", "RESIZE"]
+    "name", ["FEATURE_CACHE_MB", "FSDP_VISION", "FAST_VISION", "COMPOSITE", "MAX_MASKED", "RESIZE", "FAMILIES_OFF"]
 )
 def test_a_bad_setting_is_named_by_doctor_and_when_a_model_is_built(monkeypatch, capsys, name):
     from nemo_automodel_patch.cli import toy
