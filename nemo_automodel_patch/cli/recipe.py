@@ -72,6 +72,8 @@ def _checked_family(model: str) -> type[CheckedFamily] | None:
 
 def _checked_route(path: Path, config: Any, family: type[CheckedFamily]) -> Route:
     route = CheckedRoute.beside(_route(path, config), config["policy"])
+    if family.name in settings.families_off():
+        return dataclasses.replace(route, obstacle=f"{settings.FAMILIES_OFF} has {family.name}")
     checkpoint = checkpoint_config(str(config["policy"]["model_name"]))
     try:
         if checkpoint:

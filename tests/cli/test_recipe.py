@@ -179,6 +179,8 @@ def test_what_a_checked_family_does_not_cover(recipe, doctor, tmp_path, monkeypa
     assert not doctor(base, IMAGES, "+env.should_use_nemo_gym=true", "+policy.is_vlm=true")[1]["protected"]
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_vl"}))
     assert "its config has no" in doctor(base, IMAGES, f"policy.model_name={tmp_path}")[1]["protections"][0]["detail"]
+    monkeypatch.setenv(settings.FAMILIES_OFF, "qwen-vl")
+    assert lacking(doctor(base, IMAGES)[1]) == ["any protection"]
 
 
 @pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")

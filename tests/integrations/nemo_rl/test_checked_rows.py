@@ -210,6 +210,17 @@ def test_a_changed_nemo_rl_runs_as_on_stock(checkpoint, warnings, monkeypatch):
     assert "NOT PROTECTED" in warnings() and "`generate_responses_async` is gone" in warnings()
 
 
+def test_a_family_that_is_turned_off_is_left_alone(checkpoint, warnings, monkeypatch, caplog):
+    before = checkpoint.prompt([data_url(phone_photo())])["message_log"][0]
+    monkeypatch.setenv(settings.FAMILIES_OFF, "gemma4" if "gemma" in checkpoint.config.model_type else "qwen-vl")
+    with caplog.at_level(logging.INFO, "nemo_rl.images"):
+        policy = checkpoint.policy()
+        assert job.step(policy, job.train_data([changed(checkpoint, "short")])) == {}
+    after = checkpoint.prompt([data_url(phone_photo())])["message_log"][0]
+    assert after.keys() == before.keys() and not warnings() and "nemo-automodel-patch" not in caplog.text
+    assert torch.equal(before["pixel_values"].as_tensor(), after["pixel_values"].as_tensor())
+
+
 def test_a_policy_without_a_processor_gets_a_warning(checkpoint, warnings):
     policy = job.policy(None, {"model_name": str(checkpoint.folder)})
     assert job.step(policy, job.train_data([checkpoint.rollout([WIDE])])) == {}

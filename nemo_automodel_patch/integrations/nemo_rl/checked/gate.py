@@ -6,12 +6,13 @@ from typing import Any
 from ....core import causes
 from ....errors import AlignmentError, warn_once
 from ....families.family import CheckedFamily
+from ....insertion.certain import TYPES
 from ..gate import Gate
 from ..job import logger
 from ..route import Route
 from ..rows import Row
 from ..transport import NOTES, part_of, row_repairs
-from .rows import TYPES, check_rows, has_strays
+from .rows import check_rows, has_strays
 
 
 class CheckedGate(Gate):

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,10 @@ from ....core.fit import Item, fit
 from ....core.runs import Tokens, find_runs
 from ....errors import AlignmentError, warn_once
 from ....families.family import CheckedFamily, UnknownForm
+from ....insertion.certain import TYPES
 from ....readback import read
 from ..rows import SAMPLED, Row, host_copies, located
 from ..transport import FIELDS, NOTES, part_of, row_index
-
-TYPES = "mm_token_type_ids"
 
 
 def check_rows(batch: Mapping[str, Any], family: CheckedFamily) -> list[Row]:
@@ -86,12 +84,11 @@ def _fit(row: Row, items: list[Item], family: CheckedFamily) -> None:
         row.runs = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
         fit(row.runs, [])
         return
-    # The model needs no frames, and takes an image wherever it stands, also among the labels.
-    ends = set(accumulate(item.features or 0 for item in items))
-    stops = set(accumulate(run.length for run in find_runs(row.ids, tokens, has_media=True, valid=row.ids >= 0)))
-    if max(ends) not in stops or not stops <= ends:
-        row.runs = find_runs(row.prompt, tokens, has_media=True)
-        fit(row.runs, items)
+    try:  # the model takes an image wherever it stands, also among the labels
+        family.fit(family.runs(row.ids, row.ids == tokens.placeholder), items)
+    except AlignmentError:
+        row.runs = family.runs(row.prompt)
+        family.fit(row.runs, items)
     row.items = items
 
 

@@ -8,7 +8,7 @@ from .... import settings
 from ....activation.control import require
 from ....activation.wrapping import Call
 from ....errors import UnsupportedUpstreamError, warn_once
-from ....families.family import CheckedFamily, UnknownForm
+from ....families.family import CheckedFamily, UnknownForm, value_at
 from ....families.gemma4 import Gemma4
 from ....families.qwen_vl import QwenVL
 from .. import liveness
@@ -28,7 +28,7 @@ def family_named(name: str, config: Mapping[str, Any]) -> type[CheckedFamily] | 
 def knows(model: str) -> bool:
     """Whether a job with this checkpoint would be checked."""
     kind = family_named("", checkpoint_config(model))
-    return kind is not None
+    return kind is not None and kind.name not in settings.families_off()
 
 
 def start(call: Call) -> CheckedGate | None:
@@ -37,7 +37,7 @@ def start(call: Call) -> CheckedGate | None:
     checkpoint_config.cache_clear()
     checkpoint = checkpoint_config(config.get("model_name", ""))
     kind = family_named(type(call["processor"]).__name__, checkpoint)
-    if kind is None:
+    if kind is None or kind.name in settings.families_off():
         return None
     try:
         require("nemo_rl")
@@ -55,7 +55,7 @@ def start(call: Call) -> CheckedGate | None:
         logger.log(level, "nemo-automodel-patch, %s, %s", kind.name, checked.summary({}))
     if route.learner == AUTOMODEL:
         _ask_workers(policy.worker_group.workers)
-    by_type = route.learner == AUTOMODEL and bool((checkpoint.get("text_config") or {}).get("enable_moe_block"))
+    by_type = route.learner == AUTOMODEL and bool(value_at(checkpoint, "text_config.enable_moe_block"))  # Gemma's MoE
     return CheckedGate(family, checked, trains=call["init_optimizer"], by_type=by_type)
 
 
