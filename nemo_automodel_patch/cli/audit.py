@@ -210,6 +210,8 @@ def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
     missing = [column for names in columns.named.values() for column in names if column not in summary.columns]
     if missing:
         raise ValueError(f"no row of {name} has media in {quoted(missing)}.{keys}")
+    if not summary.media and summary.rows_by_code["bad-row"] == summary.rows and not summary.keys:
+        raise ValueError(f"{name} is neither JSON Lines nor a JSON array: no line of it is a JSON object")
     if not summary.media:
         flags = "--image-column NAME, --video-column NAME or --sound-column NAME"
         raise ValueError(f"found no media in the {count(summary.rows, 'row')} of {name}.{keys} Say where with {flags}.")

@@ -40,7 +40,8 @@ class Text:
     def row(self, dataset: str, place: str, verdict: Verdict) -> None:
         named = "" if verdict.id is None else f"id {verdict.id}: "
         more = "..." if len(verdict.prompt) == PROMPT_START else ""
-        lines = [f'{place}{_describe(finding)} [{named}"{verdict.prompt}{more}"]' for finding in verdict.findings]
+        row = f' [{named}"{verdict.prompt}{more}"]' if named or verdict.prompt else ""
+        lines = [place + _describe(finding) + row for finding in verdict.findings]
         _write("\n".join(map(printable, lines)))
         self._listed = True
 

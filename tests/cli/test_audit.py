@@ -138,6 +138,7 @@ def test_faults_are_reported_with_their_line_and_stop_nothing(audit, folder, mon
     [
         ("", "has no rows"),
         ("[]", "has no rows"),
+        ("// rows\n" + json.dumps([chat("big.jpg")], indent=2), "neither JSON Lines nor a JSON array"),
         (b"PAR1....", "cannot be read as Parquet"),
         (b"PK\x03\x04....", "ZIP"),
         (gzip.compress(b"{}" * 9999)[:30], "compressed file is damaged"),
