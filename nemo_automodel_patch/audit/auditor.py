@@ -11,10 +11,11 @@ from ..errors import AlignmentError, count
 from ..record.image_settings import WHITE, Grid
 from . import headers, lengths, rows
 from .columns import Columns, Source
-from .files import Files, NotFetched, label
+from .files import Files, label
 from .findings import Finding, Summary, Verdict, View
 from .loaders import Loader
 from .models import FRAME, Model, room
+from .recordings import Judged, Recordings
 from .rows import Record, Row
 
 
@@ -35,6 +36,7 @@ class Job:
     max_prompt: int | None = None
     most: Mapping[str, int] = field(default_factory=dict)
     background: tuple[int, ...] = WHITE
+    recordings: Recordings = field(default_factory=Recordings)
 
 
 @dataclass(frozen=True)
@@ -69,18 +71,20 @@ class Auditor:
         return summary, verdicts
 
     def _findings(self, row: Row) -> tuple[list[Finding], list[View]]:
-        findings, read = list(self._numbers(row)), []
+        has_recordings = row.frames or row.media["video"] or row.media["sound"]
+        recordings = self.job.recordings.judge(row, self.files) if has_recordings else Judged([])
+        findings, read = [*self._numbers(row), *recordings.findings], []
         for index, source in enumerate(row.images):
             try:
                 read.append(self._header(source))
             except ValueError as error:
-                findings.append(Finding(_fault(error), str(error), index, label(source)))
+                findings.append(Finding(headers.code_of(error), str(error), index, label(source)))
             else:
                 findings += [Finding(*each, index, label(source)) for each in self._pixel_differences(read[-1])]
         if len(read) < len(row.images):  # the images may share a budget, so one unknown size leaves all open
             return findings, []
         try:
-            resized, grids = self._geometry(row, [header.size for header in read])
+            resized, grids = self._geometry(row, [header.size for header in read], recordings)
         except ValueError as error:
             return [Finding("refused", str(error)), *findings], []
 
@@ -94,6 +98,9 @@ class Auditor:
         for kind, files in row.unplaced.items():
             detail = f"its prompt has places for {count(row.places[kind], kind)}, and the row has {files}"
             yield Finding("placeholders", detail)
+        refusal = self.loader.refusal(row)
+        if refusal:
+            yield Finding("refused", refusal)
         for kind, most in self.job.most.items():
             if len(row.media[kind]) > most:
                 detail = f"it has {count(len(row.media[kind]), kind)}, and `limit_mm_per_prompt` allows {most}"
@@ -121,7 +128,7 @@ class Auditor:
         if not self.job.model.normalises_alike():
             yield "normalisation", "the checkpoint's config and its processor give different means or deviations"
 
-    def _geometry(self, row: Row, sizes: list[Size]) -> tuple[list[Finding], list[Grid | None]]:
+    def _geometry(self, row: Row, sizes: list[Size], recordings: Judged) -> tuple[list[Finding], list[Grid | None]]:
         """The findings about sizes and lengths, and the generator's grids."""
         model = self.job.model
         wanted, predicted = model.learner(sizes), model.generator(sizes)
@@ -129,7 +136,7 @@ class Auditor:
         counts = [grid.tokens for grid in predicted]
 
         if row.prompt_ids is None:
-            findings = list(self._lengths(row, predicted, wanted))
+            findings = list(self._lengths(row, predicted, wanted, recordings))
         elif row.frames or row.media["video"]:  # a video's runs have the images' placeholder
             findings = []
         else:  # what happened beats what we predict
@@ -152,17 +159,21 @@ class Auditor:
             findings.append(Finding("resized", detail, index, label(row.images[index]), *numbers))
         return findings, grids
 
-    def _lengths(self, row: Row, predicted: Sequence[Grid], wanted: Sequence[Grid]) -> Iterator[Finding]:
+    def _lengths(
+        self, row: Row, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Judged
+    ) -> Iterator[Finding]:
         job, texts = self.job, [self.template, *row.texts] if self.template else row.texts
-        generator, learner = (sum(grid.tokens + FRAME for grid in grids) for grids in (predicted, wanted))
+        generator = sum(grid.tokens + FRAME for grid in predicted) + recordings.generator
+        learner = sum(grid.tokens + FRAME for grid in wanted) + recordings.learner
+        needed = room(wanted) + recordings.generator
         if generator >= job.max_model_len:
-            detail = f"its images alone take {generator} tokens of a context of {job.max_model_len}"
-            yield Finding("refused", detail, context=room(wanted))
+            detail = f"its media alone take {generator} tokens of a context of {job.max_model_len}"
+            yield Finding("refused", detail, context=needed)
             return
         text = lengths.at_least(job.max_model_len - generator, texts, job.checkpoint)
         if text:
             detail = f"{_parts(text, generator)} fill the context of {job.max_model_len}"
-            yield Finding("too-long", detail, context=room(wanted) + text.tokens)
+            yield Finding("too-long", detail, context=needed + text.tokens)
         elif job.max_prompt:
             text = lengths.at_least(job.max_prompt - learner, texts, job.checkpoint)
             if text:
@@ -194,9 +205,3 @@ def _parts(text: lengths.Length, media: int) -> str:
     if text.estimated:
         words = f"about {words} (the checkpoint has no tokenizer.json)"
     return f"{words} and {media} of media" if media else words
-
-
-def _fault(error: ValueError) -> str:
-    if isinstance(error, headers.Oversized):
-        return "oversized"
-    return "remote" if isinstance(error, NotFetched) else "unreadable"

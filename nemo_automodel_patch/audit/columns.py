@@ -55,7 +55,7 @@ class Columns:
     """What is known of a dataset's columns before a row is read.
 
     Attributes:
-        named: for each kind, the columns that the user named. A dot leads into a nested object.
+        named: for each kind, the columns that the user named. No other is then read. A dot leads into an object.
         typed: for each column that the dataset's schema declares as media, its kind.
     """
 
@@ -68,14 +68,18 @@ class Columns:
         Raises:
             ValueError: a column that must hold media holds something else.
         """
+        if self.named:
+            return self._find_named(row)
         ranked: dict[str, list[tuple[int, str, list[Any]]]] = {}
         for name, value in _flat(row):
             values = _listed(value)
             kind, rank = self._judge(name, values)
-            if kind and not self.named.get(kind):
+            if kind:
                 ranked.setdefault(kind, []).append((rank, name, values))
+        return {kind: _best(kind, columns) for kind, columns in ranked.items()}
 
-        found = {kind: _best(columns) for kind, columns in ranked.items()}
+    def _find_named(self, row: Mapping[str, Any]) -> dict[str, Found]:
+        found = {}
         for kind, names in self.named.items():
             present = [name for name in names if _cell(row, name) is not _ABSENT]
             if present:
@@ -95,6 +99,8 @@ class Columns:
             first = _inner(first)
         if isinstance(first, bytes):
             return kind or ("image" if first.startswith(_IMAGE_STARTS) else None), _EMBEDDED
+        if kind != "image" and isinstance(first, str) and first.replace("-", "").replace("_", "").isalnum():
+            plain = _is_base64(first)  # otherwise it is the id of the video that a frame came from
         if plain and not isinstance(first, bool | int | float):
             return kind, _PLAINLY_NAMED
         if not isinstance(first, str):
@@ -146,7 +152,7 @@ def _inner(holder: Mapping[str, Any]) -> Any:
     return None
 
 
-def _best(columns: list[tuple[int, str, list[Any]]]) -> Found:
+def _best(kind: str, columns: list[tuple[int, str, list[Any]]]) -> Found:
     """An empty column hides no other, except one that only its suffix speaks for, such as an id."""
     filled = [column for column in columns if column[2]]
     best = min((rank for rank, _, _ in filled), default=_SUFFIX_ONLY)
@@ -155,7 +161,7 @@ def _best(columns: list[tuple[int, str, list[Any]]]) -> Found:
     found = Found([], [], [])
     for rank, name, values in filled:
         if rank == best:
-            found.sources.extend(source_of(value, _named_kind(name)[0] or "image") for value in values)
+            found.sources.extend(source_of(value, kind) for value in values)
             found.read.append(name)
         elif rank != _SUFFIX_ONLY:
             found.passed_over.append(name)

@@ -8,7 +8,16 @@ from ..record.image_settings import Grid
 from .columns import Source
 
 # The two sides see different things. The other codes are faults that both sides meet.
-MISMATCHES = ("resized", "rotated", "transparent", "damaged-exif", "normalisation", "placeholders")
+MISMATCHES = (
+    "resized",
+    "rotated",
+    "transparent",
+    "damaged-exif",
+    "normalisation",
+    "placeholders",
+    "video-resized",
+    "cut",
+)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..core.images import Size
 from ..record.image_settings import WHITE
 from ..rollout import sources
 from .columns import Source
-from .files import Files, is_embedded
+from .files import Files, NotFetched, is_embedded
 
 MAX_PIXELS = 178_956_970  # the generator's default limit, and Pillow's
 _FIRST_BYTES = 2**18  # of a URL; nearly every JPEG's header ends within them
@@ -60,9 +60,16 @@ def opened(source: Source, files: Files) -> Iterator[Image.Image]:
             raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
 
 
+def code_of(error: ValueError) -> str:
+    """The finding for a file that could not be read."""
+    if isinstance(error, Oversized):
+        return "oversized"
+    return "remote" if isinstance(error, NotFetched) else "unreadable"
+
+
 @contextlib.contextmanager
 def as_bad_file() -> Iterator[None]:
-    """Decoders raise errors of every type on a damaged file. Only a lack of memory is not the file's fault."""
+    """Decoders raise errors of every type on a damaged file. A lack of memory or of a decoder is not its fault."""
     try:
         yield
     except (MemoryError, ImportError, ValueError):

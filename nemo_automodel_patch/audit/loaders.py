@@ -23,6 +23,7 @@ class Loader:
         several: what becomes of a row with several images: "all" are used, the "first" is, or the row is "skipped".
         mends_tags: whether it places the images itself, whatever the text's tags say.
         rename: a part of each path, and what replaces it.
+        one_video: whether it fails on any row but one with a single video and nothing else.
     """
 
     exif: Literal["kept", "applied", "dropped"] = "kept"
@@ -32,6 +33,7 @@ class Loader:
     several: Literal["all", "first", "skipped"] = "all"
     mends_tags: bool = False
     rename: tuple[str, str] | None = None
+    one_video: bool = False
 
     def of(self, source: Source) -> "Loader":
         """What is done to this one image."""
@@ -45,6 +47,13 @@ class Loader:
             image = image.convert("RGB")
             image.info = {} if self.exif != "kept" else {k: v for k, v in image.info.items() if k != "transparency"}
         return image
+
+    def refusal(self, row: Row) -> str | None:
+        """Why the loader stops the job at this row, if it does."""
+        videos = len(row.media["video"]) + bool(row.frames)
+        if self.one_video and (videos != 1 or row.images or row.media["sound"]):
+            return "NeMo-RL's video recipes stop at a row that has anything but exactly one video"
+        return None
 
     def adapt(self, row: Row) -> bool:
         """Changes `row` as the loader does. False if the loader leaves it out."""

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -68,10 +67,13 @@ def of_checkpoint(folder: Path, max_model_len: int, processor_kwargs: Mapping[st
             return _gemma3(config, {**processor, **overrides})
     except UnknownForm as error:
         raise ValueError(f"{folder} cannot be audited: {error}") from None
-    if "model_type" in config and not re.search("nemotron", f"{model_type} {config.get('architectures')}", re.I):
+    try:
+        generator = ImageSettings.from_checkpoint(folder, max_model_len=max_model_len)
+    except ValueError:
+        if "model_type" not in config or NemotronOmni.is_named("", config):
+            raise
         known = "Nemotron Omni, Qwen's VL and Omni models, Qwen3.5, Gemma 3 and Gemma 4"
-        raise ValueError(f"{folder} is a model of type {model_type!r}; the audit knows {known}")
-    generator = ImageSettings.from_checkpoint(folder, max_model_len=max_model_len)
+        raise ValueError(f"{folder} is a model of type {model_type!r}; the audit knows {known}") from None
     return Omni(NemotronOmni.of_config(config).tokens["image"], generator, learner_settings(folder))
 
 

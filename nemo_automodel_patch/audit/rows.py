@@ -23,7 +23,7 @@ _PARTS = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "sound"),
 }
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning", "text", "input_text", *_PARTS)
-_TAGS = {"image": ("<image>",), "video": ("<video>",), "sound": ("<audio>", "<sound>")}
+_TAGS = {"image": ("<image>",), "video": ("<video>",), "sound": ("<audio>", "<sound>", "<so_embedding>")}
 _ANSWERERS = ("assistant", "gpt", "model")
 
 

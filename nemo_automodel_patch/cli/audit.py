@@ -23,6 +23,7 @@ from ..audit.columns import KINDS, Columns
 from ..audit.dataset import Dataset
 from ..audit.files import Files
 from ..audit.findings import Summary
+from ..audit.recordings import Recordings
 from ..errors import count
 from . import audit_recipe, audit_report
 from .audit_recipe import Recipe
@@ -31,7 +32,7 @@ from .audit_report import note, quoted
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
 _OVERRIDE = re.compile(r"\+*[\w.]+=.*|~[\w.]+", re.DOTALL)
-_MODEL_FILES = ["config.json", "preprocessor_config.json", "processor_config.json", "tokenizer.json"]
+_MODEL_FILES = ["config.json", "*processor_config.json", "tokenizer.json"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -87,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         message = "out of memory; try fewer --workers"
     except BrokenExecutor:
         message = "a worker was killed, most likely for lack of memory; try fewer --workers"
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         message = str(error)
     except Exception as error:
         traceback.print_exc()
@@ -119,6 +120,8 @@ class _Audit:
                 with arguments.drop_list.open("w") as file:
                     shutil.copyfileobj(drops, file)
                 note(f"Wrote {count(total.rows_with_findings, 'row')} to {arguments.drop_list}")
+        if (total.videos or total.sounds) and self._job.recordings.video is None:
+            note("note: for this model, video and sound were only opened; their tokens are not counted")
         if arguments.html:
             title = ", ".join(Path(each.where).name for each in self._datasets)
             text = page.render(title, self._job.max_model_len, total, self._worst)
@@ -184,7 +187,9 @@ def _job(recipe: Recipe, arguments: argparse.Namespace) -> Job:
     max_prompt = max_model_len if recipe.max_prompt and recipe.max_prompt == recipe.max_model_len else recipe.max_prompt
     checkpoint = _checkpoint(arguments.model or recipe.model or "", arguments.offline)
     model = models.of_checkpoint(checkpoint, max_model_len, recipe.processor_kwargs)
-    return Job(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background)
+    is_omni = isinstance(model, models.Omni)
+    recordings = Recordings.of_omni(checkpoint, recipe.sampling, recipe.learner_video) if is_omni else Recordings()
+    return Job(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background, recordings)
 
 
 def _checkpoint(name: str, offline: bool) -> Path:
@@ -198,8 +203,8 @@ def _checkpoint(name: str, offline: bool) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, local_files_only=offline))
     except Exception as error:  # each release of the client has its own, from its own HTTP library
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"the model {name} is neither here nor to be had from the hub: {reason}") from None
+        reason = "it is not in the hub's cache" if offline else str(error).strip().partition("\n")[0]
+        raise ValueError(f"the model {name} cannot be had; give its folder to --model. Cause: {reason}") from None
 
 
 def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 from ..audit import loaders
 from ..audit.dataset import Dataset
 from ..audit.loaders import Loader
+from ..audit.recordings import LEARNER_KEYS
 from ..record.image_settings import WHITE, ImageSettings
+from ..record.video_settings import sampling
 
 _CLEVR = {"train": "TrainA_70K_Complex", "valA": "ValA", "valB": "ValB"}
 _ON_THE_HUB = {"geometry3k": "hiyouga/geometry3k", "refcoco": "jxu124/refcoco", "avqa": "gijs/avqa-processed"}
@@ -18,7 +21,7 @@ _ARCHIVES = ("audiomcq", "daily-omni", "intent-train", "intent-bench")  # their 
 _FILE_LOADERS = ("ResponseDataset", "openai_format", "general-conversation-jsonl")
 _KEYS = (
     *("dataset_name", "data_path", "split", "subset", "download_dir", "media_data_dir"),
-    *("processor", "prompt_file"),
+    *("processor", "prompt_file", *LEARNER_KEYS),
 )
 _KINDS = {"image": "image", "video": "video", "audio": "sound"}
 
@@ -33,6 +36,8 @@ class Recipe:
     most: Mapping[str, int] = field(default_factory=dict)
     background: tuple[int, ...] = WHITE
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # which frames vLLM takes from a video
+    learner_video: Mapping[str, Any] = field(default_factory=dict)
     datasets: list[Dataset] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -49,7 +54,8 @@ def read(path: Path, overrides: Sequence[str], data: str | None) -> Recipe:
 
     from ..integrations.nemo_rl.recipe import load
 
-    config = load(path, overrides)
+    with warnings.catch_warnings(action="ignore"):  # of OmegaConf's deprecations, which the user cannot act on
+        config = load(path, overrides)
     try:
         return _recipe(path, config, data)
     except (OmegaConfBaseException, AttributeError, TypeError) as error:
@@ -78,7 +84,12 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
     # NeMo-RL runs from the root of its checkout, which lies somewhere above its recipes.
     starts = [Path(), *path.absolute().parents]
     entries = (entries or [{}])[:1] if data else entries
-    datasets = [_dataset(entry, data, starts, gym) for entry in entries]
+    video = value("policy.generation.vllm_cfg.video") or {}  # NeMo-RL copies it to both sides
+    datasets = [_dataset(entry, data, starts, gym, bool(video)) for entry in entries]
+    learner_video = {key: entries[0].get(key) for key in LEARNER_KEYS}
+    learner_video |= (
+        {"video_temporal_patch_size": video["temporal_patch_size"]} if "temporal_patch_size" in video else {}
+    )
 
     engine = "policy.generation.vllm_kwargs"
     limits = {kind: value(f"{engine}.limit_mm_per_prompt.{name}") for name, kind in _KINDS.items()}
@@ -87,10 +98,12 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
     return Recipe(
         model=_found(str(value("policy.model_name")), starts),
         max_model_len=length("policy.generation.vllm_cfg.max_model_len") or length("policy.max_total_sequence_length"),
-        max_prompt=None if gym else length("data.max_input_seq_length"),  # Gym's rows are not measured
+        max_prompt=length("data.max_input_seq_length") if video or not gym else None,  # Gym measures only video
         most={kind: int(limit) for kind, limit in limits.items() if limit is not None},
         background=ImageSettings(background=background).background,
         processor_kwargs=value(f"{engine}.mm_processor_kwargs") or {},
+        sampling=sampling((value(f"{engine}.media_io_kwargs.video") or {}) | video),
+        learner_video={key: each for key, each in learner_video.items() if each is not None},
         datasets=list(dict.fromkeys(datasets)),
         notes=[
             f"what `{entry['dataset_name']}` does to images is not known, and is not allowed for"
@@ -113,10 +126,11 @@ def _is_gym(entry: Mapping[str, Any]) -> bool:
     return entry.get("processor") == "nemo_gym_data_processor" or entry.get("dataset_name") == "NemoGymDataset"
 
 
-def _dataset(entry: Mapping[str, Any], data: str | None, starts: Sequence[Path], gym: bool) -> Dataset:
+def _dataset(entry: Mapping[str, Any], data: str | None, starts: Sequence[Path], gym: bool, video: bool) -> Dataset:
     name = "NemoGymDataset" if gym else entry.get("dataset_name")
     plain = name in _FILE_LOADERS or entry.get("processor") == "vlm_hf_data_processor"
     loader = loaders.BUILT_IN.get(name or "", loaders.PLAIN if plain else Loader())
+    loader = dataclasses.replace(loader, one_video=gym and video)
     if name == "refcoco":
         images = _found(entry.get("download_dir") or "coco_images", starts)
         loader = dataclasses.replace(loader, rename=("coco/", f"{images}/"))

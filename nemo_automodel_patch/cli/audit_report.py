@@ -21,6 +21,8 @@ REMEDIES = {
     "resized": "give vLLM and the processor the same limits; see `mm_processor_kwargs`",
     "rotated": "save the file upright",
     "transparent": "save the file without transparency",
+    "video-resized": "give config.json and the recipe's `data`, or the processor's file, the same `video_` settings",
+    "cut": "make the learner's features with `nemo_automodel_patch.rollout.reproduce`, or keep sounds within 30 s",
     "damaged-exif": "save the file again without its EXIF block",
     "normalisation": "give config.json and the processor's file the same mean and deviation",
     "placeholders": "give each tag one file; in a dump, look for truncation, or for ids that were expanded twice",

@@ -41,7 +41,7 @@ def raising(error):
         (raising(MemoryError()), 2, "out of memory"),
         (raising(OSError(errno.ENOMEM, "Cannot allocate memory")), 2, "out of memory"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), 2, "a worker was killed"),
-        (raising(ImportError("no decoder")), 2, "failed unexpectedly: ImportError"),
+        (raising(ImportError("no decoder")), 2, "no decoder"),
     ],
 )
 def test_a_failure_is_not_mistaken_for_findings(audit, folder, monkeypatch, fail, workers, words):
@@ -54,6 +54,12 @@ def test_a_failure_is_not_mistaken_for_findings(audit, folder, monkeypatch, fail
     report = json.loads(audit.printed.out)
     assert words in report["error"] and report["findings"] and "summary" not in report
     assert not (folder / "drop.jsonl").exists()
+
+
+def test_a_fault_of_our_own_is_an_error_too(audit, monkeypatch):
+    monkeypatch.setattr(headers, "read", None)
+    status, message = audit(MANY, "--workers", 1)
+    assert status == 2 and "Traceback" in message and "failed unexpectedly: TypeError" in message
 
 
 def test_it_runs_without_torch(folder):

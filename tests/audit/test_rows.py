@@ -29,6 +29,7 @@ ROTATED = [(1, 0, "rotated")]
         {"metadata": {"image_path": "phone.jpg", "image_size": [480, 640]}},
         {"image": "phone.jpg", "id": "0001.jpg", "image_id": "7", "image_caption": "A cat", "has_image": True},
         {"image_path": "phone.jpg", "image_url": "s3://bucket/original.jpg", "video": None},
+        {"image": "phone.jpg", "video": "dQw4-w9_Wg"},
     ],
     ids=lambda cells: "+".join(cells),
 )
@@ -54,6 +55,10 @@ def test_finding_no_media_is_no_pass(audit, folder, options):
     assert status == 2 and "--image-column NAME" in message and "`prompt`, `state`" in message
     assert not audit.printed.out and not (folder / "drop.jsonl").exists()
     assert codes(audit(content, "--json", "--image-column", "state.seen")[1]) == ROTATED
+
+
+def test_naming_a_column_ends_the_search(audit):
+    assert audit(lines({"image": "big.jpg", "video": "gone.mp4"}), "--image-column", "image")[0] == 0
 
 
 def test_a_misspelt_column_is_an_error_though_others_have_media(audit):
