@@ -89,7 +89,7 @@ def _header(file: BinaryIO, settings: VideoSettings) -> VideoHeader:
             reached = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
             if 0 < reached < frames - 1 and not capture.grab():
                 frames = reached
-    if frames < 1 and settings.recounts:  # a live recording states no length, so its packets are counted
+    if frames < 1 and settings.counts_packets:  # a live recording states no length, so its packets are counted
         with _capture(file, cv2.CAP_PROP_FORMAT, -1) as capture:
             frames = sum(iter(capture.grab, False))
     return VideoHeader(max(frames, 1), height, width, fps)  # without a count, the generator takes the first frame

@@ -36,15 +36,16 @@ _PROBE_RATE = 22050  # not the model's, so that the sound is resampled
 def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
     """`stated`, with its frames' size and arithmetic confirmed. Frames sent as JPEGs pass no video decoder."""
     refuse_pruning(front.pruning_rate)
-    files = [io.BytesIO() for _ in range(2 * stated.tubelet)]
-    for file, frame in zip(files, _frames(len(files)), strict=True):
-        Image.fromarray(frame).save(file, "JPEG")
-    url = "data:video/jpeg;base64," + ",".join(base64.b64encode(file.getvalue()).decode() for file in files)
+    files = _jpegs(2 * stated.tubelet)
+    url = "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
     fields, ids, _ = front.render("video", url)
     if FRAMES not in fields:
         _refuse("video", f"its front end makes no pixels, only {', '.join(fields)}; turn `device_resize` off")
     numbers = list(map(int, fields["frames_indices"]))
-    source = [np.asarray(Image.open(files[number])) for number in numbers], {"fps": 1, "frames_indices": numbers}
+    source = (
+        [np.asarray(Image.open(io.BytesIO(files[number]))) for number in numbers],
+        {"fps": 1, "frames_indices": numbers},
+    )
 
     def gives_them(settings: VideoSettings) -> bool:
         ours = reproduce_videos([source], None, settings).pixel_values
@@ -62,9 +63,14 @@ def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
 
 def observe_video(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
     """The same, and that a file's frames are picked and decoded as `reproduce` does it."""
-    stated = observe_frames(front, stated)
-    file = _overstated_file(min(stated.num_frames, 64) + 5)
-    fields = front.render("video", data_url("video/x-msvideo", file)).fields
+    settings = observe_frames(front, stated)
+    settings = _by_file(front, settings, "recounts", _overstated_file(min(stated.num_frames, 64) + 5))
+    return _by_file(front, settings, "counts_packets", b"".join(_jpegs(3)))  # a stream of JPEGs states no length
+
+
+def _by_file(front: FrontEnd, stated: VideoSettings, flag: str, file: bytes) -> VideoSettings:
+    """`stated`, with the value of `flag` that gives what vLLM makes of this file."""
+    fields = front.render("video", data_url("video/mp4", file)).fields
     numbers = tuple(map(int, fields["frames_indices"]))
 
     def gives_them(settings: VideoSettings) -> bool:
@@ -76,7 +82,7 @@ def observe_video(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
         f"it took {len(numbers)} frames from a file, and not those that num_frames={stated.num_frames} and "
         f"fps={stated.fps:g} give with OpenCV. Pass its `media_io_kwargs` in `expected`, or send it decoded frames"
     )
-    return _first("video", why, gives_them, (replace(stated, recounts=each) for each in (False, True)))
+    return _first("video", why, gives_them, (VideoSettings(**vars(stated) | {flag: each}) for each in (False, True)))
 
 
 def observe_sound(front: FrontEnd, stated: SoundSettings) -> SoundSettings:
@@ -101,6 +107,13 @@ def observe_sound(front: FrontEnd, stated: SoundSettings) -> SoundSettings:
 
 def _frames(number: int) -> list[np.ndarray]:
     return [np.roll(pattern(*_SIZE), index, axis=1) for index in range(number)]
+
+
+def _jpegs(number: int) -> list[bytes]:
+    files = [io.BytesIO() for _ in range(number)]
+    for file, frame in zip(files, _frames(number), strict=True):
+        Image.fromarray(frame).save(file, "JPEG")
+    return [file.getvalue() for file in files]
 
 
 def _overstated_file(frames: int) -> bytes:

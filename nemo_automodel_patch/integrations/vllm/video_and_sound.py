@@ -34,7 +34,7 @@ def refuse_pruning(rate: float | None, setting: str = "video_pruning_rate") -> N
 
 
 def video_settings(model_config: Any) -> VideoSettings:
-    """What an engine's configuration states. It does not state `resize` and `recounts`."""
+    """What an engine's configuration states. It does not state `resize`, nor how frames are counted."""
     options = model_config.get_multimodal_config().media_io_kwargs.get("video", {})
     return VideoSettings.from_config(model_config.hf_config.to_dict(), **sampling(options))
 

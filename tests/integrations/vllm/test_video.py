@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -33,6 +34,8 @@ def assert_vllms_frames(made, items):
 @pytest.mark.parametrize("name", VIDEOS)
 def test_a_file_gives_vllms_frames_with_a_record_and_without(name):
     llm, core, settings = engine()
+    if "one frame" in name and version("vllm") == "0.29.0":
+        pytest.skip("this vLLM decodes nothing of such a file, and refuses the request")
     file = VIDEOS[name]()
     output, items = chat(llm, core, "video", file)
     made = reproduce([file], counts(output, IMAGE), settings)
