@@ -1,4 +1,4 @@
-"""From evidence to a verdict in plain words. docs/diagnose.md gives the reason for each limit."""
+"""From evidence to a verdict in plain words."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from ..errors import count
 from .evidence import ROUNDING, Evidence, Side
 
 HEALTHY_ERROR = 1.06  # the top of what healthy Nemotron Omni runs report
-_MARGIN, _STANDARD_ERRORS = 1.2, 3
-_LEAST_ROWS, _LEAST_TOKENS, _LEAST_DOUBT = 4, 100, 10
+_MARGIN, _STANDARD_ERRORS = 1.2, 3  # a run at the very top of the healthy range must not be called off
+_LEAST_ROWS, _LEAST_TOKENS, _LEAST_DOUBT = 4, 100, 10  # with less, a mean says nothing
 _LEAST_WRONG, _LEAST_RIGHT = 0.005, 0.1  # shares of the rows
 _TIMES_TEXT = 2  # what makes the rows with media stand out from the others
 _MOST_TIMES_TEXT = 5  # what a healthy encoder's rounding cannot explain
-_TIMES_CHANCE = 2
+_TIMES_CHANCE = 2  # how many more rows must agree than would by chance
 _NOISY_TEXT = (
     " That takes the text's error for noise. If this model's healthy runs have less, the weights may be stale: "
     "give their error with --healthy-error."
