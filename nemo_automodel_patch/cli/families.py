@@ -23,10 +23,10 @@ def run_mismatch(patch: Patch) -> tuple[bool, str]:
     module = importlib.import_module(patch.target)
     model = _hollow(module, patch.model, options) if patch.checks else _loaded(module)
     placeholder, start, end = family.of_model(model).tokens["image"]
-    arguments = {name: torch.tensor(value) for name, value in image.items()}
+    arguments = {"pixel_values": torch.zeros(1, 3, 64, 64)} | {name: torch.tensor(each) for name, each in image.items()}
     ids = torch.tensor([[1, start, placeholder, placeholder, end, 1]])
     try:
-        model(input_ids=ids, pixel_values=torch.zeros(1, 3, 64, 64), **arguments)
+        model(input_ids=ids, **arguments)
     except AlignmentError as error:
         return True, f"AlignmentError: {error.misfits[0]}"
     except Exception as error:  # it went on to the weights

@@ -93,7 +93,7 @@ class CheckedFamily(BaseFamily):
 
     Attributes:
         name: what the setting that turns families off calls it. It is its file's name, with hyphens.
-        example: for `doctor`, what the config class needs beside its defaults, and one image's small arguments.
+        example: for `doctor`, what the config class needs beside its defaults, and one image's arguments.
         fills_by_type: whether the model finds its slots by `mm_token_type_ids`, where it has them, and not by the ids.
     """
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.fit import Item, Media
 from ..core.runs import Tokens
-from .family import CheckedFamily, number, shaped, value_at
+from .family import CheckedFamily, UnknownForm, number, shaped, value_at
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class QwenVL(CheckedFamily):
     pattern = r"qwen(2_5|3)_?(vl|omni)|qwen3_5"
     media_arguments = ("pixel_values", "image_grid_thw")
     small_arguments = ("image_grid_thw",)
-    example = {"vision_start_token_id": 151652}, {"image_grid_thw": [[1, 4, 4]]}
+    example = {"vision_start_token_id": 151652}, {"image_grid_thw": [[1, 4, 4]], "pixel_values": [[0.0]] * 16}
 
     tokens: Mapping[str, Tokens]
     patch: int  # pixels along one side of a patch
@@ -35,6 +35,8 @@ class QwenVL(CheckedFamily):
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
         if "pixel_values" not in given:
             return []
+        if getattr(given["pixel_values"], "ndim", 2) > 3:
+            raise UnknownForm("`pixel_values` is not a table of patches")
         grids = shaped(host, "image_grid_thw", None, 3).tolist()
         counts = [frames * height * width // self.merge**2 for frames, height, width in grids]
         sizes = [(height * self.patch, width * self.patch) for _, height, width in grids]

@@ -12,7 +12,18 @@ import transformers
 
 from tests.support import vision_processors
 from tests.support.omni import stock
-from tests.support.vision_models import PER_TOKEN, TOYS, batch_of, build, media_of, qwen35_moe, run, shared, text_of
+from tests.support.vision_models import (
+    PER_TOKEN,
+    TOYS,
+    batch_of,
+    build,
+    media_of,
+    module_of,
+    qwen35_moe,
+    run,
+    shared,
+    text_of,
+)
 from tests.support.vision_processors import ID
 
 NAME = "qwen3.5-moe"
@@ -116,8 +127,8 @@ def test_a_packed_row_gives_each_documents_own_logits():
     }
     numbers = torch.cat([each["attention_mask"] * number for number, each in enumerate(documents, 1)], dim=1)
     packed |= {"attention_mask": _indexed_mask_to_4d_block_causal(numbers), "_packed_seq_ids": numbers}
-    packed["packed_token_indices"] = torch.arange(numbers.numel())  # 0.7 asks for these two
-    packed["cu_seqlens"] = numbers[0].bincount().cumsum(0)
+    if hasattr(module_of(NAME), "prepare_gated_delta_packed_metadata"):  # from 0.7 on, the dataset must give these
+        packed |= {"packed_token_indices": torch.arange(numbers.numel()), "cu_seqlens": numbers[0].bincount().cumsum(0)}
     alone = torch.cat([run(shared(NAME), each) for each in documents], dim=1)
     torch.testing.assert_close(run(shared(NAME), packed), alone)
 

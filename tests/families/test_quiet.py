@@ -10,6 +10,7 @@ import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.activation import control
 from tests.support import vision_models, vision_processors
 from tests.support.omni import stock
 from tests.support.vision_models import TOYS, batch_of, build, media_of, run, shared, text_of
@@ -53,7 +54,8 @@ def image_ids(name):
 @pytest.mark.parametrize("name", ONE_EACH)
 def test_sampled_placeholders_run(name):
     text, image, placeholder = batch_of(name, []), image_ids(name), ID[TOYS[name].placeholder]
-    for sampled in ([placeholder], [placeholder] * 5, image[:2], image[-2:], [image[0], placeholder, image[-1]][1:]):
+    single = [token for token in image[:1] if token != placeholder] + image[-2:]
+    for sampled in ([placeholder], [placeholder] * 5, image[:2], image[-2:], single):
         assert runs_as_on_stock(name, with_response(text, [5, *sampled, 6]))
 
 
@@ -204,6 +206,15 @@ def test_an_unknown_form_warns_once_and_shows_in_status(warnings):
     assert warnings().count("its images may have come in `image_embeds`") == 1
     assert status.state == "live" and status.detail.count("`image_embeds`") == 1
     assert runs_as_on_stock("gemma4", batch)
+
+
+def test_the_first_batch_says_once_that_the_check_is_live(caplog, monkeypatch):
+    model, batch = shared("gemma4"), batch_of("gemma4", [])
+    monkeypatch.setattr(control._progress["gemma4"], "logged", False)
+    with caplog.at_level("INFO", "nemo_automodel_patch"):
+        for _ in range(2):
+            run(model, batch)
+    assert caplog.text.count("gemma4 is live in process") == 1
 
 
 def test_a_config_that_we_cannot_read_warns(warnings, monkeypatch):

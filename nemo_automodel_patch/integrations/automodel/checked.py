@@ -64,8 +64,10 @@ def install_loader(module: ModuleType, edits: Edits) -> None:
 def _watch(model: torch.nn.Module) -> None:
     config = {"model_type": value_at(model, "config.model_type")}
     family = next((each for each in control.checked_families() if each.is_named("", config)), None)
-    takes_images = "pixel_values" in inspect.signature(model.forward).parameters
-    if family is None or not (takes_images or type(model).__name__.endswith("ForConditionalGeneration")):
+    if family is None:
+        return
+    composite = type(model).__name__.endswith("ForConditionalGeneration")  # some take their pixels as `**kwargs`
+    if not composite and "pixel_values" not in inspect.signature(model.forward).parameters:
         return
     if not any(cls.__module__.startswith("transformers_modules") for cls in type(model).__mro__):
         model.register_forward_pre_hook(partial(_hook, family), with_kwargs=True)
