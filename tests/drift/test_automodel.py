@@ -2,9 +2,10 @@
 
 import importlib.util
 import sys
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch
 import nemo_automodel_patch
 from nemo_automodel_patch.activation import control
 from tests.support import drift
-from tests.support.omni import SOUND, framed, noise, padded, rows
+from tests.support.omni import SOUND, framed, noise, padded, rows, sound_as_in_vllm
 from tests.support.stand_in import MODULE
 
 pytestmark = pytest.mark.each_release
@@ -49,13 +50,17 @@ def stock_and_patched(name, source):
     # What the module imports keeps its name at home.
     source = drift.renamed(source, name).replace("import drifted\n", f"import {name} as drifted\n")
     source = source.replace("\n    drifted,\n", f"\n    {name} as drifted,\n")
-    with mock.patch.dict(sys.modules, {MODULE: module}), mock.patch.object(toy, "CLASS", "ModelClass"):
+    with pytest.MonkeyPatch.context() as changes:  # only this module is put back: extensions cannot be imported twice
+        changes.setitem(sys.modules, MODULE, module)
+        changes.setattr(toy, "CLASS", "ModelClass")
         try:
             exec(compile(source, MODULE, "exec"), vars(module))
             model = toy.build(layers="-", sound=True).eval()
+            encoder = getattr(model, drift.renamed("sound_encoder", name))
         except Exception:
             return None
-        before = results(model, name)
+        with sound_as_in_vllm(SimpleNamespace(sound_encoder=encoder, training=False)) if encoder else nullcontext():
+            before = results(model, name)
         control.module_loaded(module)
         return None if before[0] is None else (before, results(model, name))
 
