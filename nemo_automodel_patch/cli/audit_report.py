@@ -16,11 +16,12 @@ JSON_VERSION = 1
 _SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context")
 _DATASET_FIELDS = ("rows", "images", "videos", "sounds", "rows_with_findings", "skipped", "columns", "passed_over")
 _PIN = "this package repairs it in NeMo-RL and Prime-RL; elsewhere, use `nemo_automodel_patch.rollout.pin`"
+_PLAIN_PATH = "; `doctor --config` says whether this package repairs it in your recipe"
 _REPAIRED = ("resized", "rotated", "transparent")
 REMEDIES = {
     "resized": "give vLLM and the processor the same limits; see `mm_processor_kwargs`",
-    "rotated": "save the file upright",
-    "transparent": "save the file without transparency",
+    "rotated": f"save the file upright{_PLAIN_PATH}",
+    "transparent": f"save the file without transparency{_PLAIN_PATH}",
     "video-resized": "give config.json and the recipe's `data`, or the processor's file, the same `video_` settings",
     "cut": "make the learner's features with `nemo_automodel_patch.rollout.reproduce`, or keep sounds within 30 s",
     "damaged-exif": "save the file again without its EXIF block",
