@@ -19,7 +19,7 @@ def folder(folder):
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "clip.mp4").write_bytes(video_file(45))
     (folder / "short.wav").write_bytes(sound_file("WAV", 8000, 1, seconds=30))
-    (folder / "long.wav").write_bytes(sound_file("WAV", 8000, 1, seconds=45))
+    (folder / "long.wav").write_bytes(sound_file("WAV", 16000, 1, seconds=45))  # vLLM need not resample it
     (folder / "text.mp4").write_text("not a video")
     return folder
 
