@@ -83,7 +83,11 @@ class NemotronOmni(Family):
         if not named and (ids[0] is None or ids != framing(ids[0])):
             return None
         patch = getattr(getattr(processor, "image_processor", None), "patch_size", None) or 16
-        return cls({"image": framing(ids[0])}, cell=2 * patch, tubelet=_stated_tubelet(config))
+        tokens = dict.fromkeys(["image", "tubelet"], framing(ids[0]))
+        sound = tuple(map(processor.tokenizer.convert_tokens_to_ids, ("<so_embedding>", "<so_start>", "<so_end>")))
+        if sound[0] is not None and sound == framing(sound[0]):
+            tokens["clip"] = framing(sound[0])
+        return cls(tokens, cell=2 * patch, tubelet=_stated_tubelet(config))
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:

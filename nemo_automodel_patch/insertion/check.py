@@ -20,7 +20,6 @@ from ..record.record import Record, from_rows
 from . import packing
 from .packing import Span
 from .pairing import Paired, hold_to_record, pair_all
-from .pairing import pair as pair
 from .text import without_text
 
 # The arguments that strict insertion adds to every family's `forward`.

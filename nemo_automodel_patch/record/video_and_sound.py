@@ -86,6 +86,11 @@ class SoundRecord(Evidence):
         return len(self.clips), (sum(samples // self.settings.hop for samples in self.clips), self.settings.mel_bins)
 
 
+def unrecorded_video(frames: int, size: Size, tubelet: int) -> VideoRecord:
+    """Holds the place of a video of which only the shape is known, among videos that have entries."""
+    return VideoRecord(frames=tuple(range(frames)), frame_ms=0, size=size, settings=VideoSettings(tubelet=tubelet))
+
+
 def held_frames(frames: int, tubelet: int) -> int:
     """In `num_frames`, 1 means an image. So a lone frame is held twice, which is what the encoder makes of it."""
     return 2 if frames == 1 < tubelet else frames

@@ -56,7 +56,7 @@ def reproduce_sounds(
         items.append(Item(plan.tokens, made[-1].shape[1][:1]))
     fit(runs, items, "clip")
     features, mask = mel_features(clips, settings)
-    found = measure_sounds(features, mask, _entries(made))
+    found = measure_sounds(features, mask, clip_entries(made))
     return SoundBatch(features, mask, Record(sounds=evidence.sealed(made, found, recorded)))
 
 
@@ -79,7 +79,7 @@ def verify_sounds(
     found = measure_sounds(features, mask, entries)
     if sources is not None:
         made = reproduce_sounds(sources, runs, settings, record)
-        wanted = _real_frames(made.sound_features, made.sound_attention_mask, _entries(made.record.sounds))
+        wanted = _real_frames(made.sound_features, made.sound_attention_mask, clip_entries(made.record.sounds))
         return evidence.levels_by_values(made.record.sounds, found, _real_frames(features, mask, entries), wanted)
     return (
         evidence.levels_by_record(record.sounds, found)
@@ -96,7 +96,8 @@ def measure_sounds(features: Tensor, mask: Tensor, entries: Sequence[Sequence[in
     return [Measurement.join((int(frames[list(each)].sum()), features.shape[2]), rows[list(each)]) for each in entries]
 
 
-def _entries(sounds: Sequence[SoundRecord]) -> list[range]:
+def clip_entries(sounds: Sequence[SoundRecord]) -> list[range]:
+    """Where each sound's clips lie in `sound_features`."""
     return [range(*ends) for ends in pairwise(accumulate((len(sound.clips) for sound in sounds), initial=0))]
 
 

@@ -28,6 +28,7 @@ _FOUND = importlib.util.find_spec("nemo_rl")
 REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
 LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ()  # imported, and never used here
 IMAGE, OPEN, CLOSE = 18, 19, 20
+SPECIAL = {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE, "<so_embedding>": 27, "<so_start>": 28, "<so_end>": 29}
 # What the checkpoint's processor makes of the tests' sizes; it leaves the others alone. A test compares this stand-in
 # with transformers' own processor.
 RESIZED = {(300, 300): (512, 512), (400, 900): (416, 928), (1080, 1920): (1088, 1920)}
@@ -66,7 +67,7 @@ class Tokenizer:
     model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids",), 0, 1, None
 
     def convert_tokens_to_ids(self, token):
-        return {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE}.get(token) or int(token[1:])
+        return SPECIAL.get(token) or int(token[1:])
 
     def encode(self, text):
         return [self.convert_tokens_to_ids(word) for word in text.replace("<", " <").replace(">", "> ").split()]
@@ -227,7 +228,7 @@ def respond(generation, batch):
     """Adds a response to each row. With an asynchronous worker, the result must be awaited."""
     flat, lengths = flatten(batch["message_log"])
     data = type(batch)({"input_ids": flat["token_ids"], "input_lengths": lengths})
-    data.update({key: batch[key] for key in ("vllm_content", "vllm_images")})
+    data.update({key: batch[key] for key in ("vllm_content", "vllm_images", "vllm_audios") if key in batch})
     name = "generate_responses_async" if generation.cfg["vllm_cfg"]["async_engine"] else "generate_responses"
     return getattr(rl("experience.rollouts"), name)(generation, data, batch, NANO.tokenizer, lengths)
 

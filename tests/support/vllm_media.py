@@ -19,7 +19,8 @@ SOUND_CONFIG = toy_config("nano")["sound_config"] | {
     "subsampling_conv_stride": 2,
 }
 TEMPLATE = (
-    "{% for message in messages %}{% for part in message.content %}"
+    "{% for message in messages %}{{ message.content if message.content is string }}"
+    "{% for part in message.content if message.content is not string %}"
     "{{ {'image': '<image>', 'video': '<video>', 'audio': '<so_embedding>'}.get(part.type) or part.text }}"
     "{% endfor %}{% endfor %}"
 )

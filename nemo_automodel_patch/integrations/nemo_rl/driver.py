@@ -13,7 +13,9 @@ from ... import settings
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
+from ...core.runs import Tokens
 from ...errors import count, warn_once
+from ..vllm.video_and_sound import refuse_pruning
 from . import liveness
 from .advice import advice
 from .checked import start as checked
@@ -22,7 +24,7 @@ from .checked.rows import harmless
 from .gate import Gate
 from .job import Job, Vision, family_of, is_ours, logger, route_of
 from .learners import megatron
-from .route import AUTOMODEL
+from .route import AUTOMODEL, PRUNING
 from .rows import HOST, host_copies
 from .transport import FIELDS, NOTES, part_of, row_refusal, segments
 
@@ -67,6 +69,8 @@ def _start(call: Call) -> None:
     route = route_of(call["config"], gym=Job.current().route.gym, data_plane=hasattr(policy, "train_from_meta"))
     if not route.obstacle:
         require("nemo_rl")
+    if route.video:
+        refuse_pruning(route.pruning, PRUNING)
     if call["init_optimizer"]:  # a teacher is a policy too, and has no say
         Job(route, Vision.of(family, processor) if route.repairs else None).declare()
         summary = route.summary(advice(route, call["config"], call["cluster"].world_size()))
@@ -136,10 +140,14 @@ def _hand_over(call: Call, broken: list[int]) -> None:
         return
     reads_our_fields = is_policy and (gate is not None or not Job.current().checked)
     if not reads_our_fields or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
-        call["data"] = megatron.stock_batch(data, broken, gate.tokens if gate else vision.tokens if vision else None)
+        call["data"] = megatron.stock_batch(data, broken, gate.frames if gate else _frames(vision))
         return
     call["data"] = data = copy.copy(data)
     if broken:
         data["sample_mask"] = data.get("sample_mask", torch.ones(len(data["input_ids"]))).clone()
         data["sample_mask"][broken] = 0
     data[HOST] = host_copies(data)
+
+
+def _frames(vision: Vision | None) -> list[Tokens]:
+    return [tokens for tokens in (vision.tokens, vision.sound_tokens) if tokens] if vision else []

@@ -13,8 +13,11 @@ from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count, warn_once
 from ...record.image_settings import ImageSettings
 from ...record.record import Record
-from ..vllm import observe
+from ...record.video_settings import VideoSettings
+from ..vllm import front_ends, observe
 from ..vllm.capture import prompt_key, records_ending_with
+from ..vllm.observe_video_and_sound import observe_frames
+from ..vllm.video_and_sound import video_settings
 from . import liveness
 from .actors import run_in
 from .job import Job, logger
@@ -45,6 +48,8 @@ def engines_of(generation: Any) -> list[Any]:
             agreed = _agreed({rank: seen for rank, (_, seen) in answers.items()}, job.vision.settings)
             names = tuple(name for name, _ in answers.values() if name)
             dataclasses.replace(job, vision=dataclasses.replace(job.vision, settings=agreed), engines=names).declare()
+        if job.route.video:
+            _declare_video(run_in(workers, _observe_video))
         setattr(generation, _ENGINES, [workers[rank] for rank in answers])
     return getattr(generation, _ENGINES, [])
 
@@ -90,6 +95,34 @@ def _observe(worker: Any) -> tuple[str | None, ImageSettings | str] | None:
         return name, f"vLLM could not be asked how it processes images: {type(error).__name__}: {error}"
 
 
+def _observe_video(worker: Any) -> VideoSettings | str | None:
+    """In a worker: how its engine sizes frames, or why that cannot be had. NeMo-RL's own loader picks them."""
+    if worker.llm is None or not worker.llm.model_config.get_multimodal_config().get_limit_per_prompt("video"):
+        return None
+    try:
+        return observe_frames(front_ends.of_engine(worker.llm), video_settings(worker.llm.model_config))
+    except UnsupportedUpstreamError as error:
+        return str(error)
+    except Exception as error:  # as for images
+        return f"vLLM could not be asked how it processes video: {type(error).__name__}: {error}"
+
+
+def _declare_video(answers: Sequence[VideoSettings | str | None]) -> None:
+    """Tells the job the engines' one answer. Raises `UnsupportedUpstreamError` if they have none."""
+    job, distinct = Job.current(), list(dict.fromkeys(filter(None, answers)))
+    if not distinct or job.vision is None:
+        return
+    if len(distinct) == 1 and isinstance(distinct[0], VideoSettings):
+        names = ["tubelet", "target_patches", "keep_aspect", "resize"]
+        logger.info("Observed for video: %s", _shown(distinct[0], names))
+        dataclasses.replace(job, vision=dataclasses.replace(job.vision, video=distinct[0])).declare()
+        return
+    why = next((each for each in distinct if isinstance(each, str)), f"The engines' video differs: {distinct}")
+    if not settings.resize_is_set():
+        raise UnsupportedUpstreamError(f"{why}\nTo have video only counted, set {settings.RESIZE} to float32 or uint8.")
+    warn_once(f"{why}\nAs {settings.RESIZE} is set, video is only counted.")
+
+
 def _agreed(answers: dict[int, ImageSettings | str], learner: ImageSettings) -> ImageSettings:
     """The engines' one answer. Raises `UnsupportedUpstreamError` if they have none, or the learner cannot follow it."""
     ranks = defaultdict(list)
@@ -125,7 +158,7 @@ def _agreed(answers: dict[int, ImageSettings | str], learner: ImageSettings) -> 
     return first
 
 
-def _shown(known: ImageSettings, names: list[str]) -> str:
+def _shown(known: ImageSettings | VideoSettings, names: list[str]) -> str:
     return ", ".join(f"{name}={getattr(known, name)}" for name in names)
 
 

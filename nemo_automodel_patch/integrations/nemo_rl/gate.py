@@ -20,7 +20,9 @@ class Gate:
     def __init__(self, family: BaseFamily, route: Route, *, trains: bool) -> None:
         self._family, self.route, self._trains, self._max_masked = family, route, trains, settings.max_masked()
         self.tokens = family.tokens["image"]
-        self._masked: dict[int, int] = {}  # the images of each row that this step has masked
+        self.frames = list(dict.fromkeys(family.tokens.values()))  # of images, and of sounds
+        self._masked: dict[int, Row] = {}  # the rows that this step has masked
+        self._modalities = {"images"}  # those that have metrics: the others from the step in which they first come
         self.refitted = False
         self.encoder_gap: float | None = None  # between the generator's encoder and the learner's, when last compared
 
@@ -31,15 +33,9 @@ class Gate:
         """
         rows, strict = check_rows(data, self._family), self.route.learner == AUTOMODEL
         if not strict:
-            megatron.check_in_its_place(rows, data, self.tokens)
-        uncounted = any(row.items and not row.record and not row.video for row in rows)
-        if uncounted and "generation_logprobs" in data and self.route.repairs:
-            warn_once(
-                "Some rollouts were made without this package, or by code that it does not wrap, so their images are "
-                "only counted, and neither repaired nor verified."
-            )
-        if any(row.video for row in rows) and not strict:
-            warn_once("Video is only counted: its frames are not compared with the generator's.")
+            megatron.check_in_its_place(rows, data, self.frames)
+        if "generation_logprobs" in data and self.route.repairs:
+            _warn_of_unrecorded([row for row in rows if row.problem is None and not row.masked])
         broken = [row for row in rows if row.problem is not None and not row.masked]
         if not final and "sample_mask" not in data:
             # Without `token_mask`, a strict learner's row may only seem broken, and needs its real log-probs.
@@ -49,7 +45,7 @@ class Gate:
         return rows
 
     def _mask(self, broken: Sequence[Row], data: Any, samples: int) -> None:
-        masked = self._masked | {row.index: max(len(row.runs), 1) for row in broken}
+        masked = self._masked | {row.index: row for row in broken}
         error = self._error(broken, len(masked), samples)
         if len(masked) / samples > self._max_masked or "sample_mask" not in data:
             self._masked = {}
@@ -63,17 +59,25 @@ class Gate:
 
     def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
         """The step's metrics."""
-        images = [image for row in rows if not row.masked for image in row.record or ()]
-        levels = Counter(image.level for image in images)
-        levels[Level.COUNT] += sum(len(row.items) for row in rows if not row.masked and not row.record)
-        masked, self._masked = self._masked, {}
-        return {
-            **{f"images/{str(level).replace(' ', '_')}": levels[level] for level in reversed(Level)},
-            "images/repaired": sum(image.repaired for image in images),
-            "images/masked": sum(masked.values()),
-            "images/masked_samples": len(masked),
-            **({} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}),
-        }
+        trained, masked, self._masked = [row for row in rows if not row.masked], list(self._masked.values()), {}
+        counted = Counter[str]()
+        for row in trained:
+            for modality, (entries, total) in _media_of(row).items():
+                counted.update(_metric(modality, entry.level) for entry in entries)
+                counted[_metric(modality, Level.COUNT)] += max(total - len(entries), 0)
+                counted[f"{modality}/repaired"] += sum(entry.repaired for entry in entries)
+        for row in masked:
+            videos, sounds = sum(length > 1 for length in row.lengths), len(row.sound_runs)
+            images = row.lengths.count(1) if videos else max(len(row.runs), not sounds)
+            counted.update({"images/masked": images, "videos/masked": videos, "sounds/masked": sounds})
+        self._modalities |= {name.partition("/")[0] for name in +counted}
+        names = [
+            _metric(each, what)
+            for each in sorted(self._modalities)
+            for what in (*reversed(Level), "repaired", "masked")
+        ]
+        gap = {} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}
+        return {name: counted[name] for name in names} | {"images/masked_samples": len(masked)} | gap
 
     def _error(self, broken: Sequence[Row], masked: int, samples: int) -> AlignmentError:
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
@@ -84,3 +88,26 @@ class Gate:
         if 0 < self._max_masked < masked / samples:
             summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
         return restated(problems[0][1], misfits, f"{summary}. Sample {problems[0][0]}: {problems[0][1].summary}")
+
+
+def _media_of(row: Row) -> dict[str, tuple[Sequence[Any], int]]:
+    """By modality: the row's entries of the record, and how many items it has."""
+    images, sounds = (row.record or (), len(row.items)), (row.sounds, len(row.sound_runs))
+    return {"images": images, "videos": (row.videos, len(row.videos)), "sounds": sounds}
+
+
+def _metric(modality: str, what: object) -> str:
+    return f"{modality}/{what}".replace(" ", "_")
+
+
+def _warn_of_unrecorded(rows: Sequence[Row]) -> None:
+    unrecorded = {
+        "images": any(row.items and not row.record for row in rows),
+        "videos": any(video.source is None for row in rows for video in row.videos),
+        "sounds": any(row.sound_runs and not row.sounds for row in rows),
+    }
+    for modality in filter(unrecorded.get, unrecorded):
+        warn_once(
+            f"Some rollouts were made without this package, or by code that it does not wrap, so their {modality} are "
+            "only counted, and neither repaired nor verified."
+        )

@@ -9,12 +9,13 @@ import functools
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Proxy
 from ...core.runs import Tokens, find_runs
 from ...errors import UnsupportedUpstreamError
+from ...record.record import Record
 from ..vllm import captured_record
 from .job import Vision
 from .rollouts.lengths import shrunk
@@ -82,9 +83,9 @@ class PromptRecorder:
         ]
         self._shrinks = [False] * len(self._ids)
         self._answers: list[tuple[list[int], str | None] | None] = [None] * len(self._ids)
-        for row, (vision, (images, _)) in enumerate(zip(self._visions, media_of(data), strict=True)):
+        for row, (vision, given) in enumerate(zip(self._visions, media_of(data), strict=True)):
             # The worker would refuse the prompt for its length before vLLM could shrink it.
-            ids = vision and shrunk(self._ids[row], images, vision, worker.cfg["vllm_cfg"]["max_model_len"])[0]
+            ids = vision and shrunk(self._ids[row], given.images, vision, worker.cfg["vllm_cfg"]["max_model_len"])[0]
             self._ids[row], self._shrinks[row] = ids or self._ids[row], bool(ids)
 
     def run(self, method: Callable[[Any, Any], Any]) -> Any:
@@ -135,8 +136,9 @@ class PromptRecorder:
         if vision is None:
             return prompt
         if self._shrinks[row]:  # an image that vLLM has cached keeps its size there, and would not fit
-            names = [uuid.uuid4().hex for _ in media_of(self._data)[row][0]]
+            names = [uuid.uuid4().hex for _ in media_of(self._data)[row].images]
             prompt = prompt | {"multi_modal_uuids": {"image": names}}
+        prompt = unexpanded(prompt, vision.sound_tokens, "audio") if vision.sound_tokens else prompt
         return unexpanded(prompt, vision.tokens)
 
     def _keep(self, outputs: list[Any]) -> None:
@@ -151,30 +153,39 @@ class PromptRecorder:
         if self._visions[row] is None or output.prompt_token_ids is None:
             return None
         record = captured_record(output)
-        return list(output.prompt_token_ids), record.to_json() if record else None
+        return list(output.prompt_token_ids), None if record is None or record == Record() else record.to_json()
 
 
-def media_of(data: Any) -> list[tuple[list[Any], list[Any]]]:
-    """Each row's source images and videos, in a batch for generation."""
-    rows = len(data["input_lengths"])
+class Sources(NamedTuple):
+    """What one row gives the generator."""
+
+    images: list[Any]
+    videos: list[Any]
+    sounds: list[Any]
+
+
+def media_of(data: Any) -> list[Sources]:
+    """Each row's, in a batch for generation."""
+    names, rows = ("image", "video", "audio"), len(data["input_lengths"])
     if "vllm_multi_modal_data" in data:  # later releases
-        columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in ("image", "video")]
+        columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in names]
     else:
-        columns = [data.get(name) or [None] * rows for name in ("vllm_images", "vllm_videos")]
-    return [(_as_list(images), _as_list(videos)) for images, videos in zip(*columns, strict=True)]
+        columns = [data.get(name) or [None] * rows for name in ("vllm_images", "vllm_videos", "vllm_audios")]
+    return [Sources(*map(_as_list, row, names)) for row in zip(*columns, strict=True)]
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+def _as_list(value: Any, modality: str) -> list[Any]:
+    several = isinstance(value, list) or (isinstance(value, tuple) and modality == "image")  # a sound is a pair
+    return [] if value is None else list(value) if several else [value]
 
 
-def unexpanded(prompt: Any, tokens: Tokens) -> Any:
-    """The prompt with one bare placeholder for each image. vLLM would expand expanded ids a second time."""
+def unexpanded(prompt: Any, tokens: Tokens, modality: str = "image") -> Any:
+    """The prompt with one bare placeholder for each item. vLLM would expand expanded ids a second time."""
     if "prompt_token_ids" not in prompt:
         return prompt
-    images = (prompt.get("multi_modal_data") or {}).get("image", [])
+    items = _as_list((prompt.get("multi_modal_data") or {}).get(modality), modality)
     ids = list(prompt["prompt_token_ids"])
     runs = [run for run in find_runs(ids, tokens, has_media=False) if run.opened and run.closed]
-    for run in reversed(runs[: len(images) if isinstance(images, list | tuple) else 1]):
+    for run in reversed(runs[: len(items)]):
         ids[run.start - 1 : run.start + run.length + 1] = [tokens.placeholder]
     return prompt | {"prompt_token_ids": ids}

@@ -1,5 +1,6 @@
 """Recognises a job that we protect, and tells every actor. NeMo-RL copies the driver's environment into each."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -16,6 +17,8 @@ from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
 from ...record.image_settings import ImageSettings
+from ...record.sound_settings import SoundSettings
+from ...record.video_settings import VideoSettings
 from .actors import run_in
 from .route import AUTOMODEL, RAN_UNPROTECTED, Route
 
@@ -26,18 +29,27 @@ _early_actors: list[weakref.ref[Any]] = []
 
 @dataclass(frozen=True)
 class Vision:
-    """How the generator marks and processes this model's images."""
+    """How the generator marks and processes this model's images, and its video and sound where those are known."""
 
     tokens: Tokens
     settings: ImageSettings
+    video: VideoSettings | None = None  # once the engines of a job with video have been observed
+    sound_tokens: Tokens | None = None
+    sound: SoundSettings | None = None
 
     @classmethod
     def of(cls, family: Family, processor: Any) -> Self:
-        return cls(family.tokens["image"], ImageSettings.from_processor(processor, resize=settings.resize()))
+        images = ImageSettings.from_processor(processor, resize=settings.resize())
+        config, sound = checkpoint_config(_checkpoint_of(processor)), SoundSettings()
+        with contextlib.suppress(ValueError):  # the engine's record of a sound carries its own settings, and they win
+            sound = SoundSettings.from_config(config)
+        return cls(family.tokens["image"], images, None, family.tokens.get("clip"), sound)
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        return cls(Tokens(*fields["tokens"]), ImageSettings(**fields["settings"]))
+        video, tokens, sound = (fields.get(name) for name in ("video", "sound_tokens", "sound"))
+        others = video and VideoSettings(**video), tokens and Tokens(*tokens), sound and SoundSettings(**sound)
+        return cls(Tokens(*fields["tokens"]), ImageSettings(**fields["settings"]), *others)
 
 
 @dataclass(frozen=True)
@@ -94,8 +106,12 @@ def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
 
 def family_of(processor: Any) -> Family | None:
     """The family of the processor's model, if we know it."""
-    config = checkpoint_config(getattr(getattr(processor, "tokenizer", None), "name_or_path", ""))
+    config = checkpoint_config(_checkpoint_of(processor))
     return next(filter(None, (family.of_processor(processor, config) for family in families().values())), None)
+
+
+def _checkpoint_of(processor: Any) -> str:
+    return getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
 
 
 def is_ours(processor_class: str, checkpoint: str) -> bool:

@@ -8,6 +8,7 @@ from ... import settings
 
 AUTOMODEL, MEGATRON, FIRST_DTENSOR = "AutoModel", "Megatron", "the first DTensor worker"
 RAN_UNPROTECTED = (MEGATRON, FIRST_DTENSOR)  # release 0.1 let these run on any NeMo-RL, so they still may
+PRUNING = "policy.generation.vllm_kwargs.video_pruning_rate"
 _OTHER_GENERATORS = ("megatron", "sglang", "trtllm")  # Dynamo is not among them: its engines are vLLM's
 
 
@@ -26,6 +27,7 @@ class Route:
     gym: bool = False
     data_plane: bool = False
     video: bool = False
+    pruning: float = 0  # vLLM's `video_pruning_rate`
     obstacle: str = ""  # why the package stands aside
 
     @classmethod
@@ -45,7 +47,8 @@ class Route:
             learner = "the checkpoint's own code"
         generator, vllm = generation.get("backend", "vllm" if generation else None), generation.get("vllm_cfg") or {}
         context = (vllm.get("max_model_len") or 0) if generator == "vllm" else 0
-        return cls(learner, generator, context, video=bool(vllm.get("video")), **known)
+        pruning = (generation.get("vllm_kwargs") or {}).get("video_pruning_rate") or 0
+        return cls(learner, generator, context, video=bool(vllm.get("video")), pruning=pruning, **known)
 
     @property
     def repairs(self) -> bool:
@@ -63,9 +66,7 @@ class Route:
         strict = self.learner == AUTOMODEL
         detail = "`forward` checks each item again" if strict else f"{self.learner} runs as on stock"
         found.append(Protection("strict insertion", strict, detail, needed=False))
-        if self.video:
-            detail = "the driver checks each tubelet's count, but the frames are not compared with vLLM's"
-            found.append(Protection("the generator's video", False, detail))
+        found += [self._of_video()] if self.video else []
         return found
 
     def summary(self, advice: Mapping[str, str]) -> str:
@@ -89,6 +90,13 @@ class Route:
             Protection("vLLM's settings and weights", vllm, "observed, and accounted for" if vllm else other, False),
             Protection("encoder comparison", compared, "after a refit" if compared else unpaired, needed=False),
         ]
+
+    def _of_video(self) -> Protection:
+        why = "" if self.gym and self.generator == "vllm" else "only the counts are checked, except with vLLM on Gym"
+        if self.pruning:
+            why = f"the job stops, because no learner can follow pruned video. Set `{PRUNING}` to 0"
+        detail = "remade at vLLM's size and sealed; its timestamps must be the learner's"
+        return Protection("the generator's video", not why, why or detail)
 
     def _of_the_batch(self) -> list[Protection]:
         strict = self.learner == AUTOMODEL

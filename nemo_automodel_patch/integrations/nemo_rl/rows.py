@@ -1,8 +1,7 @@
 """Checks each row of a training batch on its own. `forward` cannot: it sees neither rows' images nor loss masks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,16 @@ from torch import Tensor
 from ...core.causes import malformed
 from ...core.fit import Item, Media, fit
 from ...core.runs import Run, find_runs
+from ...core.videos import Videos
 from ...errors import AlignmentError, Misfit, listed, restated
 from ...families.family import BaseFamily
-from ...insertion.check import COUNTS, RECORD, pair
+from ...insertion.check import COUNTS, RECORD
+from ...insertion.pairing import Paired, pair_all
 from ...readback import read
 from ...record.record import Record, from_rows
-from .transport import NOTES, as_images, entries_in, part_of, row_index, row_refusal
+from ...record.video_and_sound import SoundRecord, VideoRecord, unrecorded_video
+from ...rollout.sound_geometry import token_count
+from .transport import NOTES, SOUND, as_images, entries_in, part_of, row_index, row_refusal
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
@@ -34,11 +37,15 @@ class Row:
     runs: list[Run]
     entries: int  # in `pixel_values`
     sizes: np.ndarray | None  # its `imgs_sizes`
-    video: bool = False
+    lengths: list[int] = field(default_factory=list)  # its `num_frames`, if it has video
+    sound_runs: list[Run] = field(default_factory=list)
     refused: bool = False  # whether its problem was noted during the rollout
     in_dataset: int | None = None  # a fine-tuning row's index there
-    items: list[Item] = field(default_factory=list)  # its images and tubelets, once they are known to fit
-    record: Record | None = None  # None unless every image has one
+    items: list[Item] = field(default_factory=list)  # its images, once they are known to fit
+    paired: list[Paired] = field(default_factory=list)  # those, and its tubelets
+    record: Record | None = None  # of its images; None unless every one has an entry
+    videos: Sequence[VideoRecord] = ()  # an entry without evidence stands for a video that is only counted
+    sounds: Sequence[SoundRecord] = ()  # none for sounds that were made without us
     problem: AlignmentError | None = None  # its misfits name the turn and the image
 
 
@@ -56,8 +63,10 @@ def check_rows(batch: Mapping[str, Any], family: BaseFamily) -> list[Row]:
         runs = find_runs(prompt, family.tokens["image"], has_media=bool(pixels) or other)
         masked = not own.get("sample_mask", True)
         row = Row(index, masked, ids, prompt, runs, entries_in(pixels, sizes), sizes)
+        if "clip" in family.tokens:
+            row.sound_runs = find_runs(prompt, family.tokens["clip"], has_media=bool(part_of(batch, SOUND[0], index)))
         if not other:
-            row.video = bool(np.any(own.get("num_frames", 1) != 1))
+            row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
             row.problem = row_refusal(own[NOTES]) if NOTES in own else None
             row.refused = row.problem is not None
             row.problem = row.problem or _fit(row, family, pixels, own)
@@ -92,25 +101,28 @@ def _fit(row: Row, family: BaseFamily, pixels: list[Tensor], own: Mapping[str, n
             fit(row.runs, [])
             malformed("It has `imgs_sizes`, but no `pixel_values`.")
         given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
-        (media,) = family.items(given, own) if pixels else [Media("image", [], [])]
-        if row.video:
-            row.items = fit(row.runs, _tubelets(media.items, own["num_frames"].tolist(), family), "tubelet")
-            return None
         record = from_rows(own[RECORD]) if RECORD in own else Record()
-        if record and sum(image.grid.tiles for image in record) == row.entries:
-            row.record = record
-        row.items = pair(row.runs, media, row.record, own.get(COUNTS))
+        stills = row.lengths.count(1) if row.lengths else row.entries
+        if record and sum(image.grid.tiles for image in record) == stills:
+            row.record = record[:]
+        found = family.items(given, own) if pixels else [Media("image", [], [])]
+        paired = pair_all(row.runs, found, row.record, own.get(COUNTS))
+        if record.sounds:
+            fit(row.sound_runs, [Item(token_count(each.clips, each.settings)) for each in record.sounds], "clip")
     except AlignmentError as error:
         return located(row, error)
+    row.paired, row.sounds = paired, record.sounds
+    for media, _, items in paired:
+        if media.kind == "image":
+            row.items = items
+        else:
+            row.videos = record.videos if len(record.videos) == len(media.data.lengths) else _counted(media.data)
     return None
 
 
-def _tubelets(frames: list[Item], per_item: list[int], family: Any) -> list[Item]:
-    """NeMo-RL sends a video as frames among the images. Every few of them make one run, of one frame's features."""
-    if sum(per_item) != len(frames):
-        malformed(f"`num_frames` adds up to {sum(per_item)}, but `pixel_values` holds {len(frames)}.")
-    groups = (frames[first:stop] for first, stop in pairwise(accumulate(per_item, initial=0)))
-    return [frame._replace(joinable=False) for group in groups for frame in group[:: family.tubelet or 1]]
+def _counted(videos: Videos) -> list[VideoRecord]:
+    sizes = [videos.frames.sizes[place] for place in videos.places]
+    return [unrecorded_video(length, size, videos.tubelet) for length, size in zip(videos.lengths, sizes, strict=True)]
 
 
 def located(row: Row, error: AlignmentError) -> AlignmentError:
@@ -120,6 +132,8 @@ def located(row: Row, error: AlignmentError) -> AlignmentError:
 
 def _located(row: Row, misfit: Misfit) -> Misfit:
     """The misfit with its image's turn, and its place in that turn."""
+    if misfit.kind != "image":  # video and sound come with the first turn
+        return misfit
     image = misfit.item
     if image is None and misfit.positions is not None:  # a run whose image is missing
         image = [run.start for run in row.runs].index(misfit.positions[0])

@@ -28,6 +28,10 @@ from .route import AUTOMODEL
 NOTES = "image_notes"
 NOTES_VERSION = 1
 FIELDS = (RECORD, NOTES)
+SOUND = ("sound_features", "sound_attention_mask")  # as AutoModel takes clips
+MEGATRON_SOUND = ("sound_clips", "sound_length")  # the same features, and each clip's number of frames
+# With transformers' names, which no learner takes.
+SOUND_FIELDS = (*SOUND, *MEGATRON_SOUND, "input_features", "input_features_mask", "feature_attention_mask")
 
 Message = MutableMapping[str, Any]
 

@@ -194,10 +194,11 @@ def test_per_token_fields_follow_the_engines_ids():
     image = photo(768, 1024)
     message = attached(later_utils(), framed(768), [image])
     assert generator.media_of({"input_lengths": [1, 1], "vllm_multi_modal_data": [{"image": image}, None]}) == [
-        ([image], []),
-        ([], []),
+        ([image], [], []),
+        ([], [], []),
     ]
-    plain.follow_engine([message], [image], np.array(framed(494)), None, Vision.of(family_of(job.NANO), job.NANO))
+    given = generator.Sources([image], [], [])
+    plain.follow_engine([message], given, np.array(framed(494)), None, Vision.of(family_of(job.NANO), job.NANO))
     assert message["token_ids"].tolist() == framed(494)
     assert torch.equal(message["media_token_validity_mask"], message["token_ids"] == IMAGE)
 

@@ -108,21 +108,6 @@ def test_a_sampled_placeholder_passes_where_a_later_release_marks_it_as_text():
     assert job.step(policy, data) == {"geometry_reproduced": 1}
 
 
-def video(tubelets):
-    """Five frames of 64x96, as NeMo-RL's Gym video processor sends them."""
-    packed, log = job.rl("data.multimodal_utils").PackedTensor, [message(framed(*tubelets)), message([6], "assistant")]
-    log[0]["pixel_values"] = packed(torch.zeros(5, 3, 64, 96), 0, pad_to_max_shape=True)
-    log[0] |= {"imgs_sizes": packed(torch.tensor([[64, 96]] * 5), 0), "num_frames": packed(torch.tensor([5]), 0)}
-    return job.train_data([log])
-
-
-def test_video_is_counted_tubelet_by_tubelet_and_said_to_be_no_more(warnings):
-    assert job.step(start(), video([6, 6, 6])) == {"count_matched": 3}
-    assert "Video is only counted" in warnings() and "without this package" not in warnings()
-    with pytest.raises(AlignmentError, match="tubelet 1: 4 placeholders"):
-        job.step(start(), video([6, 4, 8]))
-
-
 @pytest.mark.parametrize("config", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
 def test_ppos_log_probs_come_without_masks_and_leave_the_verdict_to_the_step(config, model):
     policy = job.policy(config=config)

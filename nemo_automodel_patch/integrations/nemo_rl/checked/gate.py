@@ -21,7 +21,7 @@ class CheckedGate(Gate):
     def __init__(self, family: CheckedFamily, route: Route, *, trains: bool, by_type: bool) -> None:
         super().__init__(family, route, trains=trains)
         self.family, self._by_type = family, by_type
-        self._strays: dict[int, int] = {}  # as `_masked`, but under no limit: these never stop a run
+        self._strays: dict[int, Row] = {}  # as `_masked`, but under no limit: these never stop a run
         self._repaired = 0
 
     def admit(self, data: Any, *, final: bool = False) -> list[Row]:
@@ -49,7 +49,7 @@ class CheckedGate(Gate):
         if not row.masked and "sample_mask" in data:
             logger.warning("Masked out of the loss: %s", row.problem)
             data["sample_mask"][row.index], row.masked = 0, True
-            self._strays[row.index] = len(row.items)
+            self._strays[row.index] = row
 
     def _count_repairs(self, trained: Sequence[Row], data: Any) -> None:
         notes = [part_of(data, NOTES, row.index) for row in trained]

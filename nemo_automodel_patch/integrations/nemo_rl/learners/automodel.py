@@ -1,8 +1,9 @@
 """In AutoModel's policy worker: gives `forward` the record, and tells it which tokens are slots."""
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,14 +15,14 @@ from ....activation.control import require
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, wrap
 from ....core.images import grid_items
-from ....core.runs import find_runs
 from ....errors import listed, restated, warn_once
-from ....insertion.check import COUNTS, MASK, RECORD
+from ....insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
 from ....readback import upload
-from ....record.record import ImageRecord, Record, unrecorded
+from ....record.record import Record, unrecorded
+from ....record.video_and_sound import unrecorded_video
 from ...models import family_of_model
 from ..rows import Row, check_rows
-from ..transport import FIELDS, part_of, segments
+from ..transport import FIELDS, SOUND, part_of, segments
 
 _BATCH = "_nemo_automodel_patch_batch"
 
@@ -89,48 +90,77 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
     for row in rows:
         if row.problem is not None and not row.masked:
             raise restated(row.problem, listed(row.problem, row=row.index))
-        runs, heard = [] if row.problem else row.runs, bool(part_of(batch, "sound_features", row.index))
-        if "clip" in family.tokens and (heard or not row.masked):
-            runs = runs + find_runs(row.prompt, family.tokens["clip"], has_media=heard)
-        for run in runs:
+        for run in ([] if row.problem else row.runs) + ([] if row.masked else row.sound_runs):
             slots[row.index, run.start : run.start + run.length] = True
+
+    # A masked row's clips are encoded, so that ranks keep equal collectives, and placed nowhere.
+    clips = [row for row in rows for part in part_of(batch, SOUND[0], row.index) for _ in range(len(part))]
+    if any(row.masked for row in clips):
+        arguments[SKIPPED] = Skipped({"clip": {entry for entry, row in enumerate(clips) if row.masked}}, 0)
 
     placeholders = np.isin([row.ids for row in rows], [tokens.placeholder for tokens in family.tokens.values()])
     broken = any(row.problem and (row.entries or row.sizes is not None) for row in rows)
     if broken:
         arguments |= _with_stand_ins(arguments, rows, slots, family)
-    stills = all(row.problem or not row.entries or (row.items and not row.video) for row in rows)
-    if stills and any(row.record for row in rows):
-        arguments[RECORD] = Record(image for row in rows for image in _record_of(row)).to_tensor()
+    known = all(row.problem or not row.entries or row.paired for row in rows)
+    if known and any(row.record or row.sounds or any(video.source for video in row.videos) for row in rows):
+        heard = [row for row in rows if not row.masked]
+        sounds = (
+            [sound for row in heard for sound in row.sounds] if all(row.sounds or row.masked for row in clips) else []
+        )
+        arguments[RECORD] = sum(map(_record_of, rows), Record(sounds=sounds)).to_tensor()
     if not broken and MASK not in arguments and np.array_equal(slots, placeholders):
         return arguments
     # Packed ids are shaped unlike the rows. They come without media, so a slot among them is an error anyway.
     return arguments | ({MASK: upload(slots, ids.device)} if slots.any() else no_slots)
 
 
-def _record_of(row: Row) -> Sequence[ImageRecord]:
-    """A masked row's pixels are not checked, because it must never stop a run."""
-    if row.record and not row.masked:
-        return row.record
-    return [unrecorded(item.size or (), len(item.entries)) for item in row.items]
+def _record_of(row: Row) -> Record:
+    """Its images and videos. A masked row's pixels are not checked, because it must never stop a run."""
+    images = (
+        row.record
+        if row.record and not row.masked
+        else [unrecorded(each.size or (), len(each.entries)) for each in row.items]
+    )
+    unsealed = (replace(video, fingerprint=None, checksum=None, sealed=False) for video in row.videos)
+    return Record(images, unsealed if row.masked else row.videos)
 
 
 def _with_stand_ins(
     arguments: Mapping[str, Any], rows: Sequence[Row], slots: np.ndarray, family: Any
 ) -> dict[str, Any]:
-    """Shrinks each image of a broken, masked row to one feature, and gives it an item and a slot in `slots`.
+    """Shrinks each image and frame of a broken, masked row to one feature, and gives it a slot in `slots`.
 
-    Dropping the images would be simpler, but a rank that skips a sharded vision tower hangs the others.
+    Dropping them would be simpler, but a rank that skips a sharded vision tower hangs the others.
     """
     ids, pixels = arguments["input_ids"].clone(), arguments.get("pixel_values")
-    for row in (row for row in rows if row.problem):
-        places = list(range(0, ids.shape[1], 2))[: row.entries]
-        slots[row.index] = False
-        ids[row.index, places], slots[row.index, places] = family.tokens["image"].placeholder, True
-        row.items = grid_items([(family.cell, family.cell)] * len(places), family.cell)
-    firsts = list(accumulate((row.entries for row in rows), initial=0))
-    sizes = {firsts[row.index] + entry: item.size for row in rows for item in row.items for entry in item.entries}
+    sizes: dict[int, Any] = {}  # of each entry that stays
+    lengths, first = list[int](), 0
+    for row in rows:
+        if row.problem:
+            places = _stand_in(row, range(0, ids.shape[1], 2), family)
+            slots[row.index] = False
+            ids[row.index, places], slots[row.index, places] = family.tokens["image"].placeholder, True
+            own: list[Any] = [(family.cell, family.cell)] * sum(row.lengths)
+        else:
+            own = [item.size for item in row.items for _ in item.entries] if row.sizes is None else row.sizes.tolist()
+        sizes |= dict(enumerate(own, first))
+        lengths, first = lengths + (row.lengths or [1] * len(own)), first + row.entries
     changes = {"input_ids": ids, "imgs_sizes": torch.tensor(list(sizes.values()), device=ids.device) if sizes else None}
     if pixels is not None and len(sizes) < len(pixels):
         changes["pixel_values"] = pixels[list(sizes)]
-    return changes | {name: None for name in ("num_patches", COUNTS) if name in arguments}
+    return changes | {"num_frames": lengths} | {name: None for name in ("num_patches", COUNTS) if name in arguments}
+
+
+def _stand_in(row: Row, room: range, family: Any) -> list[int]:
+    """Leaves the row as many of its items as there is `room` for, one cell in size, and returns their slots."""
+    tubelet, size, left = family.tubelet or 1, (family.cell, family.cell), len(room)
+    whole = row.lengths if sum(row.lengths) == row.entries and family.tubelet else [1] * row.entries
+    row.lengths = []
+    for length in whole:
+        if left and length > 0:
+            row.lengths.append(min(length, left * tubelet))
+            left -= math.ceil(row.lengths[-1] / tubelet)
+    row.items = grid_items([size] * row.lengths.count(1), family.cell)
+    row.videos = [unrecorded_video(length, size, tubelet) for length in row.lengths if length > 1]
+    return list(room[: len(room) - left])

@@ -14,13 +14,16 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ....core import causes
-from ....core.runs import Tokens
+from ....core.runs import Run, Tokens
 from ....errors import AlignmentError, Misfit, count
 from ....insertion.check import COUNTS, MASK
-from ....record.compare import compare
-from ....record.measure import Measurement, measure
+from ....insertion.pairing import hold_to_record
+from ....record.compare import compare_evidence
+from ....record.measure import measure
+from ....record.record import Record
+from ....rollout.sounds import clip_entries, measure_sounds
 from ..rows import Row, located
-from ..transport import FIELDS, as_images, part_of
+from ..transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of
 
 _IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS)
 
@@ -28,41 +31,62 @@ _IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "ima
 _measured = WeakIdKeyDictionary()
 
 
-def check_in_its_place(rows: Sequence[Row], batch: Any, tokens: Tokens) -> None:
-    """Gives a problem to each row whose pixels break their seal, or that has placeholders besides its slots."""
-    for row in (row for row in rows if row.items and row.problem is None):
+def check_in_its_place(rows: Sequence[Row], batch: Any, frames: Sequence[Tokens]) -> None:
+    """Gives a problem to each row whose media break their seal, or that has placeholders besides its slots.
+
+    Args:
+        frames: the tokens of images, and then those of sounds if the model has any.
+    """
+    for row in (row for row in rows if row.problem is None):
         try:
-            _refuse_stray_placeholders(row, tokens, batch.get(MASK))
-            if row.record and not row.masked:
-                found = _measure(part_of(batch, "pixel_values", row.index), row.sizes)
-                images = [Measurement.join(item.size, found[list(item.entries)]) for item in row.items]
-                compare(row.record, images)
+            if row.items or row.videos:
+                _refuse_stray_placeholders(row, row.runs, frames[0], batch.get(MASK))
+            if row.sounds:
+                _refuse_stray_placeholders(row, row.sound_runs, frames[1], batch.get(MASK))
+            if not row.masked:
+                _check_seals(row, batch)
         except AlignmentError as error:
             row.problem = located(row, error)
 
 
-def stock_batch(batch: Any, broken: Sequence[int], tokens: Tokens | None) -> Any:
-    """The batch without our fields. Each `broken` row loses its images and their placeholders, so the totals agree."""
-    pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
-    if not pictured and not any(name in batch for name in FIELDS):
+def stock_batch(batch: Any, broken: Sequence[int], frames: Sequence[Tokens]) -> Any:
+    """The batch without our fields. Each `broken` row loses its media and their placeholders, so the totals agree."""
+    if not broken and not any(name in batch for name in FIELDS):
         return batch
     batch = copy.copy(batch)
     for name in FIELDS:
         batch.pop(name, None)
-    if pictured and tokens is not None:
+    for tokens, names in zip(frames, (_IMAGE_FIELDS, SOUND_FIELDS), strict=False):
+        # The model looks for a kind's slots only if the microbatch has such media, which another row may bring.
+        rows = [
+            row for row in broken if names is SOUND_FIELDS or any(part_of(batch, each, row) for each in names[:2])
+        ]
+        if not rows:
+            continue
         ids = batch["input_ids"] = batch["input_ids"].clone()
-        ids[pictured] = ids[pictured].masked_fill(ids[pictured] == tokens.placeholder, tokens.end)
-        for name, packed in ((name, batch[name]) for name in _IMAGE_FIELDS if name in batch):
+        ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
+        for name, packed in ((name, batch[name]) for name in names if name in batch):
             parts = (packed.slice([row]) for row in range(len(ids)))
-            batch[name] = packed.concat([p.empty_like(p) if row in pictured else p for row, p in enumerate(parts)])
+            batch[name] = packed.concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])
     return batch
 
 
-def _refuse_stray_placeholders(row: Row, tokens: Tokens, valid: Tensor | None) -> None:
+def _check_seals(row: Row, batch: Any) -> None:
+    record = Record(row.record or (), [video for video in row.videos if video.sealed])
+    for paired in row.paired:
+        if record.images if paired.media.kind == "image" else record.videos:
+            hold_to_record(record, paired, _measure(part_of(batch, "pixel_values", row.index), row.sizes))
+    features, lengths = (part_of(batch, name, row.index) for name in MEGATRON_SOUND)
+    if row.sounds and features:
+        mask = torch.arange(features[0].shape[1]) < torch.cat(lengths)[:, None]
+        compare_evidence(row.sounds, measure_sounds(torch.cat(features), mask, clip_entries(row.sounds)))
+
+
+def _refuse_stray_placeholders(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:
     stray = row.ids == tokens.placeholder
     if valid is not None:  # later releases tell the model which are slots
         stray &= valid[row.index].numpy() != 0
-    for run in row.runs:
+    for run in runs:
         stray[run.start : run.start + run.length] = False
     if stray.any():
         detail = f"{count(int(stray.sum()), 'placeholder')} outside of any image, the first at {stray.argmax()}"

@@ -17,7 +17,8 @@ from ....errors import refusal
 from ....rollout.sources import Source
 from .. import engines, liveness
 from ..job import Job, Vision, keep_informed, protected_family, route_of
-from ..transport import FIELDS, Message, segments
+from ..transport import FIELDS, MEGATRON_SOUND, SOUND, Message, record_of, segments
+from . import video
 from .messages import Changes, apply, changes_for, slot_runs
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
@@ -62,17 +63,20 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
         required(required(module, "PackedTensor"), name)
     for name in ("PACKED_MULTIMODAL_FIELDS", "WIRE_MULTIMODAL_FIELDS"):  # later releases refuse any other field
         if hasattr(module, name):
-            edits.set(module, name, getattr(module, name) | set(FIELDS))
+            edits.set(module, name, getattr(module, name) | {*FIELDS, *SOUND, *MEGATRON_SOUND})
 
 
 def reattach(call: Call) -> None:
     """Wraps `attach_static_multimodal_payload`, which gives each rollout its prompt's shared pixels."""
-    pending = [source for source in call["source_message_log"] if PENDING in source]
+    sources = [each for each in call["source_message_log"] if PENDING in each or record_of(each).videos]
     targets = [(target, dict(target)) for target in call["target_message_log"]]
     call()
-    for (target, before), source in product(targets, pending):
+    for (target, before), source in product(targets, sources):
         shared = segments(source["pixel_values"])
         if not any(given is ours for given in segments(target.get("pixel_values")) for ours in shared):
+            continue
+        if PENDING not in source:
+            video.compare_prompts(source, target)
             continue
         if "pixel_values" in before:  # the agent's own images, or an earlier pass over the same message, must stay
             packed = type(source["pixel_values"])

@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +14,17 @@ from ....activation.edits import Edits
 from ....activation.wrapping import Call, Proxy, wrap
 from ....core import causes
 from ....core.fit import fit_number
-from ....core.runs import Run
+from ....core.runs import Run, Tokens
 from ....errors import AlignmentError, Misfit
 from ....record.image_settings import WHITE
 from ....record.record import Record
 from ....rollout.reproduction import fit_record
-from ..generator import ANSWER, ASK, media_of
+from ..generator import ANSWER, ASK, Sources, media_of
 from ..job import Job, Vision
+from ..route import AUTOMODEL, MEGATRON
 from ..transport import NOTES, Message, is_generated, note_of, record_of, refusal_in, segments
-from . import gym
-from .messages import apply, changes_for, slot_runs
+from . import gym, sound
+from .messages import Changes, apply, changes_for, slot_runs
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
 _CANNOT_ANSWER = (None, "dynamo")  # generation backends whose workers are not NeMo-RL's own for vLLM
@@ -64,9 +66,14 @@ class _Turn:
         self._media = media_of(call["generation_input_data"]) if self._vision else []
         self._answers: dict[int, Any] = {}
         self._set_aside: dict[int, list[Message]] = {}
-        if self._vision and any(images for images, _ in self._media):
-            fields = asdict(self._vision)
-            call["generation_input_data"][ASK] = [fields if each and not video else None for each, video in self._media]
+        if self._vision and not (self._vision.sound_tokens and Job.current().route.learner in (AUTOMODEL, MEGATRON)):
+            self._media = [each._replace(sounds=[]) for each in self._media]  # the driver warns of these rows
+        if self._vision and any(each.images or each.sounds for each in self._media):
+            fields, asked = (
+                asdict(self._vision),
+                [(each.images or each.sounds) and not each.videos for each in self._media],
+            )
+            call["generation_input_data"][ASK] = [fields if each else None for each in asked]
             call["policy_generation"] = Proxy(self._generation, generate=self._generate, generate_async=self._stream)
 
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -97,19 +104,20 @@ class _Turn:
             self._check(stand_ins)
 
     def _check(self, stand_ins: Mapping[int, Message]) -> None:
-        for row, (images, video) in enumerate(self._media):
+        for row, given in enumerate(self._media):
             *prompt, response = self._call["batch"]["message_log"][row]
             answer, has_pixels = self._answers.get(row), any(segments(each.get("pixel_values")) for each in prompt)
             # A video's placeholders look like an image's. And where the context is full, the engine is not called.
-            if video or not (images or has_pixels) or (answer is None and not len(response["token_ids"])):
+            has_media = given.images or given.sounds or has_pixels
+            if given.videos or not has_media or (answer is None and not len(response["token_ids"])):
                 continue
             if answer is None and getattr(self._generation, "cfg", {}).get("backend") in _CANNOT_ANSWER:
                 continue  # the driver warns of these rows
             try:
                 if answer is None or self._vision is None:
                     raise AlignmentError("The engine's prompt was not reported.", cause=causes.NOT_REPORTED)
-                record = answer[1] and Record.from_json(answer[1])
-                follow_engine(prompt, images, np.asarray(answer[0]), record, self._vision)
+                record = Record.from_json(answer[1]) if answer[1] else None
+                follow_engine(prompt, given, np.asarray(answer[0]), record, self._vision)
             except AlignmentError as error:
                 # On the turn's own message, so that the error names that turn.
                 next((each for each in prompt[::-1] if not is_generated(each)), prompt[-1])[NOTES] = note_of(error)
@@ -128,9 +136,9 @@ def _share_out(stand_in: Message, prompt: Sequence[Message]) -> None:
 
 
 def follow_engine(
-    prompt: Sequence[Message], images: Sequence[Any], engine: np.ndarray, record: Record | None, vision: Vision
+    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision
 ) -> None:
-    """Gives the prompt's messages the `engine`'s ids and pixels. Raises `AlignmentError` if its ids rule that out."""
+    """Gives the prompt's messages the `engine`'s ids and media. Raises `AlignmentError` if its ids rule that out."""
     # A dataset's own examples are assistant messages too, so one of these keys must say that the policy has spoken.
     keys = {key for message in prompt for key in message}
     later_turn = any(map(is_generated, prompt)) and keys & {"generation_logprobs", OWN_IDS}
@@ -138,7 +146,7 @@ def follow_engine(
         return
     own = np.concatenate([message["token_ids"].numpy() for message in prompt])
     summary = f"The engine's prompt ({len(engine)} tokens) is not the learner's ({len(own)} tokens)."
-    runs = slot_runs(engine, vision.tokens)[: len(images)]
+    runs = slot_runs(engine, vision.tokens)[: len(given.images)]
     nested = [n for n, run in enumerate(runs) if engine[: run.start][-2:].tolist() == [vision.tokens.start] * 2]
     if nested:
         misfits = [Misfit(item=index, detail="the engine framed its placeholders twice") for index in nested]
@@ -154,25 +162,61 @@ def follow_engine(
             raise AlignmentError(summary, [_first_difference(own, engine)], causes.PROMPT_DIFFERS)
         return
 
-    pictured = [index for index, message in enumerate(prompt) if segments(message.get("pixel_values"))]
-    own_runs = [slot_runs(prompt[index]["token_ids"], vision.tokens) for index in pictured]
-    for side in (runs, [run for found in own_runs for run in found]):
-        fit_number(side, len(images), causes.PROMPT_DIFFERS)
-    changes, first = {}, 0
-    settings = replace(vision.settings, background=WHITE)  # vLLM's setting is for the files that it loads itself
-    for index, found in zip(pictured, own_runs, strict=True):
-        part, first = slice(first, first + len(found)), first + len(found)
-        media = changes_for(prompt[index], images[part], runs[part], settings, record and record[part])
-        changes[index] = media, _with_runs(prompt[index], found, runs[part])
+    changes = _changes(prompt, given, engine, record, vision)
     ids = np.concatenate([(changes[n][1] if n in changes else each)["token_ids"] for n, each in enumerate(prompt)])
     if not np.array_equal(ids, engine):
         # More than the runs differs. A lone message can still take the engine's ids whole.
-        if len(prompt) > 1 or len(changes[0][1]) > 1:
+        if len(prompt) > 1 or not changes or len(changes[0][1]) > 1:
             raise AlignmentError(summary, [_first_difference(ids, engine)], causes.PROMPT_DIFFERS)
         changes[0][1]["token_ids"] = torch.tensor(engine, dtype=prompt[0]["token_ids"].dtype)
     for index, (media, per_token) in changes.items():
         prompt[index][OWN_IDS] = tuple(prompt[index]["token_ids"].tolist())
-        apply(media if media[NOTES] else media | per_token, prompt[index])
+        apply(media if media.get(NOTES) else media | per_token, prompt[index])
+
+
+def _changes(
+    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision
+) -> dict[int, tuple[Changes, dict[str, Tensor]]]:
+    """By the index of each message with media: those media as the engine had them, and its fields along the ids."""
+    pictured = [each["token_ids"] if segments(each.get("pixel_values")) else () for each in prompt]
+    images = _shared_out(pictured, engine, vision.tokens, len(given.images))
+    sounds = _shared_out(
+        [each["token_ids"] if given.sounds else () for each in prompt], engine, vision.sound_tokens, len(given.sounds)
+    )
+    settings = replace(vision.settings, background=WHITE)  # vLLM's setting is for the files that it loads itself
+    changes = {}
+    for index, (message, seen, heard) in enumerate(zip(prompt, images, sounds, strict=True)):
+        media: Changes = {}
+        if seen.own:
+            part = record[seen.part] if record else None
+            media = changes_for(message, given.images[seen.part], seen.engine, settings, part)
+        if heard.own and vision.sound and not media.get(NOTES):
+            part = Record(sounds=record.sounds[heard.part]) if record is not None and record.sounds else None
+            media = media | sound.changes_for(
+                message, given.sounds[heard.part], heard.engine, vision.sound, part, record_of(media)
+            )
+        if media:
+            changes[index] = media, _with_runs(message, seen.own + heard.own, seen.engine + heard.engine)
+    return changes
+
+
+class _Share(NamedTuple):
+    """One message's part of a prompt's images, or of its sounds."""
+
+    own: list[Run]
+    engine: list[Run]
+    part: slice
+
+
+def _shared_out(messages: Sequence[Any], engine: np.ndarray, tokens: Tokens | None, sources: int) -> list[_Share]:
+    """From each message's ids. Raises `AlignmentError` unless both sides have a run for each of the sources."""
+    if tokens is None or not (sources or any(map(len, messages))):
+        return [_Share([], [], slice(0))] * len(messages)
+    own, runs = [slot_runs(ids, tokens) for ids in messages], slot_runs(engine, tokens)[:sources]
+    for side in (runs, [run for found in own for run in found]):
+        fit_number(side, sources, causes.PROMPT_DIFFERS)
+    parts = [slice(*ends) for ends in pairwise(accumulate(map(len, own), initial=0))]
+    return [_Share(found, runs[part], part) for found, part in zip(own, parts, strict=True)]
 
 
 def _with_runs(message: Message, own: Sequence[Run], wanted: Sequence[Run]) -> dict[str, Tensor]:

@@ -3,7 +3,8 @@ from nemo_rl.data.multimodal_utils import PackedTensor, resolve_to_image
 
 def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length, idx):
     *parts, last = datum_dict["messages"][0]["content"]
-    images = [resolve_to_image(part["image"]) for part in parts]
+    images = [resolve_to_image(part["image"]) for part in parts if "image" in part]
+    sounds = [(part["audio"], processor.feature_extractor.sampling_rate) for part in parts if "audio" in part]
     templated = getattr(processor, "chat_template", None)  # such a processor gets the dataset's own values
     if templated:
         turn = [{"role": "user", "content": [*parts, last]}]
@@ -16,14 +17,14 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
     if length >= max_seq_length:
         message["token_ids"], text, images = message["token_ids"][:4], None, []
     elif templated:
-        names = processor.image_processor.model_input_names
+        names = [*processor.image_processor.model_input_names, "input_features"]
         message |= {key: PackedTensor(made[key], 0) for key in names if key in made}
         message |= {key: made[key][0] for key in made if key.endswith("type_ids")}
     else:
         message["pixel_values"] = PackedTensor(made["pixel_values"], 0, pad_to_max_shape=True)
         message["imgs_sizes"] = PackedTensor(made["imgs_sizes"], 0)
         message["num_frames"] = PackedTensor(made["imgs_sizes"].new_ones(len(images)), 0)
-    return {"message_log": [message], "vllm_content": text, "vllm_images": images}
+    return {"message_log": [message], "vllm_content": text, "vllm_images": images, "vllm_audios": sounds}
 
 
 def get_formatted_message_log(messages):

@@ -9,10 +9,12 @@ def remote(cls):
 
 def prompt_of(data, row):
     prompt = {"prompt_token_ids": data["input_ids"][row, : data["input_lengths"][row]].tolist()}
-    if not data["vllm_images"][row]:
+    given = {"image": data["vllm_images"][row], "audio": "vllm_audios" in data and data["vllm_audios"][row]}
+    media = {modality: items for modality, items in given.items() if items}
+    if not media:
         return prompt
     text = data["vllm_content"][row]
-    return (prompt if text is None else {"prompt": text}) | {"multi_modal_data": {"image": data["vllm_images"][row]}}
+    return (prompt if text is None else {"prompt": text}) | {"multi_modal_data": media}
 
 
 def laid_out(worker, data, outputs):
