@@ -1,4 +1,4 @@
-"""Three steps of scripts/train-grpo: every part of the package, between two programs that share no code."""
+"""A few steps of scripts/train-grpo: every part of the package, between two programs that share no code."""
 
 import json
 
@@ -32,6 +32,14 @@ def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path,
     assert {row["index"] // 16 for row in found["rare"]["worst"]} == {2}  # the microbatch whose images were swapped
     assert found["healthy"]["verdict"]["code"] == "healthy"
     assert found["unrefitted"]["verdict"]["code"] == "everything"
+
+
+@pytest.mark.parametrize("task", ["video", "sound"])
+def test_the_same_holds_for_video_and_for_sound(task):
+    (step,) = json.loads(run([SCRIPT, "--task", task, "--steps", 1, "--warm-up", 2, "--json"]).stdout)["steps"]
+    assert 0 <= step["mismatch_kl"] <= 1e-5 < min(step[f"kl_{name}"] for name in CONTROLS)
+    first, second = (rank[0] for rank in step["images"])
+    assert step["trainable"] == 1 and first == 0 < second
 
 
 @pytest.mark.parametrize("arguments", [["--steps", "0"], ["--plot", "nowhere/run.png"], ["--dumps", ROOT]])

@@ -11,7 +11,7 @@ from ..record.video_settings import VideoSettings
 
 MAX_FRAMES = 4096  # that are used; half as many fill a context of 262,144 tokens
 MAX_HOURS = 12  # every frame up to the last one that is used has to be decoded
-MAX_PIXELS = 2**27  # of one frame; 8K has a quarter of that
+MAX_PIXELS = 130_000_000  # of one frame; 8K has a quarter of that
 
 
 class VideoHeader(NamedTuple):

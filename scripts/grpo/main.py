@@ -19,7 +19,7 @@ Step = dict[str, Any]
 CURVES = {
     "mismatch_kl": "this package",
     "kl_truncated": "stock truncation",
-    "kl_swapped": "swapped images",
+    "kl_swapped": "swapped media",
     "kl_encoder": "other encoder",
     "kl_stale": "stale refit",
     "kl_unrefitted": "no refit",
@@ -29,12 +29,12 @@ ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"
 ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 
 
-def train(steps: int, seed: int, dtype: str, warm_up: int, dumps: Path | None) -> Iterator[Step]:
+def train(steps: int, seed: int, dtype: str, warm_up: int, dumps: Path | None, task: str) -> Iterator[Step]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
         command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
         command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype, str(warm_up)]
-        command += [str(dumps or "")]
+        command += [str(dumps or ""), task]
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | ENVIRONMENT
         ) as job:
@@ -71,6 +71,7 @@ def plot(steps: list[Step], dtype: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/train-grpo", description=__doc__)
+    parser.add_argument("--task", choices=("images", "video", "sound"), default="images")
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
@@ -89,7 +90,7 @@ def main() -> None:
     steps: list[Step] = []
     with Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live:
         live.refresh()
-        for step in train(options.steps, options.seed, options.dtype, options.warm_up, options.dumps):
+        for step in train(options.steps, options.seed, options.dtype, options.warm_up, options.dumps, options.task):
             steps.append(step)
             live.update(table(steps), refresh=True)
     if options.json:

@@ -1,4 +1,4 @@
-"""From rollouts to one packed microbatch. This is where the generator's images reach the learner."""
+"""From rollouts to one packed microbatch. This is where the generator's media reach the learner."""
 
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
@@ -6,18 +6,30 @@ from typing import Any
 
 import task
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from nemo_automodel_patch import rollout
+from nemo_automodel_patch.rollout import sound_sources, video_sources
 
-SETTINGS = rollout.ImageSettings(**task.LIMITS)
+SETTINGS: dict[str, Any] = {
+    "images": rollout.ImageSettings(**task.LIMITS),
+    "video": rollout.VideoSettings(target_patches=task.FRAME_PATCHES),
+    "sound": rollout.SoundSettings(mel_bins=task.MEL_BINS),
+}
+ARGUMENTS = {
+    "images": ("pixel_values", "imgs_sizes"),
+    "video": ("pixel_values", "imgs_sizes", "num_frames"),
+    "sound": ("sound_features", "sound_attention_mask"),
+}
 IGNORE = -100
 
 
 @dataclass
 class Sample:
-    images: list[str]
+    kind: str
+    files: list[str]
     prompt: list[int]
     response: list[int]
     advantage: float = 1.0
@@ -28,7 +40,19 @@ class Sample:
 
     @property
     def token_counts(self) -> list[int]:
-        return [len(list(run)) for token, run in groupby(self.prompt) if token == task.IMAGE]
+        return [len(list(run)) for token, run in groupby(self.prompt) if token == task.placeholder(self.kind)]
+
+
+def planned_counts(kind: str, paths: list[str]) -> list[int]:
+    """The runs that the generator would give a request, for the warm-up, which has no generator."""
+    settings = SETTINGS[kind]
+    if kind == "sound":
+        return [each.tokens for each in rollout.plan(map(sound_sources.header, paths), settings)]
+    if kind == "video":
+        plans = rollout.plan([video_sources.header(path, settings) for path in paths], settings)
+        return [count for each in plans for count in each.token_counts]
+    sizes = [Image.open(path).size[::-1] for path in paths]
+    return [grid.tokens for grid in rollout.plan(sizes, settings, task.TEXT_TOKENS)]
 
 
 def pack(samples: list[Sample]) -> dict[str, Any]:
@@ -42,10 +66,11 @@ def pack(samples: list[Sample]) -> dict[str, Any]:
         "cu_seqlens": torch.tensor([0, *accumulate(lengths)], dtype=torch.int32),
         "media_token_validity_mask": ~sampled,  # a placeholder that the policy samples is text
     }
-    if paths := [path for each in samples for path in each.images]:
-        # The ids say how many tokens each image got. That and the source are enough to rebuild the generator's pixels.
-        batch = rollout.reproduce(paths, [count for each in samples for count in each.token_counts], SETTINGS)
-        inputs |= {"pixel_values": batch.pixel_values, "imgs_sizes": batch.imgs_sizes}
+    if paths := [path for each in samples for path in each.files]:
+        # The ids say how many tokens each item got. That and the source are enough to rebuild the generator's tensors.
+        counts, kind = [count for each in samples for count in each.token_counts], samples[0].kind
+        batch = rollout.reproduce(paths, counts, SETTINGS[kind])
+        inputs |= {name: getattr(batch, name) for name in ARGUMENTS[kind]}
         inputs["image_record"] = batch.record.to_tensor()
     if samples[0].logprobs:
         masks = pad_sequence([torch.tensor(ids) for each in samples for ids in each.allowed], True, -1)

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -82,7 +82,8 @@ def _by_file(front: FrontEnd, stated: VideoSettings, flag: str, file: bytes) -> 
         f"it took {len(numbers)} frames from a file, and not those that num_frames={stated.num_frames} and "
         f"fps={stated.fps:g} give with OpenCV. Pass its `media_io_kwargs` in `expected`, or send it decoded frames"
     )
-    return _first("video", why, gives_them, (VideoSettings(**vars(stated) | {flag: each}) for each in (False, True)))
+    options: list[dict[str, Any]] = [{flag: False}, {flag: True}]
+    return _first("video", why, gives_them, (replace(stated, **each) for each in options))
 
 
 def observe_sound(front: FrontEnd, stated: SoundSettings) -> SoundSettings:

@@ -124,7 +124,9 @@ def test_a_masked_video_that_was_cut_to_four_tokens_runs(model):
 
 def test_pruning_stops_a_job_with_video_before_its_first_step():
     pruned = {"generation": VIDEO["generation"] | {"vllm_kwargs": {"video_pruning_rate": 0.5}}}
-    with pytest.raises(UnsupportedUpstreamError, match=r"set `policy\.generation\.vllm_kwargs\.video_pruning_rate` to 0"):
+    with pytest.raises(
+        UnsupportedUpstreamError, match=r"set `policy\.generation\.vllm_kwargs\.video_pruning_rate` to 0"
+    ):
         job.policy(media.processor(), pruned)
     with pytest.raises(UnsupportedUpstreamError, match=r"`video_pruning_rate` is 0\.5"):
         begin(VIDEO, video_pruning_rate=0.5)  # where the config does not show it
@@ -157,7 +159,11 @@ def test_the_learner_gets_vllms_clips_and_ids(learner, model):
     for row, request in enumerate(requests):
         assert sent["input_ids"][row, : len(request.prompt_token_ids)].tolist() == request.prompt_token_ids
     fields = [feature.data.get_data() for request in requests for feature in request.mm_features]
-    clips = [pair for each in fields for pair in zip(each["input_audio_features"], each["feature_attention_mask"], strict=True)]
+    clips = [
+        pair
+        for each in fields
+        for pair in zip(each["input_audio_features"], each["feature_attention_mask"], strict=True)
+    ]
     features = sent["sound_clips" if learner else "sound_features"].as_tensor()
     lengths = sent["sound_length"].as_tensor() if learner else sent["sound_attention_mask"].as_tensor().sum(dim=1)
     for ours, length, (theirs, mask) in zip(features, lengths, clips, strict=True):

@@ -58,9 +58,7 @@ def stock_batch(batch: Any, broken: Sequence[int], frames: Sequence[Tokens]) -> 
         batch.pop(name, None)
     for tokens, names in zip(frames, (_IMAGE_FIELDS, SOUND_FIELDS), strict=False):
         # The model looks for a kind's slots only if the microbatch has such media, which another row may bring.
-        rows = [
-            row for row in broken if names is SOUND_FIELDS or any(part_of(batch, each, row) for each in names[:2])
-        ]
+        rows = [row for row in broken if names is SOUND_FIELDS or any(part_of(batch, each, row) for each in names[:2])]
         if not rows:
             continue
         ids = batch["input_ids"] = batch["input_ids"].clone()

@@ -1,0 +1,38 @@
+"""The files of the video task and the sound task. Each tubelet, or each sound, stands for one colour."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+FPS = 4
+RATES = [8000, 16000, 22050, 44100]
+PITCHES = {"red": 300, "green": 800, "blue": 1600, "yellow": 3000}  # Hz
+
+
+def videos(pictures: list[Image.Image], folder: Path, rng: random.Random) -> list[str]:
+    """One or two mp4 files that show each picture for two frames. Their last may have only one."""
+    import cv2
+
+    cut, paths = rng.randint(0, len(pictures)), []
+    for shown in filter(None, (pictures[:cut], pictures[cut:])):
+        frames = [np.asarray(picture.resize(shown[0].size))[..., ::-1] for picture in shown for _ in range(2)]
+        paths.append(str(folder / f"{rng.getrandbits(64):x}.mp4"))
+        writer = cv2.VideoWriter(paths[-1], cv2.VideoWriter.fourcc(*"mp4v"), FPS, shown[0].size)
+        for frame in frames[: len(frames) - (len(shown) > 1) * rng.randint(0, 1)]:
+            writer.write(np.ascontiguousarray(frame))
+        writer.release()
+    return paths
+
+
+def sound(colour: str, folder: Path, rng: random.Random) -> str:
+    """A stereo flac of noise, with the colour's tone in its second half: normalising would erase a steady one."""
+    import soundfile
+
+    rate = rng.choice(RATES)
+    time = np.arange(int(rate * rng.uniform(0.2, 0.5))) / rate
+    tone = 0.5 * np.sin(2 * np.pi * PITCHES[colour] * time) * (time > time[-1] / 2)
+    noise = np.random.default_rng(rng.getrandbits(64)).normal(0, 0.01, (len(time), 2))
+    soundfile.write(path := folder / f"{rng.getrandbits(64):x}.flac", tone[:, None] + noise, rate)
+    return str(path)
