@@ -5,6 +5,7 @@ from typing import Any
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
+from ...errors import refusal
 from ...families.nemotron_omni import NemotronOmni
 from ...model.sound import as_generator
 
@@ -16,11 +17,14 @@ def install(module: ModuleType, edits: Edits) -> None:
 def _extract(call: Call) -> Any:
     """Set on each call: `model.train()` reaches the encoder too, and the model may be older than the patch."""
     encoder = call["self"].sound_encoder
-    if not hasattr(encoder, "input_scale"):  # none, or no Parakeet
+    if not hasattr(getattr(encoder, "config", None), "scale_input"):  # none, or no Parakeet
         return call()
+    parakeet = next((module for module in encoder.modules() if "input_scale" in vars(module)), None)  # under wrappers
+    if parakeet is None:
+        raise refusal("this sound encoder", "it has no `input_scale`, so it cannot be run as vLLM runs it")
     as_generator(encoder)  # not undone, because activation checkpointing runs its layers again in the backward pass
-    scale, encoder.input_scale = encoder.input_scale, 1.0
+    scale, parakeet.input_scale = parakeet.input_scale, 1.0
     try:
         return call()
     finally:
-        encoder.input_scale = scale
+        parakeet.input_scale = scale

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ...core.runs import runs_of
-from ...errors import AlignmentError, UnsupportedUpstreamError
+from ...errors import UnsupportedUpstreamError
 from ...record.image_settings import RESIZES
 from ...record.sound_settings import DECODERS, RESAMPLERS, SoundSettings
 from ...record.video_settings import VideoSettings
@@ -97,7 +97,7 @@ def observe_sound(front: FrontEnd, stated: SoundSettings) -> SoundSettings:
     def gives_them(settings: SoundSettings) -> bool:
         try:
             ours = reproduce_sounds([file.getvalue()], runs_of([tokens]), settings).sound_features
-        except AlignmentError:
+        except ValueError:  # another count, or a decoder that cannot load here
             return False
         return same_pixels(fields[MEL], ours, VERIFY_SLACK)
 

@@ -1,7 +1,10 @@
 """Reads a processed video or sound from the fields that vLLM sends to its engine, and its settings from the config."""
 
+import functools
 import importlib
 import inspect
+import io
+import wave
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -44,9 +47,21 @@ def sound_settings(model_config: Any) -> SoundSettings:
     parser = importlib.import_module("vllm.multimodal.parse").MultiModalDataParser
     resampler = inspect.signature(parser).parameters["audio_resample_method"].default
     chosen = model_config.get_multimodal_config().media_io_kwargs.get("audio", {}).get("audio_backend") or "auto"
-    has_torchcodec = getattr(importlib.import_module("vllm.multimodal.media.audio"), "AudioDecoder", None) is not None
-    decoder = "torchcodec" if has_torchcodec and chosen in ("auto", "torchcodec") else "soundfile"
+    decoder = "torchcodec" if chosen in ("auto", "torchcodec") and _has_torchcodec() else "soundfile"
     return SoundSettings.from_config(model_config.hf_config.to_dict(), decoder=decoder, resampler=resampler)
+
+
+@functools.cache
+def _has_torchcodec() -> bool:
+    """Whether this vLLM can decode with it. It may be installed without the FFmpeg that it needs."""
+    decode = getattr(importlib.import_module("vllm.multimodal.media.audio"), "load_audio_torchcodec", None)
+    with wave.open(file := io.BytesIO(), "wb") as silence:
+        silence.setparams((1, 2, 16000, 0, "NONE", ""))
+        silence.writeframes(bytes(3200))
+    try:
+        return decode is not None and bool(decode(io.BytesIO(file.getvalue()), sr=None))
+    except ImportError:
+        return False
 
 
 def read_frames(fields: Mapping[str, Any], settings: VideoSettings) -> Tensor:

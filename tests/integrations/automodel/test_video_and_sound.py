@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.record.batch import padded as on_canvas
 from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, reproduce
 from tests.support.device_reads import DeviceReads
@@ -182,3 +183,9 @@ def test_images_with_num_frames_of_ones_keep_stocks_bits(omni):
     with stock():
         expected, _ = embeddings(omni, **inputs)
     assert torch.equal(embeddings(omni, **inputs)[0], expected)
+
+
+def test_a_parakeet_whose_scaling_is_out_of_reach_is_refused(omni, monkeypatch):
+    monkeypatch.delattr(omni.sound_encoder, "input_scale")
+    with pytest.raises(UnsupportedUpstreamError, match="no `input_scale`"):
+        omni(input_ids=rows(framed(5, token=SOUND)), sound_features=noise(1, 40, 16))

@@ -59,7 +59,7 @@ def test_healthy_data_changes_no_bit_and_no_argument(model):
         expected = run()
     found = run()
     assert_same_bits(found.bits, expected.bits)
-    assert found.lm.keys() == expected.lm.keys() and len(found.images) == 2
+    assert found.lm.keys() == expected.lm.keys() - {"num_frames"} and len(found.images) == 2
 
 
 def test_a_loose_placeholder_in_prose_is_text(model):
