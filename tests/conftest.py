@@ -36,6 +36,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a GPU, and `-m cuda`")
 
 
+@pytest.fixture(autouse=True)
+def _no_rollouts_yet():
+    """NeMo-RL's policy worker marks its process as one that trains on rollouts, which must not reach the next test."""
+    if checked := sys.modules.get("nemo_automodel_patch.integrations.automodel.checked"):
+        checked._sampling.clear()
+
+
 @pytest.fixture
 def fresh_job():
     """A NeMo-RL driver declares its job in the environment, which must not reach the next test."""

@@ -137,7 +137,8 @@ PATCHES = [
           retire="NeMo-RL trains on the engine's prompt ids and pixels."),
     Patch("nemo-rl-lengths", target="nemo_rl.data.processors",
           installer="integrations.nemo_rl.rollouts.lengths:install", optional=True,
-          reason="NeMo-RL fails on mixed sizes in one prompt, and masks a prompt that vLLM would shrink to fit.",
+          reason="NeMo-RL fails on mixed sizes in one prompt, and masks a prompt that vLLM would shrink to fit. "
+                 "It also gives Qwen's and Gemma's processors another picture than vLLM.",
           retire="NeMo-RL pads them, and sizes a prompt as vLLM does."),
     Patch("nemo-rl-video", target="nemo_rl.environments.nemo_gym_video",
           installer="integrations.nemo_rl.rollouts.video:install", optional=True,

@@ -28,6 +28,7 @@ from ..errors import count
 from . import audit_recipe, audit_report
 from .audit_recipe import Recipe
 from .audit_report import note, quoted
+from .destinations import check_destinations
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
@@ -105,7 +106,7 @@ class _Audit:
         recipe = _recipe(arguments)
         self._datasets = [_with_options(each, arguments) for each in recipe.datasets]
         inputs = [Path(each.where) for each in self._datasets] + [Path(each) for each in (arguments.config or ())[:1]]
-        _check_destinations({"--html": arguments.html, "--drop-list": arguments.drop_list}, inputs)
+        check_destinations({"--html": arguments.html, "--drop-list": arguments.drop_list}, inputs)
         self._job = _job(recipe, arguments)
         for each in recipe.notes:
             note(f"note: {each}")
@@ -220,22 +221,6 @@ def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
     if not summary.media:
         flags = "--image-column NAME, --video-column NAME or --sound-column NAME"
         raise ValueError(f"found no media in the {count(summary.rows, 'row')} of {name}.{keys} Say where with {flags}.")
-
-
-def _check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Path]) -> None:
-    """Before the audit, which may take long."""
-    taken = list(inputs)
-    for option, path in destinations.items():
-        if path is None:
-            continue
-        for other in taken:
-            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
-                raise ValueError(f"{option} {path} would overwrite {other}")
-            if other.is_dir() and path.exists() and path.resolve().is_relative_to(other.resolve()):
-                raise ValueError(f"{option} {path} would overwrite a file of {other}")
-        if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-            raise ValueError(f"{option} {path} must be a file in a folder that exists and can be written")
-        taken.append(path)
 
 
 @contextlib.contextmanager

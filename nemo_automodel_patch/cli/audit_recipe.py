@@ -54,8 +54,7 @@ def read(path: Path, overrides: Sequence[str], data: str | None) -> Recipe:
 
     from ..integrations.nemo_rl.recipe import load
 
-    with warnings.catch_warnings(action="ignore"):  # of OmegaConf's deprecations, which the user cannot act on
-        config = load(path, overrides)
+    config = load(path, overrides)
     try:
         return _recipe(path, config, data)
     except (OmegaConfBaseException, AttributeError, TypeError) as error:

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from ..diagnose import dump, media, page, report, tables, verdict
 from ..errors import printable
+from .destinations import check_destinations
 
 _WIDTH = 110
 _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
@@ -92,10 +93,9 @@ def _aligned(table: tables.Table) -> Iterator[str]:
 
 def _check_page(path: Path, files: list[Path]) -> None:
     """Before the dumps are read, which may take long."""
-    if path.match(dump.PATTERN) or (path.exists() and any(map(path.samefile, files))):
+    if path.match(dump.PATTERN):
         raise ValueError(f"--html {path} would overwrite a dump")
-    if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
-        raise ValueError(f"--html {path} must be a file in a folder that exists and can be written")
+    check_destinations({"--html": path}, files)
 
 
 def _whole(text: str) -> int:

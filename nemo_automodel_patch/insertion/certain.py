@@ -12,13 +12,18 @@ import numpy as np
 from ..core.causes import malformed
 from ..core.fit import Item, fit
 from ..core.runs import Run
-from ..errors import AlignmentError
+from ..errors import AlignmentError, Cause
 from ..families.family import CheckedFamily, UnknownForm
 from .check import MASK
 from .text import IGNORE, without_text
 
 TYPES = "mm_token_type_ids"  # from the processor: 1 for an image's slots, and 0 for text and whatever was sampled
 EVIDENCE = ("attention_mask", "labels", MASK, TYPES)  # what may show that a placeholder is no slot, or trains nothing
+_PROCESSORS = {
+    "resized": "the ids and the pixels were made at different sizes.",
+    "transposed": "an EXIF rotation was ignored, or height and width changed places.",
+    "tiling": "the ids and the pixels were made with different tilings.",
+}
 _TEXT = -2  # neither a token nor a frame that is not known
 
 
@@ -61,8 +66,16 @@ def _misfit(family: CheckedFamily, runs: Sequence[Run], items: Sequence[Item]) -
     try:
         family.fit(runs, items)
     except AlignmentError as error:
-        return error
+        return with_processors_remedy(error)
     return None
+
+
+def with_processors_remedy(error: AlignmentError) -> AlignmentError:
+    """The error without advice on vLLM's shared context and on `reproduce`, which these families do not have."""
+    if error.code not in _PROCESSORS:
+        return error
+    remedy = "make the ids and the pixels in one processor call, with the same size limits on both sides."
+    return AlignmentError(error.summary, error.misfits, Cause(error.code, _PROCESSORS[error.code], remedy))
 
 
 def _check_without_images(family: CheckedFamily, host: Mapping[str, np.ndarray], other: str) -> None:

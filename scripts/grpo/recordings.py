@@ -8,7 +8,8 @@ from PIL import Image
 
 FPS = 4
 RATES = [8000, 16000, 22050, 44100]
-PITCHES = {"red": 300, "green": 800, "blue": 1600, "yellow": 3000}  # Hz
+BEAT = 0.08  # seconds: one token
+DELAYS = {"red": 0, "green": 0.02, "blue": 0.04, "yellow": 0.06}  # of the click within each beat
 
 
 def videos(pictures: list[Image.Image], folder: Path, rng: random.Random) -> list[str]:
@@ -27,12 +28,12 @@ def videos(pictures: list[Image.Image], folder: Path, rng: random.Random) -> lis
 
 
 def sound(colour: str, folder: Path, rng: random.Random) -> str:
-    """A stereo flac of noise, with the colour's tone in its second half: normalising would erase a steady one."""
+    """A stereo flac that clicks at the colour's place in each beat. Normalising would erase a steady pitch."""
     import soundfile
 
     rate = rng.choice(RATES)
     time = np.arange(int(rate * rng.uniform(0.2, 0.5))) / rate
-    tone = 0.5 * np.sin(2 * np.pi * PITCHES[colour] * time) * (time > time[-1] / 2)
-    noise = np.random.default_rng(rng.getrandbits(64)).normal(0, 0.01, (len(time), 2))
-    soundfile.write(path := folder / f"{rng.getrandbits(64):x}.flac", tone[:, None] + noise, rate)
+    loudness = np.where((time - DELAYS[colour]) % BEAT < 0.02, 0.2, 0.002)
+    samples = np.random.default_rng(rng.getrandbits(64)).normal(0, loudness[:, None], (len(time), 2))
+    soundfile.write(path := folder / f"{rng.getrandbits(64):x}.flac", samples, rate)
     return str(path)

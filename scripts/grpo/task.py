@@ -1,4 +1,4 @@
-"""The task: name the colour of each picture, tubelet or tone, in order. Nothing but the media give the answer."""
+"""The task: name the colour of each picture, tubelet or sound, in order. Nothing but the media give the answer."""
 
 import random
 from dataclasses import dataclass

@@ -283,3 +283,20 @@ def test_automodels_retrieval_encoder_still_finds_the_arguments_of_forward():
     with stock():
         expected = inspect.getfullargspec(model.forward).args
     assert "run_dummy_vision" in expected and inspect.getfullargspec(model.forward).args == expected
+
+
+def test_a_whole_run_that_a_policy_may_have_sampled_gets_a_warning(warnings, fresh_job):
+    from tests.support import nemo_rl_job as job
+
+    text = {name: value for name, value in text_of(batch_of("qwen2.5-vl", [SMALL])).items() if "type" not in name}
+    with pytest.raises(AlignmentError, match="0 images for 1 run"):
+        run(shared("qwen2.5-vl"), text)
+    job.model_forward(lambda **_: None, job.train_data([[job.message([2, 3]), job.message([6], "assistant")]]))
+    assert runs_as_on_stock("qwen2.5-vl", text)
+    assert "the policy may have sampled them" in warnings()
+
+
+def test_the_remedy_names_nothing_that_only_omni_has():
+    with pytest.raises(AlignmentError, match="one processor call") as raised:
+        run(shared("qwen2.5-vl"), text_of(batch_of("qwen2.5-vl", [SMALL])) | media_of(batch_of("qwen2.5-vl", [LARGE])))
+    assert raised.value.code == "resized" and "reproduce" not in str(raised.value)

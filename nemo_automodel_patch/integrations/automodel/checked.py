@@ -6,6 +6,7 @@ transformers' classes without changing them, and outlives the `forward` that Lig
 
 import inspect
 import pkgutil
+import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from types import ModuleType
@@ -19,6 +20,7 @@ from ...activation import control
 from ...activation.edits import Edits
 from ...activation.table import PATCHES
 from ...activation.wrapping import Call, required, wrap
+from ...errors import AlignmentError
 from ...families.family import CheckedFamily, UnknownForm, value_at
 from ...insertion import certain
 from ...insertion.check import MASK
@@ -32,8 +34,15 @@ _NO_IMAGES = {
     *("pixel_values_videos", "second_per_grid_ts", "video_second_per_grid", "input_features", "position_ids"),
 }
 
+_sampling = threading.Event()
+
 # Given the model, its arguments and the one reading of the device, returns a step to take once the check has passed.
 Amendment = Callable[[Any, MutableMapping[str, Any], Reading], Callable[[], None] | None]
+
+
+def expect_sampled_ids() -> None:
+    """Says that this process trains on rollouts, where even a whole framed run may be the policy's own text."""
+    _sampling.set()
 
 
 def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) -> None:
@@ -123,7 +132,12 @@ def _check(family: type[CheckedFamily], model: Any, arguments: Mapping[str, Any]
     host |= {name: host[name].reshape(-1, ids.shape[-1]) for name in ("ids", *evidence)}
     if staged and instance.tokens["image"].placeholder not in host["ids"]:
         return  # the model leaves them for a later microbatch
-    certain.check(instance, given, host, _other_carrier(arguments, family, ids))
+    try:
+        certain.check(instance, given, host, _other_carrier(arguments, family, ids))
+    except AlignmentError:
+        if _sampling.is_set() and "pixel_values" not in given:
+            raise UnknownForm("its placeholders came without pixels, and the policy may have sampled them") from None
+        raise
 
 
 def are_token_ids(ids: Any) -> bool:

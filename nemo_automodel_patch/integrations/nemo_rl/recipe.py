@@ -1,6 +1,7 @@
 """Reads a recipe file as NeMo-RL does, without NeMo-RL: inherited defaults, overrides, and interpolation."""
 
 import operator
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Any:
     Raises:
         OSError, ValueError: a file cannot be read or is no recipe, or an override does not apply.
     """
-    for name, function in _RESOLVERS.items():
+    with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 deprecates the only name that works on 2.3
+      for name, function in _RESOLVERS.items():
         OmegaConf.register_new_resolver(name, lambda a, b, *, _function=function: _function(a, b), replace=True)
     config = _inherited(path, ())
     for override in overrides:

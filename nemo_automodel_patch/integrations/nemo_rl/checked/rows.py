@@ -11,7 +11,7 @@ from ....core.fit import Item, fit
 from ....core.runs import Tokens, find_runs
 from ....errors import AlignmentError, warn_once
 from ....families.family import CheckedFamily, UnknownForm
-from ....insertion.certain import TYPES
+from ....insertion.certain import TYPES, with_processors_remedy
 from ....readback import read
 from ..rows import SAMPLED, Row, host_copies, located
 from ..transport import FIELDS, NOTES, part_of, row_index
@@ -30,7 +30,7 @@ def check_rows(batch: Mapping[str, Any], family: CheckedFamily) -> list[Row]:
         except UnknownForm as error:
             warn_once(f"Some rows of this {family.name} job are not checked: {error}.")
         except AlignmentError as error:
-            row.problem = located(row, error)
+            row.problem = located(row, with_processors_remedy(error))
         if NOTES in own:
             row.in_dataset = row_index(own[NOTES])
         if row.problem and "token_mask" in own and not own["token_mask"].any():

@@ -20,6 +20,7 @@ from ....insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
 from ....readback import upload
 from ....record.record import Record, unrecorded
 from ....record.video_and_sound import unrecorded_video
+from ...automodel import checked
 from ...models import family_of_model
 from ..rows import Row, check_rows
 from ..transport import FIELDS, SOUND, part_of, segments
@@ -30,6 +31,7 @@ _BATCH = "_nemo_automodel_patch_batch"
 def install_data(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
         inputs = call()
+        checked.expect_sampled_ids()  # the driver, which has the loss masks, looks for lost images
         for name in FIELDS:
             inputs.vlm_kwargs.pop(name, None)
         setattr(inputs, _BATCH, call["mb"])  # the rows are known here, and the model only later
