@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.util
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

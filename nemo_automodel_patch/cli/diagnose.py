@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import sys
 import textwrap
 from collections.abc import Iterator

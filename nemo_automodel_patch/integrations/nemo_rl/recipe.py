@@ -23,8 +23,8 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Any:
         OSError, ValueError: a file cannot be read or is no recipe, or an override does not apply.
     """
     with warnings.catch_warnings(action="ignore"):  # OmegaConf 2.4 deprecates the only name that works on 2.3
-      for name, function in _RESOLVERS.items():
-        OmegaConf.register_new_resolver(name, lambda a, b, *, _function=function: _function(a, b), replace=True)
+        for name, function in _RESOLVERS.items():
+            OmegaConf.register_new_resolver(name, lambda a, b, *, _function=function: _function(a, b), replace=True)
     config = _inherited(path, ())
     for override in overrides:
         try:
