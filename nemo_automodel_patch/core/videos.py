@@ -98,14 +98,14 @@ def share_runs(
 def refuse_joined(runs: Sequence[Run], tubelets: Media, documents: Mapping[Run, int]) -> None:
     """Raises `AlignmentError` where one video's runs, which it fits, lie in several samples.
 
-    One tensor may hold the videos of several, as in AutoModel, if its frames fill whole tubelets: the number of runs
-    then shows that each video's do.
+    A tensor of `pixel_values_videos` may hold the videos of several, as in AutoModel, if its frames fill whole
+    tubelets: the number of runs then shows that each video's do.
     """
     videos: Videos = tubelets.data
     owners = videos.owners
     for owner, pairs in groupby(zip(tubelets.items, runs, strict=True), lambda pair: owners[pair[0].entries[0]]):
         frames, samples = videos.lengths[owner], {documents[run] for _, run in pairs}
-        if len(samples) > 1 and (videos.delimited or frames % videos.tubelet):
+        if len(samples) > 1 and (videos.ordered or frames % videos.tubelet):
             misfit = Misfit("video", owner, detail=f"its {frames} frames fill the runs of {len(samples)} samples")
             raise AlignmentError("A video runs on from one sample into the next.", [misfit], causes.JOINED_VIDEOS)
 

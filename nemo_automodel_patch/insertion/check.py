@@ -115,6 +115,9 @@ def _measured(given: Mapping[str, Any], small: Mapping[str, Tensor]) -> dict[str
 
 def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], starts: np.ndarray) -> list[Placement]:
     record, width = from_rows(host[RECORD]) if RECORD in host else None, host["ids"].shape[-1]
+    if record is not None and record.videos and all(media.kind != "tubelet" for media in found if media.data):
+        videos = count(len(record.videos), "video")
+        malformed(f"`{RECORD}` describes {videos}, but neither `num_frames` nor `pixel_values_videos` gives any.")
     pairs = []
     for tokens in dict.fromkeys(family.tokens[media.kind] for media in found):
         sharing = [media for media in found if family.tokens[media.kind] == tokens]
@@ -147,11 +150,10 @@ def _without_text(
 
 def _check_record(record: Record, pairs: Sequence[Paired], host: Mapping[str, np.ndarray]) -> None:
     kinds = {each.media.kind for each in pairs}
-    described = {"image": (record, "image"), "tubelet": (record.videos, "video"), "clip": (record.sounds, "sound")}
-    for kind, (entries, noun) in described.items():
-        if entries and kind not in kinds:
-            where = "`sound_features`" if kind == "clip" else "`pixel_values`" + " of video" * (kind == "tubelet")
-            malformed(f"`{RECORD}` describes {count(len(entries), noun)}, but there are no {where}.")
+    if record and "image" not in kinds:
+        malformed(f"`{RECORD}` describes {count(len(record), 'image')}, but there are no `pixel_values` of images.")
+    if record.sounds and "clip" not in kinds:
+        malformed(f"`{RECORD}` describes {count(len(record.sounds), 'sound')}, but there are no `sound_features`.")
     for each in pairs:
         name = _MEASURED[each.media.kind]  # by `num_frames`, video lies among the images
         if not hold_to_record(record, each, host[name if name in host else _MEASURED["image"]]):

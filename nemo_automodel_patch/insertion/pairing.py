@@ -52,7 +52,7 @@ def pair(runs: Sequence[Run], media: Media, record: Record | None, counts: np.nd
     items = join_clips(runs, media.items) if media.kind == "clip" else media.items
     if media.kind != "image" or media.data is None:
         return fit(runs, items, media.kind, media.cause)
-    if record is not None and all(item.joinable for item in items):
+    if record and all(item.joinable for item in items):
         items = group_tiles(items, [image.grid.tiles for image in record])
     items = fit(runs, items)
     if counts is not None:

@@ -174,6 +174,13 @@ def test_a_recorded_sound_that_is_missing_is_refused(omni, recorded):
         omni(**recorded | {"input_ids": rows(framed(6, 4, 6)), "sound_features": None, "sound_attention_mask": None})
 
 
+def test_a_record_says_what_was_forgotten(omni, recorded):
+    with pytest.raises(AlignmentError, match="describes 2 videos, but neither `num_frames`"):
+        omni(**recorded | {"num_frames": None})
+    with pytest.raises(AlignmentError, match="The generator saw 0 images, but the learner has 1"):
+        omni(**recorded | {"image_record": recorded["image_record"][1:]})
+
+
 def test_images_with_num_frames_of_ones_keep_stocks_bits(omni):
     inputs = {
         "input_ids": rows(framed(4, 2)),
