@@ -28,6 +28,7 @@ def test_a_block_that_is_no_exif_at_all(audit, kind):
 
 
 @pytest.mark.vllm
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 def test_there_is_a_finding_exactly_where_the_readers_differ(audit):
     from transformers.image_utils import load_image
     from vllm.multimodal.media.image import ImageMediaIO

@@ -6,6 +6,7 @@ Only the engine core, which needs a GPU build, is a stand-in: it keeps each requ
 import asyncio
 import contextlib
 import http.server
+import importlib
 import json
 import os
 import threading
@@ -126,6 +127,7 @@ def start(folder, *, asynchronous=False, core=None, **options):
             """vLLM prepares its CPU workers here, and none will start."""
 
     vllm.platforms.current_platform.__class__ = NoWorkers  # in place: modules imported earlier hold this object
+    importlib.import_module("vllm.utils.torch_utils").PIN_MEMORY = False  # an earlier test may have imported it
     from vllm import LLM, AsyncEngineArgs
     from vllm.model_executor.models import registry
     from vllm.v1.engine.async_llm import AsyncLLM

@@ -71,11 +71,8 @@ class Gate:
             images = row.lengths.count(1) if videos else max(len(row.runs), not sounds)
             counted.update({"images/masked": images, "videos/masked": videos, "sounds/masked": sounds})
         self._modalities |= {name.partition("/")[0] for name in +counted}
-        names = [
-            _metric(each, what)
-            for each in sorted(self._modalities)
-            for what in (*reversed(Level), "repaired", "masked")
-        ]
+        kinds = (*reversed(Level), "repaired", "masked")
+        names = [_metric(modality, kind) for modality in sorted(self._modalities) for kind in kinds]
         gap = {} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}
         return {name: counted[name] for name in names} | {"images/masked_samples": len(masked)} | gap
 

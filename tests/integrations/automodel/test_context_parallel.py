@@ -10,7 +10,7 @@ import torch
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support.device_reads import DeviceReads
-from tests.support.omni import IMAGE, SOUND, WORD, embeddings, framed, noise, padded, rows, stock
+from tests.support.omni import IMAGE, SOUND, WORD, embeddings, framed, noise, padded, rows, sound_as_in_vllm, stock
 
 pytestmark = pytest.mark.each_release
 
@@ -74,7 +74,7 @@ MEDIA = padded((128, 128), (32, 96), (64, 96)) | {"sound_features": noise(1, 40,
 
 @pytest.mark.parametrize("rank", range(RANKS))
 def test_packed_shards_get_stocks_features(omni, shard, rank):
-    with stock():
+    with stock(), sound_as_in_vllm(omni):
         stocks_batch = shard(DOCUMENTS, MEDIA, rank)
         expected, expected_arguments = embeddings(omni, **stocks_batch)
     found, arguments = embeddings(omni, **shard(DOCUMENTS, MEDIA, rank))

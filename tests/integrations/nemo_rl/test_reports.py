@@ -248,7 +248,7 @@ def test_expanded_ids_are_not_expanded_again(engine):
 
 def test_a_second_expansion_that_happens_anyway_is_caught(engine, monkeypatch):
     policy = job.policy()
-    monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.generator.unexpanded", lambda prompt, tokens: prompt)
+    monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.generator.unexpanded", lambda prompt, *_: prompt)
     with pytest.raises(
         AlignmentError, match="sample 0, turn 1, image 0: the engine framed its placeholders twice"
     ) as caught:

@@ -106,10 +106,8 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
         arguments |= _with_stand_ins(arguments, rows, slots, family)
     known = all(row.problem or not row.entries or row.paired for row in rows)
     if known and any(row.record or row.sounds or any(video.source for video in row.videos) for row in rows):
-        heard = [row for row in rows if not row.masked]
-        sounds = (
-            [sound for row in heard for sound in row.sounds] if all(row.sounds or row.masked for row in clips) else []
-        )
+        every_sound = all(row.sounds or row.masked for row in clips)  # a record has all of a batch's sounds, or none
+        sounds = [sound for row in rows if every_sound and not row.masked for sound in row.sounds]
         arguments[RECORD] = sum(map(_record_of, rows), Record(sounds=sounds)).to_tensor()
     if not broken and MASK not in arguments and np.array_equal(slots, placeholders):
         return arguments
@@ -119,13 +117,10 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
 
 def _record_of(row: Row) -> Record:
     """Its images and videos. A masked row's pixels are not checked, because it must never stop a run."""
-    images = (
-        row.record
-        if row.record and not row.masked
-        else [unrecorded(each.size or (), len(each.entries)) for each in row.items]
-    )
-    unsealed = (replace(video, fingerprint=None, checksum=None, sealed=False) for video in row.videos)
-    return Record(images, unsealed if row.masked else row.videos)
+    counted = [unrecorded(item.size or (), len(item.entries)) for item in row.items]
+    if not row.masked:
+        return Record(row.record or counted, row.videos)
+    return Record(counted, [replace(video, fingerprint=None, checksum=None, sealed=False) for video in row.videos])
 
 
 def _with_stand_ins(

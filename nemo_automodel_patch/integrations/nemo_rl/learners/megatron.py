@@ -56,17 +56,20 @@ def stock_batch(batch: Any, broken: Sequence[int], frames: Sequence[Tokens]) -> 
     batch = copy.copy(batch)
     for name in FIELDS:
         batch.pop(name, None)
-    for tokens, names in zip(frames, (_IMAGE_FIELDS, SOUND_FIELDS), strict=False):
-        # The model looks for a kind's slots only if the microbatch has such media, which another row may bring.
-        rows = [row for row in broken if names is SOUND_FIELDS or any(part_of(batch, each, row) for each in names[:2])]
-        if not rows:
-            continue
-        ids = batch["input_ids"] = batch["input_ids"].clone()
-        ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
-        for name, packed in ((name, batch[name]) for name in names if name in batch):
-            parts = (packed.slice([row]) for row in range(len(ids)))
-            batch[name] = packed.concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])
+    pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
+    # A refused sound has placeholders and no clips, so for sound every broken row counts.
+    for tokens, names, rows in zip(frames, (_IMAGE_FIELDS, SOUND_FIELDS), (pictured, list(broken)), strict=False):
+        if rows:
+            _take_out(batch, rows, tokens, names)
     return batch
+
+
+def _take_out(batch: Any, rows: list[int], tokens: Tokens, names: Sequence[str]) -> None:
+    ids = batch["input_ids"] = batch["input_ids"].clone()
+    ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
+    for name, packed in ((name, batch[name]) for name in names if name in batch):
+        parts = (packed.slice([row]) for row in range(len(ids)))
+        batch[name] = packed.concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])
 
 
 def _check_seals(row: Row, batch: Any) -> None:
