@@ -1,7 +1,6 @@
 """`audit --config`: the model, the lengths and the datasets of a NeMo-RL recipe."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +12,7 @@ from ..audit.loaders import Loader
 from ..audit.recordings import LEARNER_KEYS
 from ..record.image_settings import WHITE, ImageSettings
 from ..record.video_settings import sampling
+from .recipe_file import opened_recipe
 
 _CLEVR = {"train": "TrainA_70K_Complex", "valA": "ValA", "valB": "ValB"}
 _ON_THE_HUB = {"geometry3k": "hiyouga/geometry3k", "refcoco": "jxu124/refcoco", "avqa": "gijs/avqa-processed"}
@@ -47,17 +47,8 @@ def read(path: Path, overrides: Sequence[str], data: str | None) -> Recipe:
     Raises:
         OSError, ValueError: it cannot be read, or lacks what the audit needs.
     """
-    if importlib.util.find_spec("omegaconf") is None:
-        raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
-    from omegaconf.errors import OmegaConfBaseException
-
-    from ..integrations.nemo_rl.recipe import load
-
-    config = load(path, overrides)
-    try:
+    with opened_recipe(path, overrides) as config:
         return _recipe(path, config, data)
-    except (OmegaConfBaseException, AttributeError, TypeError) as error:
-        raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
 
 
 def _recipe(path: Path, config: Any, data: str | None) -> Recipe:

@@ -1,7 +1,6 @@
 """`doctor --config`: whether, and how far, a NeMo-RL recipe is protected. Needs no GPU, no Ray and no NeMo-RL."""
 
 import dataclasses
-import importlib.util
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from ..integrations.nemo_rl.checked.route import CheckedRoute
 from ..integrations.nemo_rl.checked.start import family_named
 from ..integrations.nemo_rl.job import checkpoint_config, is_ours
 from ..integrations.nemo_rl.route import Route
+from .recipe_file import opened_recipe
 
 _OMNI_NAME = re.compile(r"nemotron.*(omni|3\.5-super|super-3\.5)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -27,18 +27,9 @@ _FIRST_DTENSOR = "nemo_rl/models/policy/workers/dtensor_policy_worker.py"
 
 def examine(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
     """The report, and the same as text."""
-    if importlib.util.find_spec("omegaconf") is None:
-        raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
-    from omegaconf.errors import OmegaConfBaseException
-
-    from ..integrations.nemo_rl.recipe import load
-
     settings.validate()
-    config = load(path, overrides)
-    try:
+    with opened_recipe(path, overrides) as config:
         return _report(path, config)
-    except (OmegaConfBaseException, AttributeError, TypeError) as error:
-        raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
 
 
 def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.causes import malformed
 from ..core.fit import Media
-from ..core.runs import find_runs
+from ..core.runs import Run, find_runs
 from ..errors import AlignmentError, count, refusal, warn_once
 from ..families.family import Family
 from ..readback import Reading, integers, read
@@ -118,13 +118,16 @@ def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], s
     if record is not None and record.videos and all(media.kind != "tubelet" for media in found if media.data):
         videos = count(len(record.videos), "video")
         malformed(f"`{RECORD}` describes {videos}, but neither `num_frames` nor `pixel_values_videos` gives any.")
+
+    def document_of(run: Run) -> int:
+        return run.row + int(np.count_nonzero(starts <= run.row * width + run.start))
+
     pairs = []
     for tokens in dict.fromkeys(family.tokens[media.kind] for media in found):
         sharing = [media for media in found if family.tokens[media.kind] == tokens]
         has_media = sharing[0].data is not None
         runs = find_runs(host["ids"], tokens, has_media=has_media, valid=host.get(MASK), document_starts=starts)
-        documents = {run: run.row + int(np.count_nonzero(starts <= run.row * width + run.start)) for run in runs}
-        paired = pair_all(runs, sharing, record, host.get(COUNTS), documents)
+        paired = pair_all(runs, sharing, record, host.get(COUNTS), document_of)
         pairs += paired if has_media else []
     if record is not None:
         _check_record(record, pairs, host)

@@ -1,7 +1,8 @@
 """Pairs a batch's items of every kind with their runs, and holds them to their record. Host work on integers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -29,17 +30,18 @@ def pair_all(
     found: Sequence[Media],
     record: Record | None = None,
     counts: np.ndarray | None = None,
-    documents: Mapping[Run, int] | None = None,
+    document_of: Callable[[Run], int] = attrgetter("row"),
 ) -> list[Paired]:
     """`pair` for the media that share one placeholder: images and video, or sound alone.
 
     Args:
-        documents: the number of each run's packed sample. By default each row is one.
+        document_of: gives the number of a run's packed sample. By default each row is one.
     """
-    by_kind, documents = {media.kind: media for media in found}, documents or {run: run.row for run in runs}
+    by_kind = {media.kind: media for media in found}
     if "tubelet" not in by_kind:
         return [Paired(media, runs, pair(runs, media, record, counts)) for media in found]
     images, tubelets = by_kind.get("image"), by_kind["tubelet"]
+    documents = {run: document_of(run) for run in runs}
     image_runs, video_runs = share_runs(runs, images, tubelets, documents)
     paired = [] if images is None else [Paired(images, image_runs, pair(image_runs, images, record, counts))]
     paired.append(Paired(tubelets, video_runs, fit(video_runs, tubelets.items, "tubelet")))

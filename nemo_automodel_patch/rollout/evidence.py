@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from ..core import causes
+from ..errors import AlignmentError, count
 from ..record.compare import compare_evidence
 from ..record.level import Level
 from ..record.measure import Measurement
@@ -14,6 +16,13 @@ from .pixels import same_pixels
 from .verification import VERIFY_SLACK
 
 Entry = TypeVar("Entry", bound=Evidence)
+
+
+def check_sources(recorded: Sequence[Evidence] | None, sources: int, kind: str) -> None:
+    """Raises `AlignmentError` unless a record, if there is one, has an entry for each of the sources."""
+    if recorded is not None and len(recorded) != sources:
+        summary = f"The generator had {count(len(recorded), kind)}, but the learner has {sources}."
+        raise AlignmentError(summary, cause=causes.IMAGE_COUNT)
 
 
 def sealed(made: Sequence[Entry], found: Sequence[Measurement], recorded: Sequence[Entry] | None) -> list[Entry]:
@@ -30,7 +39,9 @@ def sealed(made: Sequence[Entry], found: Sequence[Measurement], recorded: Sequen
 
 
 def levels_by_record(recorded: Sequence[Evidence], found: Sequence[Measurement]) -> list[Level]:
-    """Without the sources, only an equal checksum keeps an entry's level."""
+    """Without the sources, only an equal checksum keeps an entry's level. Without entries, the counts are all."""
+    if not recorded:
+        return [Level.COUNT] * len(found)
     exact = compare_evidence(recorded, found)
     return [
         entry.level if same else min(entry.level, Level.GEOMETRY) for entry, same in zip(recorded, exact, strict=True)

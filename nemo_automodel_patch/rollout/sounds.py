@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core import causes
 from ..core.fit import Item, fit
 from ..core.runs import Run
 from ..core.sounds import CLIP_SECONDS, clip_items, join_clips
-from ..errors import AlignmentError, count
 from ..record.level import Level
 from ..record.measure import Measurement, measure_sound
 from ..record.record import Record
@@ -43,9 +41,7 @@ def reproduce_sounds(
 ) -> SoundBatch:
     """See `reproduce`."""
     recorded = None if record is None else record.sounds
-    if recorded is not None and len(recorded) != len(sources):
-        summary = f"The generator had {count(len(recorded), 'sound')}, but the learner has {len(sources)}."
-        raise AlignmentError(summary, cause=causes.IMAGE_COUNT)
+    evidence.check_sources(recorded, len(sources), "sound")
     settings = recorded[0].settings if recorded else settings
     made, clips, items = [], [], []
     for index, source in enumerate(sources):
@@ -81,11 +77,7 @@ def verify_sounds(
         made = reproduce_sounds(sources, runs, settings, record)
         wanted = _real_frames(made.sound_features, made.sound_attention_mask, clip_entries(made.record.sounds))
         return evidence.levels_by_values(made.record.sounds, found, _real_frames(features, mask, entries), wanted)
-    return (
-        evidence.levels_by_record(record.sounds, found)
-        if record is not None and record.sounds
-        else [Level.COUNT] * len(found)
-    )
+    return evidence.levels_by_record(() if record is None else record.sounds, found)
 
 
 def measure_sounds(features: Tensor, mask: Tensor, entries: Sequence[Sequence[int]]) -> list[Measurement]:

@@ -12,7 +12,7 @@ from ..core.fit import Item, fit
 from ..core.images import Images, Size, grid_items
 from ..core.runs import Run
 from ..core.videos import Videos, separate
-from ..errors import AlignmentError, Misfit, count
+from ..errors import Misfit
 from ..record.batch import canvas
 from ..record.compare import wrong_media
 from ..record.image_settings import MERGE
@@ -59,9 +59,7 @@ def reproduce_videos(
 ) -> VideoBatch:
     """See `reproduce`. Without `runs`, the videos are not fitted to any."""
     recorded = None if record is None else record.videos
-    if recorded is not None and len(recorded) != len(sources):
-        summary = f"The generator had {count(len(recorded), 'video')}, but the learner has {len(sources)}."
-        raise AlignmentError(summary, cause=causes.IMAGE_COUNT)
+    evidence.check_sources(recorded, len(sources), "video")
     made, videos, items = [], [], []
     for index, source in enumerate(sources):
         used, wanted = (recorded[index].settings, recorded[index].frames) if recorded else (settings, None)
@@ -107,11 +105,7 @@ def verify_videos(
     if sources is not None:
         made = reproduce_videos(sources, runs, settings, record)
         return evidence.levels_by_values(made.record.videos, found, tensors, made.pixel_values_videos)
-    return (
-        evidence.levels_by_record(record.videos, found)
-        if record is not None and record.videos
-        else [Level.COUNT] * len(found)
-    )
+    return evidence.levels_by_record(() if record is None else record.videos, found)
 
 
 def _resized(frame: np.ndarray, size: Size, settings: VideoSettings) -> Tensor:

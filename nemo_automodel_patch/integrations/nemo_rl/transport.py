@@ -7,7 +7,7 @@ Release 0.1 kept its records in that text too, so replay buffers may hold them t
 import dataclasses
 import json
 import math
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from torch import Tensor
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...core.causes import malformed
+from ...core.runs import Tokens
 from ...errors import AlignmentError, Cause, Misfit, listed, restated
 from ...insertion.check import RECORD
 from ...record.record import Record, unrecorded
@@ -45,6 +46,16 @@ def segments(packed: Any) -> list[Tensor]:
 def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
     packed: Any = batch.get(name)
     return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
+
+
+def take_out(batch: Any, rows: list[int], tokens: Tokens, names: Sequence[str]) -> None:
+    """Makes text of these rows' placeholders, and empties their part of each field in `names`. No tensor changes."""
+    ids = batch["input_ids"] = batch["input_ids"].clone()
+    ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
+    for name in names:
+        if any(part_of(batch, name, row) for row in rows):
+            parts = (batch[name].slice([row]) for row in range(len(ids)))
+            batch[name] = batch[name].concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])
 
 
 def as_images(parts: list[Tensor], sizes: np.ndarray | None, *, values: bool = True) -> list[Tensor]:

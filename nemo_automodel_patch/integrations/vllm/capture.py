@@ -144,6 +144,7 @@ def _assign_request_id(call: Call) -> Any:
 
 def _note_items(modality: str, processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
     known = _images.setdefault(processor, Recent(MAX_IMAGES))
+    settings = functools.cache(lambda: _settings(modality, processor.info, inputs.hf_processor_mm_kwargs))
     columns = (result[name].get(modality, ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
     for index, (name, item, place) in enumerate(zip(*columns, strict=True)):
         item = fresh.get(name, item)
@@ -152,18 +153,17 @@ def _note_items(modality: str, processor: Any, inputs: Any, result: Any, fresh: 
         key = name, place.get_num_embeds()
         seen, values = known.get(key), next((fields[each] for each in _VALUES[modality] if each in fields), None)
         if values is not None and (seen is None or seen.pixels() is not values):
-            known.put(key, seen := _Seen(_entry(modality, index, fields, processor.info, inputs), weakref.ref(values)))
+            entry = _entry(modality, index, fields, settings(), inputs.mm_data_items[modality], processor.info)
+            known.put(key, seen := _Seen(entry, weakref.ref(values)))
         if seen is not None:
             _places[place] = seen.entry
 
 
-def _entry(modality: str, index: int, fields: Any, info: Any, inputs: Any) -> Any:
-    given = inputs.mm_data_items[modality]
+def _entry(modality: str, index: int, fields: Any, settings: Any, given: Any, info: Any) -> Any:
     if modality == "video":
-        return read_video(fields, video_settings(info.ctx.model_config), given[index][0])
+        return read_video(fields, settings, given[index][0])
     if modality == "audio":
-        return read_sound(fields, sound_settings(info.ctx.model_config), given[index])
-    settings = _settings(info, inputs.hf_processor_mm_kwargs)
+        return read_sound(fields, settings, given[index])
     settings = dataclasses.replace(settings, background=_background(given.data[index], info))
     return read_item(index, fields, settings, _picture(given[index]))[0]
 
@@ -184,7 +184,9 @@ def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
     return request_id, prompt_key(prompt_token_ids or ())
 
 
-def _settings(info: Any, overrides: Any) -> ImageSettings:
+def _settings(modality: str, info: Any, overrides: Any) -> Any:
+    if modality != "image":
+        return (video_settings if modality == "video" else sound_settings)(info.ctx.model_config)
     processor = info.get_hf_processor(**overrides)
     config = processor.config
     limits = config.vision_config.args if processor.dynamic_tiler else {}

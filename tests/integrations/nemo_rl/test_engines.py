@@ -19,16 +19,8 @@ from tests.support.reference import toy_checkpoint
 from tests.support.vllm_frontend import chat, start, tower_input, write_checkpoint
 from tests.support.vllm_images import data_url, encoded, logo, photo, url
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("local_actors")]
 BLACK = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
-
-
-@pytest.fixture(autouse=True)
-def _actors_are_local():
-    for name in ("algorithms.grpo", "environments.nemo_gym", "models.generation.vllm.vllm_worker"):
-        job.rl(name)
-    with job.local_ray():
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -13,18 +13,10 @@ from tests.support import vllm_frontend, vllm_media
 from tests.support.media_files import frames, waveform
 from tests.support.omni import IMAGE, SOUND, framed, stock
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("local_actors")]
 
 VIDEO = {"generation": {"backend": "vllm", "vllm_cfg": {"video": {"num_frames": 32}}}}
 LEARNERS = pytest.mark.parametrize("learner", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
-
-
-@pytest.fixture(autouse=True)
-def _actors_are_local():
-    for name in ("algorithms.grpo", "environments.nemo_gym", "models.generation.vllm.vllm_worker"):
-        job.rl(name)
-    with job.local_ray():
-        yield
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from ....families.family import CheckedFamily, UnknownForm
 from ....insertion.certain import TYPES, with_processors_remedy
 from ....readback import read
 from ..rows import SAMPLED, Row, host_copies, located
-from ..transport import FIELDS, NOTES, part_of, row_index
+from ..transport import FIELDS, NOTES, part_of, row_index, take_out
 
 
 def check_rows(batch: Mapping[str, Any], family: CheckedFamily) -> list[Row]:
@@ -93,12 +93,7 @@ def _fit(row: Row, items: list[Item], family: CheckedFamily) -> None:
 
 
 def _make_text(batch: Any, rows: list[int], family: CheckedFamily) -> None:
-    tokens, ids = family.tokens["image"], batch["input_ids"]
-    ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
+    take_out(batch, rows, family.tokens["image"], family.media_arguments)
     if TYPES in batch:
         types = batch[TYPES]
         types[rows] = types[rows].masked_fill(types[rows] == 1, 0)  # 1 marks an image's tokens
-    for name in family.media_arguments:
-        if any(part_of(batch, name, row) for row in rows):
-            parts = (batch[name].slice([row]) for row in range(len(ids)))
-            batch[name] = batch[name].concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])

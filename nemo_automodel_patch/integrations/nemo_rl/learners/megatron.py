@@ -23,7 +23,7 @@ from ....record.measure import measure
 from ....record.record import Record
 from ....rollout.sounds import clip_entries, measure_sounds
 from ..rows import Row, located
-from ..transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of
+from ..transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
 
 _IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS)
 
@@ -60,16 +60,8 @@ def stock_batch(batch: Any, broken: Sequence[int], frames: Sequence[Tokens]) -> 
     # A refused sound has placeholders and no clips, so for sound every broken row counts.
     for tokens, names, rows in zip(frames, (_IMAGE_FIELDS, SOUND_FIELDS), (pictured, list(broken)), strict=False):
         if rows:
-            _take_out(batch, rows, tokens, names)
+            take_out(batch, rows, tokens, names)
     return batch
-
-
-def _take_out(batch: Any, rows: list[int], tokens: Tokens, names: Sequence[str]) -> None:
-    ids = batch["input_ids"] = batch["input_ids"].clone()
-    ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
-    for name, packed in ((name, batch[name]) for name in names if name in batch):
-        parts = (packed.slice([row]) for row in range(len(ids)))
-        batch[name] = packed.concat([p.empty_like(p) if row in rows else p for row, p in enumerate(parts)])
 
 
 def _check_seals(row: Row, batch: Any) -> None:

@@ -1,0 +1,23 @@
+"""Opens a NeMo-RL recipe for a command's `--config`."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+
+@contextlib.contextmanager
+def opened_recipe(path: Path, overrides: Sequence[str]) -> Iterator[Any]:
+    """The config. Values resolve as they are read, so a bad one becomes a `ValueError` anywhere in the block."""
+    if importlib.util.find_spec("omegaconf") is None:
+        raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
+    from omegaconf.errors import OmegaConfBaseException
+
+    from ..integrations.nemo_rl.recipe import load
+
+    config = load(path, overrides)
+    try:
+        yield config
+    except (OmegaConfBaseException, AttributeError, TypeError) as error:
+        raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
