@@ -1,6 +1,7 @@
 """What an installer changes, recorded so that it can be undone."""
 
 import sys
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from types import ModuleType
@@ -39,11 +40,24 @@ class Edits:
         write(key, value)
         self.on_undo(undo)
 
-    def replace_function(self, module: ModuleType, name: str, function: Callable[..., Any]) -> None:
-        """Replaces a function, and the copies that `from module import name` made elsewhere."""
-        before = getattr(module, name)
-        _rebind(before, function)
-        self.on_undo(lambda: _rebind(function, before))
+    def replace_function(
+        self, module: ModuleType, name: str, function: Callable[..., Any], copied: bool = True
+    ) -> None:
+        """Replaces a function, and the copies that `from module import name` made elsewhere.
+
+        `copied` is what `may_be_copied` said before the caller took a reference. False saves the search for copies.
+        """
+        before, ours = getattr(module, name), weakref.ref(function)
+
+        def undo_later_copies() -> None:
+            # The known places have been restored by now, so only a later copy can have kept `function` alive.
+            if (held := ours()) is not None:
+                for names, key in _places(held):
+                    names[key] = before
+
+        self.on_undo(undo_later_copies)
+        for names, key in _places(before) if copied else [(vars(module), name)]:
+            self.set_item(names, key, function)
 
     def on_undo(self, step: Callable[[], None]) -> None:
         self._undo.append(step)
@@ -54,10 +68,14 @@ class Edits:
             self._undo.pop()()
 
 
-def _rebind(old: object, new: object) -> None:
-    for module in list(sys.modules.values()):
-        # Neither `isinstance` nor `vars`: both would wake a lazy module.
-        if issubclass(type(module), ModuleType):
-            names = object.__getattribute__(module, "__dict__")
-            if id(old) in map(id, list(names.values())):  # far quicker than the search for its names
-                names.update({name: new for name, value in list(names.items()) if value is old})
+def may_be_copied(module: ModuleType, name: str) -> bool:
+    """False if nothing refers to the value of `module.name` except that name itself."""
+    return name not in vars(module) or sys.getrefcount(vars(module)[name]) > 2  # the argument is the second
+
+
+def _places(value: object) -> list[tuple[dict[str, Any], str]]:
+    """Each module's namespace and name that holds `value`. It reads every global, so it is slow in a large process."""
+    # Neither `isinstance` nor `vars`: both would wake a lazy module.
+    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
+    spaces = [object.__getattribute__(module, "__dict__") for module in modules]
+    return [(names, key) for names in spaces for key, held in names.copy().items() if held is value]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UnsupportedUpstreamError
-from .edits import Edits
+from .edits import Edits, may_be_copied
 
 
 class Call(dict[str, Any]):
@@ -35,6 +35,7 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
 
     Raises `UnsupportedUpstreamError` if it is gone, or lacks one of the arguments that `needs` lists between spaces.
     """
+    copied = isinstance(owner, ModuleType) and may_be_copied(owner, name)  # first: the variables below would count
     original = required(owner, name)
     declared = inspect.getattr_static(owner, name, None)
     if isinstance(declared, classmethod):
@@ -54,7 +55,7 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
 
     replacement = coroutine if inspect.iscoroutinefunction(original) else wrapper
     if isinstance(owner, ModuleType):
-        edits.replace_function(owner, name, replacement)
+        edits.replace_function(owner, name, replacement, copied)
     else:
         bound = isinstance(declared, staticmethod | classmethod)
         edits.set(owner, name, type(declared)(replacement) if bound else replacement)
