@@ -1,4 +1,4 @@
-"""Describes the public surface as plain data. Run at a release, it prints tests/released/surface.json."""
+"""Describes the public surface as plain data. Run at a release, it prints tests/released/surface-VERSION.json."""
 
 import argparse
 import dataclasses
