@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
+_Place = tuple[dict[str, Any], str]  # a module's globals, and a name among them
 
 
 class NotNeeded(Exception):
@@ -40,23 +41,21 @@ class Edits:
         write(key, value)
         self.on_undo(undo)
 
-    def replace_function(
-        self, module: ModuleType, name: str, function: Callable[..., Any], copied: bool = True
-    ) -> None:
+    def replace_function(self, module: ModuleType, name: str, function: Callable[..., Any], references: int) -> None:
         """Replaces a function, and the copies that `from module import name` made elsewhere.
 
-        `copied` is what `may_be_copied` said before the caller took a reference. False saves the search for copies.
+        `references` is what `count_references` gave before the caller took any of its own.
         """
         before, ours = getattr(module, name), weakref.ref(function)
 
         def undo_later_copies() -> None:
             # The known places have been restored by now, so only a later copy can have kept `function` alive.
             if (held := ours()) is not None:
-                for names, key in _places(held):
+                for names, key in _search(held):
                     names[key] = before
 
         self.on_undo(undo_later_copies)
-        for names, key in _places(before) if copied else [(vars(module), name)]:
+        for names, key in _places(module, name, references):
             self.set_item(names, key, function)
 
     def on_undo(self, step: Callable[[], None]) -> None:
@@ -68,14 +67,26 @@ class Edits:
             self._undo.pop()()
 
 
-def may_be_copied(module: ModuleType, name: str) -> bool:
-    """False if nothing refers to the value of `module.name` except that name itself."""
-    return name not in vars(module) or sys.getrefcount(vars(module)[name]) > 2  # the argument is the second
+def count_references(owner: object, name: str) -> int:
+    """How many references there are to the value of `owner.name`. No more names than that can hold it."""
+    return sys.getrefcount(getattr(owner, name)) - 1  # the argument is one
 
 
-def _places(value: object) -> list[tuple[dict[str, Any], str]]:
-    """Each module's namespace and name that holds `value`. It reads every global, so it is slow in a large process."""
+def _places(module: ModuleType, name: str, references: int) -> list[_Place]:
+    """Wherever a module holds the value of `module.name`. Looks no further once every reference is found."""
+    value = getattr(module, name)
+    spaces = [vars(module)] if references == 1 else _namespaces()
+    found = [(names, name) for names in spaces if names.get(name) is value]
+    return found if len(found) == references else _search(value)
+
+
+def _search(value: object) -> list[_Place]:
+    """Wherever a module holds `value`, under any name. This reads every global of the process, which is slow."""
+    return [(names, key) for names in _namespaces() for key, held in names.copy().items() if held is value]
+
+
+def _namespaces() -> list[dict[str, Any]]:
+    """The globals of each imported module, once, even if `sys.modules` lists it under several names."""
     # Neither `isinstance` nor `vars`: both would wake a lazy module.
-    modules = [module for module in list(sys.modules.values()) if issubclass(type(module), ModuleType)]
-    spaces = [object.__getattribute__(module, "__dict__") for module in modules]
-    return [(names, key) for names in spaces for key, held in names.copy().items() if held is value]
+    modules = {id(each): each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)}
+    return [object.__getattribute__(module, "__dict__") for module in modules.values()]

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..errors import UnsupportedUpstreamError
-from .edits import Edits, may_be_copied
+from .edits import Edits, count_references
 
 
 class Call(dict[str, Any]):
@@ -35,8 +35,9 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
 
     Raises `UnsupportedUpstreamError` if it is gone, or lacks one of the arguments that `needs` lists between spaces.
     """
-    copied = isinstance(owner, ModuleType) and may_be_copied(owner, name)  # first: the variables below would count
-    original = required(owner, name)
+    required(owner, name)
+    references = count_references(owner, name)  # now, since the variables below would add to it
+    original = getattr(owner, name)
     declared = inspect.getattr_static(owner, name, None)
     if isinstance(declared, classmethod):
         original = declared.__func__
@@ -55,7 +56,7 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
 
     replacement = coroutine if inspect.iscoroutinefunction(original) else wrapper
     if isinstance(owner, ModuleType):
-        edits.replace_function(owner, name, replacement, copied)
+        edits.replace_function(owner, name, replacement, references)
     else:
         bound = isinstance(declared, staticmethod | classmethod)
         edits.set(owner, name, type(declared)(replacement) if bound else replacement)

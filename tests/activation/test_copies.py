@@ -76,10 +76,16 @@ def test_undoing_leaves_a_copy_that_someone_else_has_replaced(load, home):
     assert user.answer is print and is_stock(home.answer)
 
 
-def test_a_module_that_is_listed_under_two_names_is_restored(load, home, monkeypatch):
-    monkeypatch.setitem(sys.modules, "alias", user := load("user", IMPORTS["answer"]))
-    patch(home).undo()
-    assert is_stock(user.answer)
+def test_a_module_that_is_listed_twice_does_not_hide_a_renamed_copy(load, home, monkeypatch):
+    monkeypatch.setitem(sys.modules, "alias", home)
+    user = load("user", IMPORTS["other"])
+    patch(home)
+    assert user.other() == "patched stock"
+
+
+def test_a_function_that_a_module_gives_on_demand_is_replaced_where_it_is_held(load, home):
+    patch(front := load("front", "import home\ndef __getattr__(name): return getattr(home, name)"))
+    assert front.answer() == home.answer() == "patched stock"
 
 
 def test_a_lazy_module_is_not_woken(load, home, tmp_path, monkeypatch):
@@ -87,7 +93,7 @@ def test_a_lazy_module_is_not_woken(load, home, tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
     monkeypatch.setitem(sys.modules, "lazy", lazy := importlib.util.module_from_spec(spec))
     importlib.util.LazyLoader(spec.loader).exec_module(lazy)
-    load("early", IMPORTS["answer"])
+    load("early", IMPORTS["other"])
     edits = patch(home)
     load("late", IMPORTS["answer"])
     edits.undo()
@@ -95,10 +101,10 @@ def test_a_lazy_module_is_not_woken(load, home, tmp_path, monkeypatch):
         vars(lazy)
 
 
-@pytest.mark.parametrize(("source", "searches"), [("", 0), (IMPORTS["other"], 2)], ids=["no copy", "an earlier copy"])
-def test_all_modules_are_searched_only_for_a_copy_that_may_exist(load, home, source, searches):
+@pytest.mark.parametrize(("source", "searches"), [("", 0), (IMPORTS["answer"], 0), (IMPORTS["other"], 2)])
+def test_every_global_is_read_only_when_a_reference_is_not_found_by_name(load, home, source, searches):
     load("user", source)
-    with mock.patch.object(edits_module, "_places", wraps=edits_module._places) as search:
+    with mock.patch.object(edits_module, "_search", wraps=edits_module._search) as search:
         for _ in range(2):
             patch(home).undo()
     assert search.call_count == searches
