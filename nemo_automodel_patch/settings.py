@@ -27,7 +27,7 @@ def fsdp_vision() -> bool:
 
 
 def fast_vision() -> bool:
-    """Whether AutoModel's own Omni class runs its tower with fused attention, on all images at once."""
+    """Whether AutoModel's own Omni class runs all of a microbatch's images through its tower at once."""
     return _flag(FAST_VISION)
 
 

@@ -72,7 +72,7 @@ def examine(name: str) -> tuple[dict[str, Any], str]:
 
 
 def _tower(device: torch.device) -> list[Gap]:
-    def eager(tower: Any, images: list[Tensor]) -> Tensor:
+    def stock(tower: Any, images: list[Tensor]) -> Tensor:
         return torch.cat([tower(image[None]).features[0] for image in images])
 
     def fast(tower: Any, images: list[Tensor]) -> Tensor:
@@ -81,8 +81,8 @@ def _tower(device: torch.device) -> list[Gap]:
             raise ValueError("this release of timm has blocks that the fast path does not know")
         return torch.cat(list(encode(images)))
 
-    tower = TimmTower(TimmTower.config_class(**_TOWER))
-    return _compare("the fast tower", tower, eager, copy.deepcopy(tower).to(device), fast)
+    tower = toy.as_loaded(TimmTower(TimmTower.config_class(**_TOWER)))
+    return _compare("the fast tower", tower, stock, copy.deepcopy(tower).to(device), fast)
 
 
 def _composite(device: torch.device) -> list[Gap]:

@@ -23,7 +23,7 @@ class _Patches(PatchGenerator):
 
 
 class TimmTower(nn.Module):
-    """Its attention is eager, as AutoModel builds it."""
+    """A RADIO tower as AutoModel's constructor leaves it, with eager attention. Its loader then switches to fused."""
 
     config_class = TimmTowerConfig
 

@@ -6,6 +6,7 @@ Only the vision tower is a stand-in: the real one is remote code that ships with
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +68,16 @@ def build(*, layers: str = "*-", sound: bool = False, seed: int = 0, tower: Any 
         for parameter in model.parameters():  # AutoModel leaves some uninitialised, for a checkpoint to fill
             if parameter.dim() > 1:
                 nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    as_loaded(model.vision_model)
     return model
+
+
+def as_loaded(tower: nn.Module) -> nn.Module:
+    """Returns `tower` after the step of AutoModel's loader that switches timm's blocks to fused attention."""
+    steps = importlib.import_module("nemo_automodel.components.utils.model_utils")
+    if hasattr(steps, "enable_radio_vit_fused_attn"):  # before 0.5 the loader leaves the tower eager
+        steps.enable_radio_vit_fused_attn(SimpleNamespace(vision_model=tower))
+    return tower
 
 
 def prompt(runs: Sequence[int]) -> Tensor:

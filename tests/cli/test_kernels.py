@@ -7,6 +7,7 @@ import torch
 
 from nemo_automodel_patch.cli.main import main
 from tests.support.flash import flash_on_the_cpu
+from tests.support.towers import fused_calls
 
 pytestmark = pytest.mark.automodel
 
@@ -21,6 +22,15 @@ def test_the_fast_paths_agree_with_the_plain_ones(capsys, device):
     found = report(capsys, device, 0)
     assert found["agrees"] and not found["slow"] and len(found["gaps"]) == 4
     assert all(0 < gap["rounding"] < 0.1 for gap in found["gaps"])
+
+
+def test_the_plain_tower_has_fused_attention_as_automodels_loader_leaves_it(capsys, monkeypatch):
+    from nemo_automodel_patch.cli import kernels
+
+    plain = []
+    monkeypatch.setattr(kernels, "_compare", lambda name, model, *_: plain.append(model) or [])
+    report(capsys, "cpu", 0)
+    assert fused_calls(plain[0]) == len(plain[0].radio_model.model.blocks)
 
 
 def test_a_kernel_that_lets_sequences_see_each_other_is_found(capsys, monkeypatch):

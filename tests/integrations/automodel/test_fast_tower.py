@@ -1,7 +1,9 @@
 """The fast path against each tower's own `forward`, alone and inside AutoModel's class."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from unittest import mock
 
 import numpy as np
@@ -11,21 +13,22 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 
 from nemo_automodel_patch.integrations.automodel.fast_tower import fast_encoder
-from tests.support.composite import assert_same_gradients, gradients
+from tests.support.composite import TorchOnCpu, assert_same_gradients, gradients
 from tests.support.omni import assert_same_bits, framed, logits_and_gradients, noise, padded, rows, stock, tiles
-from tests.support.towers import KINDS, SIZES, attention_calls, tower_of, trained_tower
+from tests.support.towers import KINDS, SIZES, attention_calls, fused_calls, tower_of, trained_tower
 from tests.support.vllm_images import photo
 
 pytestmark = pytest.mark.each_release
 
 SETTING = "NEMO_AUTOMODEL_PATCH_FAST_VISION"
+FUSING_STEP = "nemo_automodel._transformers.infrastructure.enable_radio_vit_fused_attn"
 
 
 def images(dtype=torch.float32, sizes=SIZES):
     return [noise(3, *size, seed=seed).to(dtype) for seed, size in enumerate(sizes)]
 
 
-def eagerly(tower, pictures):
+def one_by_one(tower, pictures):
     return [tower(picture[None]).features[0] for picture in pictures]
 
 
@@ -77,10 +80,10 @@ def test_features_and_gradients_are_the_towers_own(kind, change, warnings):
     tower = tower_of(kind)
     change(tower)
     tower.double()  # the key's bias has no true gradient, so in float32 two machines' rounding would be compared
-    names, expected = list(tower.state_dict()), results(tower, partial(eagerly, tower))
+    names, expected = list(tower.state_dict()), results(tower, partial(one_by_one, tower))
     assert_same_gradients(results(tower, fast_encoder(tower)), expected)
     assert list(tower.state_dict()) == names and not warnings()
-    assert_same_bits(results(tower, partial(eagerly, tower)), expected)
+    assert_same_bits(results(tower, partial(one_by_one, tower)), expected)
 
 
 @pytest.mark.parametrize("change", [wrap_blocks, own_checkpointing])
@@ -95,14 +98,60 @@ def test_checkpointing_still_recomputes(kind, change):
     assert len(calls) == 2 * forward == 2 * len(blocks_of(tower))
 
 
-def test_in_bfloat16_a_trained_tower_is_nearer_to_float32_than_with_eager_attention():
-    """Random weights attend evenly, and then the two tie: the rounding of the other layers drowns attention's."""
-    tower = trained_tower().bfloat16()
+def test_in_bfloat16_a_trained_tower_is_as_near_to_float32_as_stock_and_nearer_than_with_eager_attention():
+    """Trained weights attend unevenly, so they show a change of attention's rounding that random ones hide."""
+    tower, eager_tower = trained_tower().bfloat16(), trained_tower(attn_implementation="eager").bfloat16()
     picture = torch.from_numpy(np.array(photo(224, 336))).permute(2, 0, 1)
     pictures = [(picture / 64 - 2).bfloat16()]
-    exact = eagerly(copy.deepcopy(tower).float(), [pictures[0].float()])[0]
-    eager, fast = (encode(pictures)[0].float() for encode in (partial(eagerly, tower), fast_encoder(tower)))
-    assert 0 < (fast - exact).norm() < (eager - exact).norm()
+    exact = one_by_one(copy.deepcopy(tower).float(), [pictures[0].float()])[0]
+    encoders = fast_encoder(tower), partial(one_by_one, tower), partial(one_by_one, eager_tower)
+    fast, fused, eager = (float((encode(pictures)[0] - exact).norm()) for encode in encoders)
+    assert fast == pytest.approx(fused, rel=0.2)  # not equality: a kernel may sum in another order for another layout
+    assert 0 < fast < eager
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_towers_that_stand_for_stock_have_fused_attention(kind):
+    assert fused_calls(tower_of(kind, layers=3)) == 3
+
+
+class TestAutoModelsLoader:
+    @pytest.fixture
+    def toy_model(self, monkeypatch):
+        from nemo_automodel_patch.cli import timm_tower, toy
+
+        for module in ("nemo_automodel._transformers.auto_model", toy.MODULE):
+            monkeypatch.setattr(import_module(module), "torch", TorchOnCpu())
+        model = toy.build(tower=timm_tower.TimmTower)
+        model.config.architectures = ["NemotronH_Nano_Omni_Reasoning_V3"]
+        return model.eval()
+
+    def loaded_tower(self, like):
+        """The tower that AutoModel's public loader makes for the config of the model `like`, with its weights."""
+        from nemo_automodel import NeMoAutoModelForImageTextToText
+
+        with stock():
+            model = NeMoAutoModelForImageTextToText.from_config(
+                like.config, backend=like.backend, use_liger_kernel=False, attn_implementation="sdpa"
+            )
+        model.vision_model.load_state_dict(like.vision_model.state_dict())
+        return model.vision_model.eval()
+
+    def test_attention_is_fused_because_of_one_step_of_the_loader(self, toy_model):
+        assert fused_calls(self.loaded_tower(toy_model)) == 2
+        with mock.patch(FUSING_STEP):
+            assert fused_calls(self.loaded_tower(toy_model)) == 0
+
+    def test_the_toy_models_tower_gives_the_loaded_ones_bits(self, toy_model):
+        towers = toy_model.vision_model, self.loaded_tower(toy_model)
+        assert_same_bits(*(results(tower, partial(one_by_one, tower)) for tower in towers))
+
+    @pytest.mark.parametrize("loader", [nullcontext, partial(mock.patch, FUSING_STEP)], ids=["whole", "as before 0.5"])
+    def test_the_fast_path_takes_the_loaded_tower(self, toy_model, loader, warnings):
+        with loader():
+            tower = self.loaded_tower(toy_model).double()
+        assert_same_gradients(results(tower, fast_encoder(tower)), results(tower, partial(one_by_one, tower)))
+        assert not warnings()
 
 
 def test_a_copy_runs_its_own_weights():
@@ -110,7 +159,7 @@ def test_a_copy_runs_its_own_weights():
     fast_encoder(tower)
     other = copy.deepcopy(tower)
     nn.init.zeros_(blocks_of(other)[0].attn.proj.weight)
-    torch.testing.assert_close(fast_encoder(other)(images()), eagerly(other, images()))
+    torch.testing.assert_close(fast_encoder(other)(images()), one_by_one(other, images()))
 
 
 STRANGE = {
