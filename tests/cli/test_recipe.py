@@ -1,7 +1,11 @@
 """`doctor --config`. Where NeMo-RL's checkout is importable, its own loader and recipes give the expected values."""
 
+import importlib.util
 import json
 import logging
+import shutil
+import sys
+from pathlib import Path
 
 import pytest
 from omegaconf import OmegaConf
@@ -64,9 +68,30 @@ def test_an_automodel_recipe_has_everything_and_is_told_what_to_set(recipe, doct
     code, report = doctor(recipe)
     assert (code, report["protected"], lacking(report), report["route"]["context"]) == (0, True, [], 8192)
     # 16 rows a rank, of at most 32,768 patches, at 2,560 bytes.
-    assert {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280"} < report["set"].keys()
+    assert report["set"].keys() == {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280"}
     monkeypatch.setenv(settings.FSDP_VISION, "1")
     assert f"{settings.FSDP_VISION}=1" not in doctor(recipe)[1]["set"]
+
+
+@pytest.mark.each_release
+def test_the_fast_tower_is_advised_only_if_automodels_loader_leaves_attention_eager(
+    recipe, doctor, tmp_path, monkeypatch
+):
+    fast = f"{settings.FAST_VISION}=1"
+    assert fast not in doctor(recipe)[1]["set"]
+
+    installed, older = Path(importlib.util.find_spec("nemo_automodel").origin).parent, tmp_path / "nemo_automodel"
+    for name in ("__init__.py", "components/models/nemotron_omni/model.py", "_transformers/infrastructure.py"):
+        (older / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(installed / name, older / name)
+    loader = older / "_transformers/infrastructure.py"
+    loader.write_bytes(loader.read_bytes().replace(b"enable_radio_vit_fused_attn", b"do_nothing"))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "nemo_automodel", raising=False)
+    assert fast in doctor(recipe)[1]["set"]
+
+    monkeypatch.setenv(settings.FAST_VISION, "1")
+    assert fast not in doctor(recipe)[1]["set"]
 
 
 @pytest.mark.parametrize(

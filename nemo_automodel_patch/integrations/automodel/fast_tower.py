@@ -1,11 +1,13 @@
-"""The fast path for AutoModel's own vision tower: all images in one pass, with fused attention.
+"""The fast path for AutoModel's own vision tower: all images in one pass, where stock takes a pass for each.
 
 The tower keeps its classes and its parameters. Its modules learn one more argument, `sequences`, and are still called
 one by one, so FSDP, activation checkpointing and LoRA act on them as before. A call without that argument is stock's.
 """
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +58,22 @@ def fast_encoder(tower: nn.Module) -> Callable[[list[Tensor]], Sequence[Tensor]]
     for module, packed in forwards:
         vars(module).setdefault("forward", partial(_either, module, packed))
     return partial(tower, sequences=_IMAGES)
+
+
+def loader_leaves_tower_eager() -> bool:
+    """True if the installed AutoModel builds the tower with eager attention and its loader never switches that.
+
+    That is so before 0.5. The source is read as text, since a trainer's driver has no other reason to import the model.
+    """
+    spec = importlib.util.find_spec("nemo_automodel")
+    if spec is None or spec.origin is None:
+        return False
+    files = "components/models/nemotron_omni/model.py", "_transformers/infrastructure.py"
+    try:
+        model, loader = ((Path(spec.origin).parent / name).read_bytes() for name in files)
+    except OSError:
+        return False
+    return b"set_fused_attn(False)" in model and b"fused_attn" not in loader
 
 
 def _has_foreign_forward(module: nn.Module) -> bool:

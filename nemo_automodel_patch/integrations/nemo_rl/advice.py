@@ -5,25 +5,27 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import settings
+from ..automodel.fast_tower import loader_leaves_tower_eager
 from .route import AUTOMODEL, Route, learner_config
 
 _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
 
 
 def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
-    """Why to set each, by its assignment. `gpus` are the learner's."""
+    """Maps each assignment worth making, `NAME=VALUE`, to its reason. `gpus` is the number of the learner's."""
     if route.learner != AUTOMODEL:
         return {}
     found, learner = {}, learner_config(policy)
     if not settings.prefer_composite():
         if not settings.fsdp_vision():
             found[f"{settings.FSDP_VISION}=1"] = "ranks with unlike numbers of images can otherwise hang"
-        if not settings.fast_vision():
-            found[f"{settings.FAST_VISION}=1"] = "fused attention in the vision tower; it changes the last bits"
+        if not settings.fast_vision() and loader_leaves_tower_eager():  # against a fused tower it gains nothing
+            why = "this AutoModel's vision tower has eager attention, which needs much memory; the last bits change"
+            found[f"{settings.FAST_VISION}=1"] = why
     frozen = ((learner.get("automodel_kwargs") or {}).get("freeze_config") or {}).get("freeze_vision_tower")
     if frozen and route.generator and not settings.feature_cache_bytes():
         megabytes = math.ceil(_patches_of_a_rank(policy, gpus) * _PATCH_BYTES / 2**20)
-        why = "the tower is frozen, and this holds the most that a rank can see in a step"
+        why = "the frozen tower then encodes an image once; this holds the most that a rank can see in a step"
         found[f"{settings.FEATURE_CACHE_MB}={megabytes}"] = why
     return found
 
