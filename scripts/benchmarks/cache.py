@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from common import add_dtype, parser, show, time_in_turns, verdict
+from common import add_dtype, clock_for, parser, show, time_in_turns, verdict
 
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
@@ -50,7 +50,7 @@ def step(model: Any, size: list[int], megabytes: int, encoded: dict[int, int]) -
 if __name__ == "__main__":
     arguments = parser(__doc__, repeats=3)
     add_dtype(arguments)
-    arguments.add_argument("--layers", type=int, default=2, help="the released tower has 32")
+    arguments.add_argument("--layers", type=int, default=1, help="the released tower has 32")
     arguments.add_argument("--size", type=int, nargs=2, default=[512, 512], metavar=("HEIGHT", "WIDTH"))
     options = arguments.parse_args()
 
@@ -61,7 +61,7 @@ if __name__ == "__main__":
         )
         for name, megabytes in (("with the cache", 1024), ("without", 0))
     }
-    timings = time_in_turns(works, options.repeats, warm_up=0)
+    timings = time_in_turns(works, options.repeats, warm_up=0, clock=clock_for(options.device))
     title = "Tower and projector in a GRPO step: {} layers of width 1,280, one {}x{} image, {}"
     show(title.format(options.layers, *options.size, options.dtype), timings)
     saving = timings["without"].median / timings["with the cache"].median

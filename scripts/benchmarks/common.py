@@ -36,22 +36,41 @@ def add_dtype(options: argparse.ArgumentParser) -> None:
     options.add_argument("--dtype", choices=("bfloat16", "float32"), default=default)
 
 
-def time_in_turns(works: Mapping[str, Callable[[], object]], repeats: int, *, warm_up: int = 1) -> dict[str, Timing]:
-    """Each work runs once in each round, so that a busy moment costs them all alike."""
-    timings = {name: Timing([]) for name in works}
-    for round_ in range(-warm_up, repeats):
-        for name, work in works.items():
-            start = now()
-            work()
-            if round_ >= 0:
-                timings[name].seconds.append(now() - start)
-    return timings
-
-
 def now() -> float:
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def clock_for(device: str) -> Callable[[], float]:
+    """The clock for a model on `device`. A CPU is held to one thread, and timed by this process's CPU time.
+
+    That leaves out the time given to other processes. With more threads it would count their waiting too.
+    """
+    if device != "cpu":
+        return now
+    sys.modules["torch"].set_num_threads(1)
+    return time.process_time
+
+
+def time_in_turns(
+    works: Mapping[str, Callable[[], object]], repeats: int, *, warm_up: int = 1, clock: Callable[[], float] = now
+) -> dict[str, Timing]:
+    """Times each work once in each round, so that a busy moment costs them all alike."""
+    timings = {name: Timing([]) for name in works}
+    for round_ in range(-warm_up, repeats):
+        for name, work in works.items():
+            start = clock()
+            work()
+            if round_ >= 0:
+                timings[name].seconds.append(clock() - start)
+    return timings
+
+
+def speed_up(baseline: Timing, other: Timing) -> str:
+    """How many times as fast as `baseline` the other work is: the median and the range of the rounds' ratios."""
+    ratios = [theirs / ours for theirs, ours in zip(baseline.seconds, other.seconds, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def show(title: str, figures: Mapping[str, object]) -> None:

@@ -1,6 +1,5 @@
-"""Peak memory, and whether eager attention can fit at all."""
+"""The peak memory of tensors, on a GPU or a CPU."""
 
-import os
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -19,9 +18,3 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
     assert profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
-def eager_fits(size: tuple[int, int], device: str, dtype: torch.dtype) -> bool:
-    """A layer holds the scores of its 16 heads twice. A CPU that runs out kills the process, so this asks first."""
-    scores = 2 * 16 * (size[0] * size[1] // 16**2) ** 2 * dtype.itemsize
-    return device != "cpu" or scores < 0.7 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

@@ -1,55 +1,93 @@
-"""How far rounding alone puts vLLM's vision encoder from a learner's, at the released depth and width.
+"""How far rounding alone puts vLLM's vision encoder from AutoModel's, at the released depth and width.
 
 Both get the same random weights and the probe picture. This is where `rollout.probe.NOISE` comes from.
 """
 
 import argparse
-import sys
-import tempfile
-from pathlib import Path
+import os
+from types import SimpleNamespace
+from typing import Any
 from unittest import mock
+
+os.environ |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}  # before the imports that read them
 
 import torch
 from common import show, verdict
+from einops import rearrange
+from nemo_automodel.components.models.nemotron_omni import model as omni
+from stock import loaded
 from torch import Tensor, nn
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.activation import ReLUSquaredActivation
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.models import radio
 
-from nemo_automodel_patch.integrations.vllm import observe
-from nemo_automodel_patch.integrations.vllm.encoder import probe_features
-from nemo_automodel_patch.model.config import NemotronHOmniConfig
-from nemo_automodel_patch.model.projector import VisionProjector
-from nemo_automodel_patch.model.tower import RadioTower
-from nemo_automodel_patch.rollout import probe
+from nemo_automodel_patch.cli import toy
+from nemo_automodel_patch.cli.timm_tower import TimmTower
+from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
+from nemo_automodel_patch.integrations.automodel.probe import Probe, encode_probe
+from nemo_automodel_patch.rollout import ImageSettings, probe
 from nemo_automodel_patch.rollout.pixels import normalise
 
-sys.path.append(str(Path(__file__).parents[2]))
-from tests.support import vllm_frontend, vllm_model
-from tests.support.reference import RELEASED
+WIDTH, HEADS, PROJECTOR_WIDTH, LANGUAGE_WIDTH = 1280, 16, 20480, 2688  # Nano Omni's
+ARGS = {
+    "model": "benchmark",
+    "teachers": [{"name": name} for name in ("clip", "siglip", "dino")],
+    "cls_token_per_teacher": True,
+    "register_multiple": 10,
+    "cpe_max_size": 2048,
+}
+SETTINGS = ImageSettings()
 
 
-def eager(q: Tensor, k: Tensor, v: Tensor, **_: object) -> Tensor:
-    """As AutoModel's tower attends: every step is rounded."""
-    return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
-
-
-def learner(layers: int, seed: int) -> nn.ModuleList:
+def learner(layers: int, seed: int) -> Any:
+    """AutoModel's class in bfloat16 before its loader's steps, with a language model of one small layer."""
+    small = toy.build(layers="-", tower=TimmTower)
+    small.config.llm_config.hidden_size = LANGUAGE_WIDTH
+    config = omni.NemotronOmniConfig(
+        llm_config=small.config.llm_config,
+        vision_config=TimmTower.config_class(num_hidden_layers=layers),
+        vit_hidden_size=WIDTH,
+        projector_hidden_size=PROJECTOR_WIDTH,
+        name_or_path=small.config.name_or_path,
+    )
     torch.manual_seed(seed)
-    released = RELEASED["nano"]
-    vision = released["vision_config"] | {"num_hidden_layers": layers, "args": vllm_model.TOWER}
-    config = NemotronHOmniConfig(**released | {"vision_config": vision})
-    parts = nn.ModuleList([RadioTower(config.vision_config), VisionProjector(config)]).requires_grad_(False)
-    for weight in (weight for weight in parts.parameters() if weight.dim() == 2):
+    model = omni.NemotronOmniForConditionalGeneration(config, backend=small.backend).requires_grad_(False)
+    for weight in (weight for weight in model.parameters() if weight.dim() == 2):
         nn.init.normal_(weight, std=0.02)
-    return parts.bfloat16()
+    return model
 
 
-def generator(folder: Path, layers: int) -> tuple[object, vllm_model.Core]:
-    sizes = {name: RELEASED["nano"][name] for name in ("vit_hidden_size", "projector_hidden_size", "ps_version")}
-    vision = {"args": vllm_model.TOWER | vllm_model.LIMITS | {"cpe_max_size": 2048}, "video_temporal_patch_size": 2}
-    fields = {"text_config": {"hidden_size": 2688}, "vision_config": vision, "template": "", "image_tag_type": ""}
-    vllm_frontend.write_checkpoint(folder, dtype="bfloat16", **sizes, **fields)
-    llm, core = vllm_frontend.start(folder, core=vllm_model.Core(), dtype="bfloat16")
-    core.model = vllm_model.build(llm.llm_engine.vllm_config, dimensions=(1280, layers, 16, 5120))
-    return llm, core
+@torch.no_grad()
+def vllm_features(model: Any, layers: int) -> Tensor:
+    """The probe picture through vLLM's RADIO and the layers of its projector, with the weights of `model`."""
+    pixels = normalise(torch.from_numpy(probe.probe_picture(SETTINGS)).permute(2, 0, 1)[None].float(), SETTINGS)
+    patches = rearrange(pixels.bfloat16(), "1 c (h y) (w x) -> 1 (h w) (c y x)", y=16, x=16)
+    with (
+        mock.patch.dict(radio.VIT_TIMM_DIM_BY_NAME, benchmark=(WIDTH, layers, HEADS, 4 * WIDTH)),
+        mock.patch.object(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0)),
+        mock.patch("vllm.utils.torch_utils.PIN_MEMORY", False, create=True),
+        set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))),
+    ):
+        tower = radio.RadioModel(radio.radio_config_from_args(ARGS, video_temporal_patch_size=2)).bfloat16()
+        weights = model.vision_model.state_dict()
+        if len(tower.load_weights(weights)) != len(weights):
+            raise ValueError("vLLM's RADIO did not take every weight of the learner's")
+        for layer in (layer for layer in tower.modules() if hasattr(layer, "quant_method")):
+            layer.quant_method.process_weights_after_loading(layer)
+        _, features = tower(patches, imgs_sizes=[tuple(pixels.shape[2:])])
+
+        # vLLM builds its projector only inside the whole model, which needs an engine's config.
+        ours, norm = model.vision_projector, RMSNorm(4 * WIDTH, eps=1e-5).bfloat16()
+        norm.weight.copy_(ours.norm.weight)
+        projector = nn.Sequential(norm, ours.linear1, ReLUSquaredActivation(), ours.linear2)
+        merged = rearrange(features, "1 (h y w x) c -> (h w) (y x c)", h=pixels.shape[2] // 32, y=2, x=2)
+        return projector(merged).float().flatten()
+
+
+def learner_probe(model: Any, with_noise: bool) -> Probe:
+    return encode_probe(model, NemotronOmni.of_model(model), SETTINGS, with_noise=with_noise)
 
 
 def main() -> None:
@@ -57,35 +95,19 @@ def main() -> None:
     arguments.add_argument("--layers", type=int, default=32)
     arguments.add_argument("--seeds", type=int, default=2)
     options = arguments.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        llm, core = generator(Path(folder), options.layers)
-        settings, largest = observe(llm), 0.0
-    pixels = normalise(torch.from_numpy(probe.probe_picture(settings)).permute(2, 0, 1)[None].float(), settings)
-
+    largest = 0.0
     for seed in range(options.seeds):
-        tower, projector = parts = learner(options.layers, seed)
-        weights = {f"vision_model.{name}": each for name, each in tower.state_dict().items()}
-        weights |= {f"mlp1.{place}.weight": each for place, each in zip("013", projector.parameters(), strict=True)}
-        vllm_model.refit(core.model, weights)
-        with vllm_model.running(core.model.vllm_config):
-            theirs = torch.frombuffer(bytearray(probe_features(llm, settings)[0]), dtype=torch.float32)
-
-        found = {}
-        for name, attention, dtype in (
-            ("bfloat16, fused attention", nn.functional.scaled_dot_product_attention, torch.bfloat16),
-            ("bfloat16, eager attention", eager, torch.bfloat16),
-            ("float32", eager, torch.float32),
-        ):
-            parts.to(dtype)
-            with mock.patch.object(nn.functional, "scaled_dot_product_attention", attention):
-                found[name] = probe.gap(theirs, projector(tower(pixels.bfloat16()), tower.grids(pixels)).flatten())
-        show(f"vLLM in bfloat16 against the learner: {options.layers} layers, seed {seed}", _percent(found))
-        largest = max(largest, *found.values())
+        model = learner(options.layers, seed)
+        theirs, eager = vllm_features(model, options.layers), learner_probe(model, with_noise=False)
+        fused = learner_probe(loaded(model, "cpu"), with_noise=True)
+        gaps = {
+            "vLLM from AutoModel as loaded": probe.gap(theirs, fused.features),
+            "vLLM from eager attention": probe.gap(theirs, eager.features),
+            "AutoModel from its float32 tower": fused.noise,
+        }
+        show(f"In bfloat16: {options.layers} layers, seed {seed}", {name: f"{gap:.2%}" for name, gap in gaps.items()})
+        largest = max(largest, *gaps.values())
     verdict(f"at most {largest:.2%}", f"within NOISE, {probe.NOISE:.1%}", largest <= probe.NOISE)
-
-
-def _percent(gaps: dict[str, float]) -> dict[str, str]:
-    return {name: f"{gap:.2%}" for name, gap in gaps.items()}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Our vision tower beside transformers' RADIO, at the released width, on images of mixed sizes.
+"""Our vision tower beside AutoModel's and transformers', at the released width, on images of mixed sizes.
 
 Run it in the base environment: older releases of transformers have no RADIO.
 """
@@ -9,10 +9,11 @@ from functools import partial
 
 import torch
 import transformers
-from common import add_dtype, parser, show, time_in_turns, verdict
+from common import add_dtype, clock_for, parser, show, speed_up, time_in_turns
 from einops import rearrange
 from memory import peak_bytes
 from safetensors.torch import load_file
+from stock import by_image, loaded_tower
 from torch import Tensor, nn
 from transformers import RadioConfig, RadioModel
 
@@ -20,18 +21,13 @@ from nemo_automodel_patch.model.config import TowerConfig
 from nemo_automodel_patch.model.tower import RadioTower
 
 GRIDS = [(64, 64), (30, 40), (36, 64)]  # in patches of 16 pixels
-OURS, EAGER = "ours", "transformers, eager, by image"
+OURS, STOCK = "ours", "AutoModel as loaded, by image"
 
 Encode = Callable[[], Tensor]
 
 
-def by_image(tower: nn.Module, images: Sequence[Tensor]) -> Tensor:
-    """As AutoModel calls its tower."""
-    return torch.cat([tower(image[None]).features[0] for image in images])
-
-
 def packed(tower: nn.Module, images: Sequence[Tensor]) -> Tensor:
-    """As transformers' own Omni model calls it."""
+    """The features of all images from one call, as transformers' own Omni model makes it."""
     patches = torch.cat([rearrange(image, "c (h y) (w x) -> (h w) (c y x)", y=16, x=16) for image in images])
     return tower(patches, image_grid_hw=torch.tensor(GRIDS, device=patches.device)).features
 
@@ -45,26 +41,25 @@ def contenders(layers: int, device: str, dtype: torch.dtype) -> dict[str, tuple[
         RadioModel(RadioConfig(num_hidden_layers=layers)).save_pretrained(folder)
         saved = load_file(f"{folder}/model.safetensors")
         ours.load_state_dict({name: saved[name] for name in ours.state_dict()})
-        eager, sdpa = (RadioModel.from_pretrained(folder, attn_implementation=kind) for kind in ("eager", "sdpa"))
-    for tower in (eager, sdpa):
-        tower.make_preprocessor_external()
-    for tower in (ours, eager, sdpa):
-        tower.to(device, dtype)
+        theirs = RadioModel.from_pretrained(folder).to(device, dtype)
+    theirs.make_preprocessor_external()
+    stock = loaded_tower(layers, device, dtype)
+    stock.load_state_dict(ours.to(device, dtype).state_dict())
     return {
         OURS: (ours, partial(ours, images)),
-        EAGER: (eager, partial(by_image, eager, images)),
-        "transformers, SDPA, by image": (sdpa, partial(by_image, sdpa, images)),
-        "transformers, SDPA, packed": (sdpa, partial(packed, sdpa, images)),
+        STOCK: (stock, partial(by_image, stock, images)),
+        "transformers, packed": (theirs, partial(packed, theirs, images)),
     }
 
 
 def main() -> None:
-    arguments = parser(__doc__, repeats=7)
+    arguments = parser(__doc__, repeats=5)
     add_dtype(arguments)
     arguments.add_argument("--layers", type=int, help="by default the released 32, and 1 on a CPU")
     arguments.add_argument("--backward", action="store_true", help="as when the tower trains")
     options = arguments.parse_args()
     dtype, layers = options.dtype, options.layers or (1 if options.device == "cpu" else 32)
+    clock = clock_for(options.device)
     transformers.logging.disable_progress_bar()
 
     features: dict[str, Tensor] = {}
@@ -80,20 +75,17 @@ def main() -> None:
     towers = contenders(layers, options.device, getattr(torch, dtype))
     works = {name: partial(step, name, *each) for name, each in towers.items()}
     peaks = {name: peak_bytes(work, options.device) for name, work in works.items()}  # also the warm-up
-    timings = time_in_turns(works, options.repeats, warm_up=0)
+    timings = time_in_turns(works, options.repeats, warm_up=0, clock=clock)
 
-    ours, theirs = features[OURS].float(), features[EAGER].float()
     show(
         f"Tower, forward{' and backward' * options.backward}: {layers} of 32 layers at width 1,280, {dtype}, "
         f"{options.device}; images of {', '.join(str(rows * columns) for rows, columns in GRIDS)} patches",
-        {name: f"{timing}, peak {peaks[name] / 2**20:,.0f} MiB" for name, timing in timings.items()}
-        | {"ours differs from eager by": f"{(ours - theirs).norm() / theirs.norm():.1e} of the norm"},
+        {name: f"{timing}, peak {peaks[name] / 2**20:,.0f} MiB" for name, timing in timings.items()},
     )
-    speeds = {name: timing.median / timings[OURS].median for name, timing in timings.items() if name != OURS}
-    eager, memory, sdpa = speeds.pop(EAGER), peaks[OURS] / peaks[EAGER], min(speeds.values())
-    verdict(f"{eager:.2f} times eager's speed", "at least 1.5", eager >= 1.5)
-    verdict(f"{memory:.2f} of eager's peak memory", "at most 0.5", memory <= 0.5)
-    verdict(f"{sdpa:.2f} times the faster SDPA's speed", "at least 1", sdpa >= 1)
+    for name in (name for name in works if name != OURS):
+        ours, theirs = features[OURS].float(), features[name].float()
+        speed, gap = speed_up(timings[name], timings[OURS]), (ours - theirs).norm() / theirs.norm()
+        print(f"  => against {name}: {speed} times the speed; the features differ by {gap:.1e} of their norm")
 
 
 if __name__ == "__main__":
