@@ -9,7 +9,8 @@ from ..core import causes
 from ..errors import AlignmentError
 from ..record.image_settings import MERGE, ImageSettings
 
-# Two faithful bfloat16 encoders of the released depth and width, with random weights, lie up to NOISE apart.
+# At the released depth and width, with random weights, two bfloat16 encoders lie up to NOISE apart if their attention
+# rounds differently, and each lies about as far from float32. Equal kernels give 0, but vLLM chooses its own.
 # A trained tower may round worse, so the learner also measures its own distance from float32.
 NOISE = 0.02
 MARGIN = 3
@@ -38,6 +39,7 @@ def gap(features: Tensor, reference: Tensor) -> float:
 
 
 def limit(own_noise: float) -> float:
+    """The largest gap that rounding explains, given the learner's own distance from float32."""
     return MARGIN * max(NOISE, own_noise if np.isfinite(own_noise) else 0)
 
 
