@@ -1,4 +1,4 @@
-"""A few steps of scripts/train-grpo: every part of the package, between two programs that share no code."""
+"""A few steps of scripts/train-grpo: every part of the package, between a real vLLM engine and AutoModel."""
 
 import json
 
@@ -9,6 +9,7 @@ from tests.support.processes import ROOT, run
 
 SCRIPT = ROOT / "scripts" / "train-grpo"
 CONTROLS = ("truncated", "swapped", "encoder", "stale")
+AGREES, DIFFERS = 1e-8, 1e-5  # in mismatch KL
 
 
 def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path, capsys):
@@ -18,12 +19,12 @@ def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path,
     steps = json.loads(done.stdout)["steps"]
     assert [step["policy_version"] for step in steps] == [0, 1, 2]
     for step in steps:
-        assert 0 <= step["mismatch_kl"] <= 1e-5 < min(step[f"kl_{name}"] for name in CONTROLS)
+        assert 0 <= step["mismatch_kl"] < AGREES < DIFFERS < min(step[f"kl_{name}"] for name in CONTROLS)
         assert step["trainable"] == 1 and step["shrunk"] > 0.5
         first, second = (rank[0] for rank in step["images"])
         assert first == 0 < second
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
-    assert steps[0]["kl_unrefitted"] <= 1e-5 < steps[1]["kl_unrefitted"]
+    assert steps[0]["kl_unrefitted"] < AGREES < DIFFERS < steps[1]["kl_unrefitted"]
 
     found = {folder.name: diagnose(capsys, folder) for folder in (tmp_path / "dumps").iterdir()}
     for name in (*CONTROLS, "unrefitted"):
@@ -37,7 +38,7 @@ def test_the_learner_agrees_with_the_generator_and_the_controls_do_not(tmp_path,
 @pytest.mark.parametrize("task", ["video", "sound"])
 def test_the_same_holds_for_video_and_for_sound(task):
     (step,) = json.loads(run([SCRIPT, "--task", task, "--steps", 1, "--warm-up", 2, "--json"]).stdout)["steps"]
-    assert 0 <= step["mismatch_kl"] <= 1e-5 < min(step[f"kl_{name}"] for name in CONTROLS)
+    assert 0 <= step["mismatch_kl"] < AGREES < DIFFERS < min(step[f"kl_{name}"] for name in CONTROLS)
     first, second = (rank[0] for rank in step["images"])
     assert step["trainable"] == 1 and first == 0 < second
 

@@ -9,8 +9,9 @@ from typing import Any
 import task
 import torch
 import torch.nn.functional as F
+from messages import Sample
 from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration
-from packing import ARGUMENTS, SETTINGS, Sample
+from packing import ARGUMENTS
 from PIL import Image
 from torch.distributed.fsdp import FSDPModule
 
@@ -22,20 +23,20 @@ from nemo_automodel_patch.model.encoder import encode, encode_images
 STOCK_FORWARD = inspect.unwrap(NemotronOmniForConditionalGeneration.forward)
 
 
-def unshrunk_counts(paths: list[str]) -> list[int]:
-    """The learner's own processor sizes each image as if it were alone."""
-    return [rollout.plan([Image.open(path).size[::-1]], SETTINGS["images"])[0].tokens for path in paths]
+def unshrunk_counts(paths: list[str], settings: rollout.ImageSettings) -> list[int]:
+    """The tokens that each image would get if it were alone, which is how the learner's own processor sizes it."""
+    return [rollout.plan([Image.open(path).size[::-1]], settings)[0].tokens for path in paths]
 
 
-def truncated(model: Any, samples: list[Sample], inputs: dict[str, Any]) -> dict[str, Any]:
+def truncated(model: Any, samples: list[Sample], inputs: dict[str, Any], settings: Any) -> dict[str, Any]:
     """Stock AutoModel's own `forward` inserts the media, with our model's encoders and embedding.
 
     It is given the images unshrunk. It takes each frame of a video for an image, and a clip's padding for sound.
     """
-    kind, paths = samples[0].kind, [path for each in samples for path in each.files]
+    kind, paths = samples[0].kind, [path for each in samples for path in each.problem.files]
     media = {name: inputs[name] for name in ARGUMENTS[kind][:2] if paths}
     if paths and kind == "images":
-        batch = rollout.reproduce(paths, unshrunk_counts(paths), SETTINGS[kind])
+        batch = rollout.reproduce(paths, unshrunk_counts(paths, settings), settings)
         media = {"pixel_values": batch.pixel_values, "imgs_sizes": batch.imgs_sizes}
 
     def language_model(inputs_embeds: torch.Tensor, **_: Any) -> torch.Tensor:

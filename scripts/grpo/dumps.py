@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from packing import Sample
+from messages import Sample
 
 # Of one microbatch, the learner's log-prob of each sampled token: by `mismatch_kl`, or by a control's name.
 Scores = dict[str, list[float]]

@@ -1,111 +1,120 @@
-"""The generator: transformers' own Nemotron Omni, on media from vLLM's own processor. It imports nothing of ours.
+"""The generator: a vLLM engine with this package's plugin, which samples for the learner and takes its weights."""
 
-It writes the first policy, and then answers each line of JSON on its input with one on its output.
-"""
+# ruff: noqa: E402
+import quick_start  # noqa: F401
 
+from tests.support import cpu_engine
+
+cpu_engine.prepare()
+
+import gc
 import json
+import math
 import sys
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-# ruff: noqa: E402
-# transformers would call these packages' CUDA kernels on our CPU tensors.
-sys.modules.update(dict.fromkeys(["mamba_ssm", "causal_conv1d"]))
-
-import encoding
+import checkpoint
+import cpu_gaps
+import safetensors.torch
 import task
 import torch
-import transformers
-from safetensors import safe_open
-from transformers import NemotronH_Omni_Reasoning_V3, NemotronH_Omni_Reasoning_V3_Config
+from messages import Options, Sample
+from vllm import CompletionOutput, RequestOutput, SamplingParams
+
+from nemo_automodel_patch.integrations.vllm import captured_record, observe
+from tests.support import vllm_engine
+
+# vLLM shrinks a request's pictures to share its context. 47 tokens hold two at full size, and three that shrink.
+CONTEXT = {"images": 47, "video": 128, "sound": 128}
+MODALITY = {"images": "image", "video": "video", "sound": "sound"}
+URL_PART = {"images": "image_url", "video": "video_url", "sound": "audio_url"}
 
 
-def toy_super(hears: bool) -> Any:
-    """Mamba, attention and latent expert layers, and the final vision norm that an MTP head brings with it."""
-    tower = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "max_img_size": 256}
-    language = {"vocab_size": 32, "hidden_size": 64, "hybrid_override_pattern": "ME*E", "num_nextn_predict_layers": 1}
-    language |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.1}
-    language |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
-    language |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_latent_size": 32, "moe_intermediate_size": 32}
-    language |= {"moe_shared_expert_intermediate_size": 64, "time_step_limit": [0.001, float("inf")]}
-    sound = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    sound |= {"num_mel_bins": task.MEL_BINS, "subsampling_conv_channels": 8, "projection_hidden_size": 64}
-    sound |= {"model_type": "parakeet", "sampling_rate": 16000, "initializer_range": 0.2, "projection_bias": False}
-    return NemotronH_Omni_Reasoning_V3(
-        NemotronH_Omni_Reasoning_V3_Config(
-            vision_config=tower | {"video_temporal_patch_size": 2},
-            text_config=language,
-            vision_hidden_size=32,
-            projector_hidden_size=64,
-            image_token_id=task.IMAGE,
-            video_temporal_patch_size=2,
-            **{"audio_config": sound, "audio_token_id": task.SOUND} if hears else {},
+class Generator:
+    """The learner calls these methods from its own process."""
+
+    def __init__(self, options: Options) -> None:
+        torch.manual_seed(options.seed)
+        checkpoint.write(options.checkpoint, hears=options.task == "sound")
+        cpu_gaps.report_experts()
+        gc.freeze()  # vLLM collects three times as it starts, and would visit all that the imports made
+        self._kind, self._version = options.task, -1
+        self._llm, _ = vllm_engine.start(
+            options.checkpoint,
+            load_format="dummy",  # as NeMo-RL starts it: every weight comes from a refit
+            dtype=options.dtype,
+            seed=options.seed,
+            max_model_len=CONTEXT[options.task],
+            max_num_seqs=256,
+            max_num_batched_tokens=4096,
+            kv_cache_memory_bytes=2**26,
+            allowed_local_media_path=options.folder,
+            logprobs_mode="processed_logprobs",  # after the temperature and top-k
+            enable_return_routed_experts=True,
         )
-    )
+        cpu_gaps.encode_videos_singly(self._llm)
+
+    def settings(self) -> Any:
+        """How this engine processes the task's files."""
+        return observe(self._llm, modality=MODALITY[self._kind])
+
+    def refit(self, weights: bytes, version: int) -> None:
+        vllm_engine.refit(self._llm, safetensors.torch.load(weights))
+        self._version = version
+
+    def prompts(self, problems: list[task.Problem]) -> list[Sample]:
+        """A sample without a response for each problem, for a teacher to answer."""
+        outputs = self._chat(problems, SamplingParams(max_tokens=1, detokenize=False))
+        return [self._sample(problem, output) for problem, output in zip(problems, outputs, strict=True)]
+
+    def rollouts(self, problems: list[task.Problem]) -> tuple[list[list[Sample]], int]:
+        """A group of rollouts for each problem, and the version of the weights that sampled them."""
+        shared = {"n": task.GROUP, "top_k": task.TOP_K, "temperature": task.TEMPERATURE}
+        shared |= {"logprobs": 2 * task.TOP_K, "ignore_eos": True, "detokenize": False}  # ties keep more than k tokens
+        outputs = self._chat(problems, [SamplingParams(max_tokens=len(each.answer), **shared) for each in problems])
+        groups = [
+            [self._sample(problem, output, **_sampled(each)) for each in output.outputs]
+            for problem, output in zip(problems, outputs, strict=True)
+        ]
+        return groups, self._version
+
+    def _chat(self, problems: list[task.Problem], sampling: Any) -> list[RequestOutput]:
+        """vLLM reads, decodes and processes the files itself."""
+        part, conversations = URL_PART[self._kind], []
+        for problem in problems:
+            media = [{"type": part, part: {"url": Path(path).as_uri()}} for path in problem.files]
+            conversations.append([{"role": "user", "content": [*media, {"type": "text", "text": task.QUESTION}]}])
+        return self._llm.chat(conversations, sampling, use_tqdm=False)
+
+    def _sample(self, problem: task.Problem, output: RequestOutput, **sampled: Any) -> Sample:
+        if (record := captured_record(output)) is None:
+            raise RuntimeError("vLLM's request was not captured; is this package switched off?")
+        return Sample(self._kind, problem, list(output.prompt_token_ids), record, **sampled)
 
 
-def load(folder: Path, dtype: torch.dtype) -> tuple[Any, int]:
-    """The policy that the learner sent, and its version."""
-    model, report = NemotronH_Omni_Reasoning_V3.from_pretrained(folder, dtype=dtype, output_loading_info=True)
-    report["missing_keys"] -= {"vision_model.summary_idxs"}  # a constant of the config, not a weight
-    if any(report.values()):
-        raise RuntimeError(f"the refit does not fit the model: {report}")
-    with safe_open(folder / "model.safetensors", "pt") as weights:
-        return model, int(weights.metadata()["version"])
-
-
-@torch.no_grad()
-def sample(
-    model: Any, kind: str, paths: list[str], *, group: int, top_k: int, temperature: float
-) -> list[dict[str, Any]]:
-    features = getattr(encoding, kind)(model, paths) if paths else []
-    prompt = task.prompt(kind, list(map(len, features)))
-    ids = torch.tensor([prompt])
-    embeds = model.get_input_embeddings()(ids)
-    if features:
-        embeds[ids == task.placeholder(kind)] = torch.cat(features)
-
-    gates = [layer.mixer.gate for layer in model.language_model.model.layers if layer.block_type == "moe"]
-    chosen: dict[Any, list[torch.Tensor]] = {gate: [] for gate in gates}
-    hooks = [gate.register_forward_hook(lambda gate, _, out: chosen[gate].append(out[2])) for gate in gates]
-    output = model.generate(
-        input_ids=ids.expand(group, -1),
-        inputs_embeds=embeds.expand(group, -1, -1),
-        do_sample=True,
-        top_k=top_k,
-        temperature=temperature,
-        max_new_tokens=(len(features) or task.FREE_CHOICES) + 1,
-        eos_token_id=None,
-        output_scores=True,
-        return_dict_in_generate=True,
-    )
-    for hook in hooks:
-        hook.remove()
-
-    responses, scores = output.sequences[:, len(prompt) :], torch.stack(output.scores, dim=1)
-    routes = [torch.cat([call.unflatten(0, (group, -1)) for call in calls], dim=1) for calls in chosen.values()]
-    widest = int(scores.isfinite().sum(-1).max())  # ties keep more than k
-    kept = scores.topk(widest)
-    fields = {
-        "response": responses,
-        "logprobs": scores.log_softmax(-1).gather(-1, responses[..., None])[..., 0],
-        "allowed": kept.indices.where(kept.values.isfinite(), -1),
-        "experts": torch.stack(routes, dim=2),  # [tokens - 1, layers, top-k]: the last token is never fed back
+def _sampled(completion: CompletionOutput) -> dict[str, Any]:
+    """The fields of a `Sample` that describe one response."""
+    steps = completion.logprobs
+    return {
+        "response": list(completion.token_ids),
+        "logprobs": [step[token].logprob for token, step in zip(completion.token_ids, steps, strict=True)],
+        "allowed": [[token for token, each in step.items() if math.isfinite(each.logprob)] for step in steps],
+        "experts": completion.routed_experts.tolist(),
     }
-    return [{"prompt": prompt} | {name: rows[n].tolist() for name, rows in fields.items()} for n in range(group)]
 
 
-def serve(folder: Path, seed: int, dtype: torch.dtype, kind: str) -> None:
-    transformers.logging.disable_progress_bar()
-    torch.manual_seed(seed)
-    toy_super(hears=kind == "sound").save_pretrained(folder)
-    print("REPLY ready", flush=True)
-    for line in sys.stdin:
-        request = json.loads(line)
-        model, version = load(folder, dtype)
-        groups = [sample(model, kind, paths, **request["sampling"]) for paths in request["files"]]
-        print("REPLY", json.dumps({"version": version, "groups": groups}), flush=True)
+def serve(options: Options, learner: Connection) -> None:
+    """Answers each (method, arguments) from the learner, until it hangs up."""
+    generator = Generator(options)
+    while True:
+        try:
+            method, arguments = learner.recv()
+        except EOFError:
+            return
+        learner.send(getattr(generator, method)(*arguments))
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]), int(sys.argv[2]), getattr(torch, sys.argv[3]), sys.argv[4])
+    serve(Options(**json.loads(sys.argv[1])), Connection(int(sys.argv[2])))

@@ -1,15 +1,19 @@
-"""GRPO on a toy Nemotron 3.5 Super, on the CPU: shows that the learner sees what the generator saw."""
+"""GRPO on a toy Nemotron 3.5 Super, on the CPU: shows that the learner sees what vLLM saw."""
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import asdict
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from messages import Options
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
@@ -24,28 +28,38 @@ CURVES = {
     "kl_stale": "stale refit",
     "kl_unrefitted": "no refit",
 }
-# The ranks meet through files, and talk over loopback.
-ENVIRONMENT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-ENVIRONMENT["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT["MALLOC_TOP_PAD_"] = str(2**28)  # or glibc returns freed tensors to the kernel, and faults them in again
 
 
-def train(steps: int, seed: int, dtype: str, warm_up: int, dumps: Path | None, task: str) -> Iterator[Step]:
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-        command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent", "--rdzv-conf=store_type=file"]
-        command += [str(Path(__file__).with_name("learner.py")), folder, str(steps), str(seed), dtype, str(warm_up)]
-        command += [str(dumps or ""), task]
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=log, text=True, env=os.environ | ENVIRONMENT
-        ) as job:
-            yield from (json.loads(line.removeprefix("STEP")) for line in job.stdout or () if line.startswith("STEP "))
-        if job.returncode:
+def start(program: str, environment: str, options: Options, end: Connection, **streams: Any) -> subprocess.Popen[str]:
+    """Starts a file of this folder in one of scripts/environments/, and hands it one end of a pipe."""
+    here = Path(__file__).parent
+    command = [here.parent / "with", environment, "python", here / program, json.dumps(asdict(options))]
+    with end:  # with our copy closed, each program notices when the other ends
+        return subprocess.Popen(
+            [*command, str(end.fileno())], pass_fds=[end.fileno()], env=os.environ | ENVIRONMENT, text=True, **streams
+        )
+
+
+def train(options: Options) -> Iterator[Step]:
+    """Runs the generator and the learner, and yields each step's figures."""
+    one_end, other_end = multiprocessing.Pipe()
+    with tempfile.TemporaryFile("w+") as log:
+        with (
+            start("generator.py", "vllm-0.29.0", options, one_end, stdout=log, stderr=log) as generator,
+            start("learner.py", "automodel-0.6.0", options, other_end, stdout=subprocess.PIPE, stderr=log) as learner,
+        ):
+            for line in learner.stdout or ():
+                if line.startswith("STEP "):
+                    yield json.loads(line.removeprefix("STEP "))
+        if generator.returncode or learner.returncode:
             log.seek(0)
             sys.exit(f"{log.read()}\nThe run failed.")
 
 
 def table(steps: list[Step]) -> Table:
-    caption = "mismatch KL; the last five are controls" if steps else "starting and warming up (two minutes or so)"
+    caption = "mismatch KL; the last five are controls" if steps else "starting and warming up (a minute or so)"
     result = Table("step", "reward", "trainable", "shrunk", *CURVES.values(), caption=caption, box=None)
     for step in steps:
         shares = f"{step['reward']:.2f}", f"{step['trainable']:.0%}", f"{step['shrunk']:.0%}"
@@ -62,7 +76,7 @@ def plot(steps: list[Step], dtype: str, path: Path) -> None:
     numbers = [step["step"] for step in steps]
     for name, label in CURVES.items():
         kl.semilogy(numbers, [step[name] for step in steps], "o-" if name == "mismatch_kl" else ".--", label=label)
-    kl.set(xlabel="step", ylabel="mismatch KL, learner to generator")
+    kl.set(xlabel="step", ylabel="mismatch KL, learner to vLLM")
     kl.legend(loc="center right", ncols=2)
     reward.plot(numbers, [step["reward"] for step in steps], "o-")
     reward.set(xlabel="step", ylabel="reward", ylim=(0, 1))
@@ -88,9 +102,14 @@ def main() -> None:
         parser.error("--dumps takes a folder that is new or empty")
 
     steps: list[Step] = []
-    with Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Live(table(steps), console=Console(quiet=options.json), auto_refresh=False) as live,
+    ):
         live.refresh()
-        for step in train(options.steps, options.seed, options.dtype, options.warm_up, options.dumps, options.task):
+        dumps = options.dumps and str(options.dumps)
+        run = Options(folder, options.task, options.steps, options.seed, options.dtype, options.warm_up, dumps)
+        for step in train(run):
             steps.append(step)
             live.update(table(steps), refresh=True)
     if options.json:

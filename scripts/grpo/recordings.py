@@ -18,9 +18,10 @@ def videos(pictures: list[Image.Image], folder: Path, rng: random.Random) -> lis
 
     cut, paths = rng.randint(0, len(pictures)), []
     for shown in filter(None, (pictures[:cut], pictures[cut:])):
-        frames = [np.asarray(picture.resize(shown[0].size))[..., ::-1] for picture in shown for _ in range(2)]
+        size = pictures[0].size  # vLLM fails on a request whose videos differ in shape
+        frames = [np.asarray(picture.resize(size))[..., ::-1] for picture in shown for _ in range(2)]
         paths.append(str(folder / f"{rng.getrandbits(64):x}.mp4"))
-        writer = cv2.VideoWriter(paths[-1], cv2.VideoWriter.fourcc(*"mp4v"), FPS, shown[0].size)
+        writer = cv2.VideoWriter(paths[-1], cv2.VideoWriter.fourcc(*"mp4v"), FPS, size)
         for frame in frames[: len(frames) - (len(shown) > 1) * rng.randint(0, 1)]:
             writer.write(np.ascontiguousarray(frame))
         writer.release()

@@ -7,18 +7,15 @@ from pathlib import Path
 import recordings
 from PIL import Image, ImageDraw
 
-START, QUESTION, END = 1, 2, 3
-IMAGE, SOUND = 18, 27
+QUESTION = "w2"  # a word of the toy tokenizer
+END, IMAGE, SOUND = 3, 18, 22
 COLOURS = {4: "red", 5: "green", 6: "blue", 7: "yellow"}  # by the token that names each
 
 # A request without pictures asks for any colours. A token that is certain could not show a fault in the weights.
 FREE_CHOICES = 3
 
-# One picture may have 64 patches, but a request's share 112, so the generator shrinks them when there are several.
-LIMITS = {"max_model_len": 44, "min_num_patches": 16, "max_num_patches": 64}
-TEXT_TOKENS = 12
-FRAME_PATCHES, MEL_BINS = 24, 16
-SIZES = [(320, 240), (240, 320), (320, 180), (200, 300)]
+GROUP, TOP_K, TEMPERATURE = 8, 4, 0.9  # how the answers are sampled
+SIZES = [(160, 120), (120, 160), (192, 108), (120, 180)]
 
 
 @dataclass(frozen=True)
@@ -42,12 +39,6 @@ def pose(kind: str, pictures: int, folder: Path, rng: random.Random) -> Problem:
 
 def placeholder(kind: str) -> int:
     return SOUND if kind == "sound" else IMAGE
-
-
-def prompt(kind: str, token_counts: list[int]) -> list[int]:
-    slot = placeholder(kind)
-    runs = ([slot + 1, *[slot] * count, slot + 2] for count in token_counts)  # the frame's ids follow the placeholder's
-    return [START, *(token for run in runs for token in run), QUESTION]
 
 
 def reward(problem: Problem, response: list[int]) -> float:
