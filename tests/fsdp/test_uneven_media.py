@@ -34,6 +34,7 @@ def in_one_process(cuda, **fields):
 
 def assert_matches_one_process(job, cuda=False):
     ranks = on_ranks(jobs.train_on_ranks, len(job.schedule[0][0]), cuda=cuda, job=job)
+    ranks = jobs.with_whole_tensors(ranks, job.replicas)
     schedule = tuple(map(tuple, job.schedule))
     expected = in_one_process(
         cuda, frozen=job.frozen, schedule=schedule, checkpoint=job.checkpoint, compute=job.compute, fast=job.fast

@@ -110,14 +110,34 @@ def local(tensor):
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-@torch.no_grad()
+def parameters_of(model):
+    return {name.replace("_checkpoint_wrapped_module.", ""): p for name, p in model.named_parameters()}
+
+
 def snapshot(model, of=lambda parameter: parameter):
-    tensors = {name.replace("_checkpoint_wrapped_module.", ""): of(p) for name, p in model.named_parameters()}
-    return {
-        name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
-        for name, tensor in tensors.items()
-        if tensor is not None
-    }
+    """This rank's shard of each parameter, or of `of(parameter)` where that is not None."""
+    tensors = {name: of(parameter) for name, parameter in parameters_of(model).items()}
+    return {name: local(tensor).detach().cpu().clone() for name, tensor in tensors.items() if tensor is not None}
+
+
+def with_whole_tensors(ranks, replicas):
+    """The results of `train_on_ranks`, with the shards of each replica group's weights and gradients joined.
+
+    Gathering them on the ranks would take many times as many collectives as the training does.
+    """
+
+    def joined(own, group, dims):
+        assert all(other.keys() == own.keys() for other in group)
+        return own | {name: torch.cat([other[name] for other in group], dims[name]) for name in own.keys() & dims}
+
+    results, size = [], len(ranks) // replicas
+    for rank, own in enumerate(ranks):
+        group, dims = ranks[rank - rank % size :][:size], own["sharded dims"]
+        steps = zip(own["gradients"], *(each["gradients"] for each in group), strict=True)
+        gradients = [joined(mine, others, dims) for mine, *others in steps]
+        weights = joined(own["weights"], [each["weights"] for each in group], dims)
+        results.append(own | {"gradients": gradients, "weights": weights})
+    return results
 
 
 def wrap(model, job, device):
@@ -188,6 +208,9 @@ def train_on_ranks(device, job, log=None):
         if job.resume_in and step == 1:
             model, optimiser = resumed(job, device, model, optimiser)
     replicas = [name for name, parameter in model.named_parameters() if not isinstance(parameter, DTensor)]
+    result["sharded dims"] = {
+        n: p.placements[-1].dim for n, p in parameters_of(model).items() if isinstance(p, DTensor)
+    }
     result["fast"] = "forward" in vars(model.vision_model)
     return result | {"weights": snapshot(model), "collectives": collectives.calls, "replicas": replicas}
 

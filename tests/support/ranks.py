@@ -6,25 +6,31 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 # Forked from one server that has imported AutoModel, a rank starts in a tenth of a second instead of ten.
 # That import touches CUDA, which does not survive a fork, so ranks on GPUs are spawned.
 FORKED, SPAWNED = multiprocessing.get_context("forkserver"), multiprocessing.get_context("spawn")
 FORKED.set_forkserver_preload(
     [
-        "tests.conftest",
+        "tests.support.short_lived",
+        "datasets",
+        "nemo_automodel.components.checkpoint.checkpointing",
+        "nemo_automodel.components.datasets.vlm",
         "nemo_automodel.components.distributed.parallelizer",
         "nemo_automodel.components.moe.parallelizer",
         "nemo_automodel.components.models.nemotron_omni.model",
         "nemo_automodel_patch.cli.toy",
         "nemo_automodel_patch.model.composite",
+        "peft",
         "timm",
         "torch.distributed.checkpoint",
+        "torch.utils.serialization.config",
         "transformers.models.parakeet.modeling_parakeet",
     ]
 )
@@ -82,23 +88,41 @@ def on_ranks(function, world=2, *, seconds=120, cuda=False, **arguments):
         return [torch.load(f"{folder}/result-{rank}", weights_only=True) for rank in range(world)]
 
 
-class Collectives(TorchDispatchMode):
-    """Records each collective's name and the size of its first tensor, also in a file that outlives a crash."""
+class Collectives:
+    """Records each collective's name and the size of its first tensor, also in a file that outlives a crash.
+
+    It sits in the dispatcher for the collectives alone. A dispatch mode would send every operation through Python.
+    """
 
     def __init__(self, folder=None):
-        super().__init__()
         self.calls, self._log = [], folder and Path(folder, f"collectives-{dist.get_rank()}")
+        self._inside = False
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if any(issubclass(kind, dist.tensor.DTensor) for kind in types):
-            return NotImplemented
-        if function.namespace in ("c10d", "_c10d_functional") and "wait" not in function.name():
-            first = args[0][0] if isinstance(args[0], list) else args[0]
-            self.calls.append((function.name(), first.numel()))
-            if self._log:
-                with self._log.open("a") as log:
-                    print(*self.calls[-1], file=log)
-        return function(*args, **(kwargs or {}))
+    def __enter__(self):
+        self._libraries = {space: torch.library.Library(space, "IMPL") for space in ("c10d", "_c10d_functional")}
+        for space, _, name in (each.partition("::") for each in torch._C._dispatch_get_all_op_names()):
+            if space in self._libraries and "wait" not in name:
+                function = attrgetter(f"{space}.{name}" if "." in name else f"{space}.{name}.default")(torch.ops)
+                # Every call passes this key, after autograd and DTensor and before the device's own kernel.
+                self._libraries[space].impl(name, partial(self._record, function), "BackendSelect", with_keyset=True)
+        return self
+
+    def __exit__(self, *exception):
+        for library in self._libraries.values():
+            library._destroy()
+
+    def _record(self, function, keys, *args, **kwargs):
+        nested, self._inside = self._inside, True  # a functional collective calls a plain one
+        try:
+            if not nested:
+                first = args[0][0] if isinstance(args[0], list) else args[0]
+                self.calls.append((function.name(), first.numel()))
+                if self._log:
+                    with self._log.open("a") as log:
+                        print(*self.calls[-1], file=log)
+            return function.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+        finally:
+            self._inside = nested
 
 
 def assert_ranks_diverge(function, folder, **arguments):
