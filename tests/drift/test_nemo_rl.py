@@ -17,10 +17,10 @@ OURS = [*(drift.PACKAGE / "integrations/nemo_rl").rglob("*.py"), drift.PACKAGE /
 NAMES = drift.looked_up(OURS) & drift.defined([*STAND_IN.values(), CALLERS["nemo_rl_job.py"]])
 NAMES = sorted((NAMES | {"NemotronH_Nano_Omni_Reasoning_V3Processor"}) - {"nemo_rl"})
 IMPORTS = """
-import asyncio, gc, importlib, pkgutil, unittest.mock, requests, torch._dynamo, PIL.Image, tests.support.drift
+import asyncio, importlib, pkgutil, unittest.mock, requests, torch._dynamo, PIL.Image, tests.support.drift
 import nemo_automodel_patch.integrations.automodel.forward, nemo_automodel_patch.integrations.nemo_rl as ours
 [importlib.import_module(module.name) for module in pkgutil.walk_packages(ours.__path__, f"{ours.__name__}.")]
-PIL.Image.init(), gc.freeze()
+PIL.Image.init()
 """
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from subprocess import PIPE
 
 ROOT = Path(__file__).resolve().parents[2]
-QUICK_IMPORTS = '__import__("gc").set_threshold(50_000)\n'  # as in conftest.py
+# As text, because not every process that is started here can import the tests.
+QUICK_IMPORTS = f"exec({Path(__file__).with_name('short_lived.py').read_text()!r}, {{}})\n"
 
 
 def python_in(environment):

@@ -19,7 +19,7 @@ from subprocess import PIPE, Popen
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.processes import ROOT, python_in
+from tests.support.processes import QUICK_IMPORTS, ROOT, python_in
 
 IMAGE, IMAGE_START, IMAGE_END = 18, 19, 20
 SOUND, SOUND_START, SOUND_END = 27, 28, 29
@@ -155,10 +155,14 @@ def toy_config(kind):
     return config
 
 
-@functools.cache
 def toy_checkpoint(kind):
     """A float32 folder that transformers saved, for "super" or "nano". It is shared: copy it before changing it."""
-    return _call("write_toys") / kind
+    return _toys() / kind
+
+
+@functools.cache
+def _toys():
+    return _call("write_toys")
 
 
 def reference_results(folder, cases, adapter=None):
@@ -262,7 +266,7 @@ def _call(function, *arguments):
 def _worker():
     """One process serves every call, because its imports take longer than its work. It ends with its input."""
     log = _scratch() / "log"
-    command = [*python_in("automodel-0.7.0"), "-m", "tests.support.reference"]
+    command = [*python_in("automodel-0.7.0"), "-c", f"{QUICK_IMPORTS}import {__name__} as it; it.serve()"]
     with log.open("w") as errors:
         return Popen(command, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=errors, text=True), log
 
@@ -273,7 +277,8 @@ def _scratch():
     return folder
 
 
-if __name__ == "__main__":
+def serve():
+    """Answers the calls that `_call` writes to standard input."""
     sys.modules.update(mamba_ssm=None, causal_conv1d=None)  # as tests/conftest.py
     for name, *paths in map(json.loads, sys.stdin):
         with contextlib.redirect_stdout(sys.stderr):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-import tests.conftest  # noqa: F401  its settings make the imports below quicker
+import tests.support.short_lived  # noqa: F401
 from tests.support.fsdp_jobs import Job, loss_of, microbatch, sharded
 from tests.support.omni import framed, rows
 from tests.support.ranks import join
