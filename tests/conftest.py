@@ -7,6 +7,8 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
+from tests.support import cpu_engine
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.set_threshold(50_000)  # the default spends a third of AutoModel's import on collecting
@@ -18,6 +20,9 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         # transformers calls these packages' kernels if it can import them, even on CPU tensors.
         sys.modules.update(mamba_ssm=None, causal_conv1d=None)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # the one test that downloads a model lifts this
+    if importlib.util.find_spec("vllm"):
+        cpu_engine.prepare()
 
 
 def pytest_itemcollected(item):
@@ -41,6 +46,13 @@ def _no_rollouts_yet():
     """NeMo-RL's policy worker marks its process as one that trains on rollouts, which must not reach the next test."""
     if checked := sys.modules.get("nemo_automodel_patch.integrations.automodel.checked"):
         checked._sampling.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_engine_process_is_left():
+    yield
+    if vllm_engine := sys.modules.get("tests.support.vllm_engine"):
+        vllm_engine.stop_asynchronous()
 
 
 @pytest.fixture

@@ -95,10 +95,10 @@ def test_a_video_recipe(audit, folder):
 
 @pytest.mark.vllm
 def test_lengths_are_vllms(audit, folder):
-    from tests.support import vllm_frontend, vllm_media
+    from tests.support import vllm_engine, vllm_media
 
     shutil.copy(vllm_media.checkpoint() / "config.json", folder)
-    llm, core = vllm_frontend.start(vllm_media.checkpoint(), mm_processor_cache_gb=0)
+    llm, core = vllm_engine.start(vllm_media.checkpoint(), mm_processor_cache_gb=0)
     for kind, name, token in (("video", "clip.mp4", vllm_media.IMAGE), ("audio", "long.wav", vllm_media.SOUND)):
         runs = vllm_media.counts(vllm_media.chat(llm, core, kind, (folder / name).read_bytes())[0], token)
         taken = sum(runs) + 2 * len(runs)

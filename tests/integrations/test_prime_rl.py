@@ -91,19 +91,16 @@ def test_the_registry_returns_an_adapter_whose_output_trains(prime):
 
 @pytest.mark.vllm
 def test_the_pixels_are_vllms_also_when_shrunk_turned_or_transparent(prime, tmp_path):
-    from vllm import SamplingParams
-
     from nemo_automodel_patch.integrations.vllm import captured_record
-    from tests.support import vllm_frontend
+    from tests.support import vllm_checkpoints, vllm_engine
 
-    llm, core = vllm_frontend.start(vllm_frontend.write_checkpoint(tmp_path), max_model_len=1024)
+    llm, core = vllm_engine.start(vllm_checkpoints.write_checkpoint(tmp_path), max_model_len=1024)
     for urls in ([url(768, 1024, 1), url(768, 1024, 2)], [data_url(phone_photo(), "jpeg")], [data_url(logo())]):
-        content = [{"type": "image_url", "image_url": {"url": each}} for each in urls]
-        (output,) = llm.chat([{"role": "user", "content": content}], SamplingParams(max_tokens=1), use_tqdm=False)
+        output = vllm_engine.chat(llm, urls)
         features = core.requests[-1].mm_features
         lengths = [feature.mm_position.get_num_embeds() for feature in features]
         adapter = NemotronHOmniAdapter(resize=captured_record(output)[0].settings.resize)
-        expected = torch.cat([vllm_frontend.tower_input(feature.data) for feature in features])
+        expected = torch.cat([vllm_engine.tower_input(feature.data) for feature in features])
         assert max(lengths) < 768
         torch.testing.assert_close(prime.materialize(urls, lengths, adapter).kwargs["pixel_values"], expected)
 

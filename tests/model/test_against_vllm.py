@@ -24,7 +24,6 @@ def towers(monkeypatch):
     from vllm.distributed import parallel_state
     from vllm.model_executor.models import radio
 
-    import tests.support.vllm_frontend  # noqa: F401 (keeps vLLM off the network)
     from nemo_automodel_patch.model.config import TowerConfig
     from nemo_automodel_patch.model.tower import RadioTower
 

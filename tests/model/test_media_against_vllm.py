@@ -7,9 +7,10 @@ import torch
 
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
 from nemo_automodel_patch.rollout import reproduce
-from tests.support import composite, vllm_frontend, vllm_media, vllm_model
+from tests.support import composite, vllm_checkpoints, vllm_engine
 from tests.support.media_files import decoded, waveform
 from tests.support.omni import embeddings, stock
+from tests.support.vllm_engine import features_of
 from tests.support.vllm_media import IMAGE, SOUND, counts, generate
 
 pytestmark = pytest.mark.vllm
@@ -19,31 +20,15 @@ SOUNDS = [(waveform(31 * 16000), 16000), (waveform(700, seed=1), 8000)]
 
 @pytest.fixture(scope="module")
 def engine():
-    llm, core = vllm_frontend.start(vllm_media.checkpoint(), mm_processor_cache_gb=0)
-    config = llm.llm_engine.vllm_config
-    with mock.patch.object(vllm_model.LanguageModel.config, "dtype", torch.float32):
-        model = vllm_model.build(config, dummy=False, sound=config.model_config.hf_config.sound_config)
-    vllm_model.refit(model, vllm_model.weights("nano", torch.float32))
-    return llm, core, model
+    llm, core = vllm_engine.start(vllm_checkpoints.toy("nano"), mm_processor_cache_gb=0)
+    return llm, core, vllm_engine.model_of(llm)
 
 
 @pytest.fixture(autouse=True)
 def _nothing_rounds(engine):
-    """Both sides cast to bfloat16 between an encoder and its projection, whatever their dtype."""
+    """AutoModel casts to bfloat16 between an encoder and its projection, whatever its dtype."""
     with mock.patch.object(torch, "bfloat16", torch.float32):
         yield
-
-
-def features_of(model, modality, item):
-    from vllm.multimodal.inputs import MultiModalKwargsItems
-
-    fields = MultiModalKwargsItems({modality: [item]}).get_data()
-    with vllm_model.running(model.vllm_config), torch.no_grad():
-        if modality == "audio":
-            return model.embed_multimodal(**fields)[0]
-        # What follows this puts the timestamps' embeddings between the features, and needs the language model.
-        with mock.patch.object(model, "_create_final_video_embeddings", lambda features, *_, **__: features):
-            return model.embed_multimodal(**fields)[0]
 
 
 def assert_close(found, expected):
@@ -60,7 +45,10 @@ def test_the_composites_video_is_vllms(engine):
     made = reproduce(videos, lengths, observe(llm, modality="video"))
     media = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes, "num_frames": made.num_frames}
     found = composite.backbone_input(composite.load("nano").train(), input_ids=ids, **media)["inputs_embeds"]
-    assert_close(found[ids == IMAGE], torch.cat([features_of(theirs, "video", item) for (item,) in items]))
+    expected = torch.cat([features_of(theirs, "video", item) for (item,) in items])
+    if len(expected) > sum(lengths):  # before 0.36, the embeddings of the timestamps stand between the features
+        expected = expected[torch.cat([torch.tensor(output.prompt_token_ids[1:]) for output in outputs]) == IMAGE]
+    assert_close(found[ids == IMAGE], expected)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +77,7 @@ def test_automodels_sound_is_vllms_only_with_the_patch(engine, heard, training):
     from nemo_automodel_patch.cli import toy
 
     (inputs, items), theirs = heard, engine[2]
-    config, width = PretrainedConfig(**vllm_media.SOUND_CONFIG), theirs.sound_encoder.config.llm_hidden_size
+    config, width = PretrainedConfig(**vllm_checkpoints.TOY_SOUND), theirs.sound_encoder.config.llm_hidden_size
     with mock.patch.multiple(toy, _sound_config=lambda: config, WIDTH=width):
         model = toy.build(sound=True).float()
     model.sound_encoder.load_state_dict(theirs.sound_encoder.encoder.state_dict())

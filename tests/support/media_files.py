@@ -24,6 +24,9 @@ def decoded(number, height=48, width=80, seed=0, fps=2.0):
     return frames(number, height, width, seed), {"fps": fps, "frames_indices": list(range(0, 3 * number, 3))}
 
 
+_CODECS = {"mp4": "libx264", "webm": "libvpx", "mpegts": "libx264", "mpeg": "mpeg2video"}
+
+
 class _Pipe(io.BytesIO):
     """A recorder cannot go back to write the length into the header."""
 
@@ -37,7 +40,7 @@ def video_file(number, container="mp4", *, size=(48, 80), rate=10, gaps=(1,), st
 
     file = _Pipe() if live else io.BytesIO()
     with av.open(file, "w", format=container) as output:
-        stream = output.add_stream({"mp4": "libx264", "webm": "libvpx"}[container], rate=Fraction(rate))
+        stream = output.add_stream(_CODECS[container], rate=Fraction(rate))
         stream.height, stream.width = size
         tick = start
         for index, picture in enumerate(frames(number, *size, seed)):
@@ -56,6 +59,11 @@ def turned(mp4):
     return bytes(file)
 
 
+def with_timecodes(ts):
+    """As a camcorder's .m2ts, which has four more bytes before each packet."""
+    return b"".join(bytes(4) + ts[start : start + 188] for start in range(0, len(ts), 188))
+
+
 VIDEOS = {
     "mp4": lambda: video_file(45),
     "mp4 at 29.97 a second, of odd length": lambda: video_file(7, rate=Fraction(30000, 1001)),
@@ -66,6 +74,9 @@ VIDEOS = {
     "webm": lambda: video_file(36, "webm"),
     "webm with a variable frame rate": lambda: video_file(20, "webm", gaps=(1, 4)),
     "webm from a recorder": lambda: video_file(9, "webm", live=True),
+    "ts of a minute": lambda: video_file(600, "mpegts"),
+    "m2ts of a minute": lambda: with_timecodes(video_file(600, "mpegts")),
+    "mpg of a minute": lambda: video_file(1500, "mpeg", rate=25),
 }
 
 
@@ -94,6 +105,22 @@ def voice_memo(container, codec, rate):
     return file.getvalue()
 
 
+def streamed_flac():
+    """As an encoder writes it into a pipe: its count of samples stays 0."""
+    file = bytearray(sound_file("FLAC", 44100, 2))
+    file[21] &= 0xF0
+    file[22:26] = bytes(4)
+    return bytes(file)
+
+
+# Files that only some releases of vLLM take.
+ODD_SOUNDS = {
+    "flac without a length": streamed_flac,
+    "two mp3s joined": lambda: sound_file("MP3", 44100, 2) + sound_file("MP3", 44100, 2, seed=1),
+    "two unlike mp3s joined": lambda: sound_file("MP3", 44100, 2) + sound_file("MP3", 22050, 1, seed=1),
+    "empty wav": lambda: sound_file("WAV", 16000, 1, seconds=0),
+    "empty wav at another rate": lambda: sound_file("WAV", 8000, 2, seconds=0),
+}
 SOUNDS = {
     f"{kind.lower()} at {rate} in {channels}": functools.partial(sound_file, kind, rate, channels)
     for kind in ("WAV", "FLAC", "MP3")

@@ -50,7 +50,11 @@ def _qwen2_5():
 
 
 def _qwen3_5():
-    config = transformers.Qwen3_5MoeConfig(text_config={"vocab_size": 64}, **_QWEN_IDS)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    text = _TEXT | {"layer_types": ["full_attention"], "head_dim": 16, "rope_parameters": rope, "num_experts": 2}
+    text |= {"num_experts_per_tok": 1, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    vision = _SMALL | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision, **_QWEN_IDS)
     config.architectures = ["Qwen3_5MoeForConditionalGeneration"]
     return config, _qwen(transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor, 16)
 

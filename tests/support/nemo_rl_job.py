@@ -21,7 +21,7 @@ import numpy as np
 import torch
 import typing_extensions
 
-from tests.support.vllm_frontend import MEAN, STD
+from tests.support.vllm_checkpoints import MEAN, STD
 
 STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
 _FOUND = importlib.util.find_spec("nemo_rl")
@@ -62,7 +62,7 @@ def rl(name):
 
 
 class Tokenizer:
-    """The vocabulary of tests/support/vllm_frontend.py."""
+    """The vocabulary of `word_tokenizer` in tests/support/vllm_checkpoints.py."""
 
     model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids",), 0, 1, None
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_media
+from tests.support import vllm_checkpoints, vllm_media
 from tests.support.nemo_rl_job import rl
 
 TAGS = {"video": "<video>", "audio": "<so_embedding>"}
@@ -23,7 +23,8 @@ class Processor(job.Processor):
     def __init__(self):
         from transformers import ParakeetFeatureExtractor
 
-        self.tokenizer, self.feature_extractor = vllm_media.tokenizer(), ParakeetFeatureExtractor(feature_size=16)
+        self.tokenizer = vllm_checkpoints.letter_tokenizer()
+        self.feature_extractor = ParakeetFeatureExtractor(feature_size=16)
         self.tokenizer.name_or_path, self.tokenizer.pad_token = str(vllm_media.checkpoint()), "<unk>"
 
     def apply_chat_template(self, messages, tokenize=False, **options):

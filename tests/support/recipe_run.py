@@ -1,7 +1,7 @@
 """One step of the real NeMo-RL's `setup` and training loop, from one of its recipe files, in this process.
 
 The worker groups and the refit are replaced, and Ray's actors are plain objects. Gym's servers are not in NeMo-RL's
-tree, so its agent is one chat request to vLLM's real front end.
+tree, so its agent is one chat request to a real vLLM engine.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_frontend
+from tests.support import vllm_engine
 from tests.support.nemo_rl_job import rl
 
 PROMPTS, COPIES, LENGTH = 4, 2, 2048
@@ -103,7 +103,6 @@ class Run:
 
     def __init__(self, recipe, prompts, engine, folder):
         from omegaconf import OmegaConf
-        from vllm import SamplingParams
 
         self.received, self.metrics, self.prompts, self.folder = [], {}, prompts, folder
         files = rl("utils.config")
@@ -115,7 +114,7 @@ class Run:
         self.config = rl("algorithms.grpo").MasterConfig(**OmegaConf.to_container(config, resolve=True))
         (self.llm, self.core), threads = engine, set(threading.enumerate())
         self.core.requests.clear()
-        self.one_token = SamplingParams(max_tokens=1)
+        self.one_token = vllm_engine.one_token()
         with contextlib.ExitStack() as stack:
             for change in self._replacements():
                 stack.enter_context(change)
@@ -166,7 +165,7 @@ class Run:
 
     async def _agent(self, row):
         parts = row["responses_create_params"]["input"][0]["content"]
-        output = vllm_frontend.chat(self.llm, [part["image_url"] for part in parts])
+        output = vllm_engine.chat(self.llm, [part["image_url"] for part in parts])
         tokens = {"prompt_token_ids": list(output.prompt_token_ids), "generation_token_ids": [5]}
         response = {"output": [{"role": "assistant", "generation_log_probs": [0.0], **tokens}]}
         return row, {"responses_create_params": row["responses_create_params"], "response": response, "reward": 1.0}

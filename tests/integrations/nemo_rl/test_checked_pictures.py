@@ -1,4 +1,4 @@
-"""Qwen and Gemma prompts through NeMo-RL's data processor, against what vLLM's real front end makes of them."""
+"""Qwen and Gemma prompts through NeMo-RL's data processor, against what a real vLLM engine makes of them."""
 
 import io
 
@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_frontend
+from tests.support import vllm_engine
 from tests.support.nemo_rl_checked import KINDS, Checkpoint
 from tests.support.omni import stock
 from tests.support.vllm_images import awkward_files, data_url, encoded, photo
@@ -25,18 +25,16 @@ HEALTHY = {"plain.png", "plain.jpg", "opaque-alpha.png", "page.png", "gray.jpg"}
 def engine(request, tmp_path_factory):
     checkpoint = Checkpoint(request.param, tmp_path_factory.mktemp("checkpoint"))
     options = {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"image": 2, "video": 0}, "max_model_len": 512}
-    return checkpoint, *vllm_frontend.start(checkpoint.folder, **options)
+    return checkpoint, *vllm_engine.start(checkpoint.folder, **options)
 
 
 def generated(engine, datum):
     """The ids and the pixels that vLLM sends to its model."""
-    from vllm import SamplingParams
-
     checkpoint, llm, core = engine
     request = {"prompt": datum["vllm_content"], "multi_modal_data": {"image": datum["vllm_images"]}}
-    llm.generate([request], SamplingParams(max_tokens=1), use_tqdm=False)
+    llm.generate([request], vllm_engine.one_token(), use_tqdm=False)
     pixels = torch.cat([feature.data.get_data()["pixel_values"] for feature in core.requests[-1].mm_features])
-    if pixels.dtype == torch.uint8:  # vLLM 0.35.0 leaves the scaling to its model. A patch lists channel by channel.
+    if pixels.dtype == torch.uint8:  # from 0.35 on, the model scales them. A patch lists channel by channel.
         images = checkpoint.processor.image_processor
         scaling = images.do_rescale, images.rescale_factor, images.do_normalize, images.image_mean, images.image_std
         pixels = images.rescale_and_normalize(pixels.reshape(len(pixels), 3, 1, -1), *scaling)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import nemo_rl_job as job
-from tests.support import recipe_run, vllm_frontend
+from tests.support import recipe_run, vllm_engine
 from tests.support.nemo_rl_checked import KINDS, Checkpoint
 from tests.support.omni import stock
 from tests.support.vllm_images import data_url, logo, phone_photo, url
@@ -35,7 +35,7 @@ def agree(request, ids, pixels):
 def test_the_learner_gets_what_vllm_used(kind, recipe, tmp_path, monkeypatch, warnings):
     checkpoint = Checkpoint(kind, tmp_path / "checkpoint")
     options = {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"image": 2, "video": 0}}
-    engine = vllm_frontend.start(checkpoint.folder, max_model_len=recipe_run.LENGTH, **options)
+    engine = vllm_engine.start(checkpoint.folder, max_model_len=recipe_run.LENGTH, **options)
     monkeypatch.setattr(job, "NANO", checkpoint.processor)
     monkeypatch.setattr(recipe_run, "SMALL", [*recipe_run.SMALL, f"policy.model_name={checkpoint.folder}"])
     with stock():

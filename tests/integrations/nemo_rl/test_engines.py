@@ -1,4 +1,4 @@
-"""A job asks vLLM's real front end for its settings and records, and compares its real encoder with the learner's."""
+"""A job asks a real vLLM engine for its settings and records, and compares its real encoder with the learner's."""
 
 import functools
 import random
@@ -13,10 +13,11 @@ from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.nemo_rl.job import Job, keep_informed
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_model
+from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.omni import framed, stock
 from tests.support.reference import toy_checkpoint
-from tests.support.vllm_frontend import chat, start, tower_input, write_checkpoint
+from tests.support.vllm_checkpoints import write_checkpoint
+from tests.support.vllm_engine import chat, start, tower_input
 from tests.support.vllm_images import data_url, encoded, logo, photo, url
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("local_actors")]
@@ -127,17 +128,21 @@ def test_a_grid_that_the_ids_leave_in_doubt_is_fetched_from_the_engine(engine):
 class Refits:
     """A learner, and vLLM after a dummy load, with the same toy checkpoint."""
 
-    def __init__(self, kind, frozen=False):
-        self.llm, self.core = vllm_model.start(kind)
-        self.weights = {name: each for name, each in vllm_model.weights(kind).items() if not name.startswith("sound")}
+    @staticmethod
+    def engine(kind):
+        return start(vllm_checkpoints.toy(kind, "bfloat16"), dtype="bfloat16", load_format="dummy")[0]
+
+    def __init__(self, kind, frozen=False, llm=None):
+        self.llm = llm or self.engine(kind)
+        self.weights = self.sent = vllm_checkpoints.weights(kind, torch.bfloat16)
         self.model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint(kind))
         self.model.requires_grad_(not frozen)
         self.policy = job.policy(workers=[job.LocalWorker(model=self.model, rank=0)])
-        self.generation = job.vllm_generation([self.llm], lambda: self.llm.collective_rpc("update_weights") and None)
+        self.generation = job.vllm_generation([self.llm], lambda: vllm_engine.refit(self.llm, self.sent))
 
     def run(self, changes=None):
         """One refit, and the step's gap."""
-        self.core.next_weights = self.weights | (changes or {})
+        self.sent = self.weights | (changes or {})
         job.rl("algorithms.grpo").refit_policy_generation(self.policy, self.generation, False)
         data = job.train_data([[job.message(framed()), job.message([6], "assistant")]])
         return job.step(self.policy, data).get("encoder_gap", 0)
@@ -149,11 +154,13 @@ def test_after_a_healthy_refit_the_gap_is_a_metric(kind, warnings):
 
 
 def test_an_encoder_that_stock_leaves_wrong_stops_the_job():
-    refits = Refits("nano")
+    with stock():
+        llm = Refits.engine("nano")
+    refits = Refits("nano", llm=llm)
 
     def stock_refit():
         with stock():
-            vllm_model.refit(refits.core.model, refits.weights)
+            vllm_engine.refit(refits.llm, refits.weights)
 
     refits.generation.weight_synchronizer.sync_weights = lambda **_: stock_refit()
     with pytest.raises(AlignmentError, match=r"vision encoder is not the learner's. On 1 of its 1 ranks") as caught:

@@ -11,7 +11,7 @@ from nemo_automodel_patch import settings
 from nemo_automodel_patch.integrations.nemo_rl.generator import ANSWER, ASK, PromptRecorder
 from tests.integrations.nemo_rl.test_reports import Engine, ids_of, same
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_frontend
+from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.omni import stock
 from tests.support.vllm_images import photo
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.vllm
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return vllm_frontend.write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+    return vllm_checkpoints.write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
 
 
 def start(context, **config):
@@ -80,11 +80,11 @@ def test_a_worker_takes_a_prompt_that_another_data_processor_left_too_long(folde
 
 def test_an_image_that_vllm_has_cached_at_full_size_does_not_overflow_the_context(folder):
     engine, policy, images = Engine(folder, max_model_len=1024), start(1024), [photo(768, 1024, n) for n in (3, 4)]
-    engine.llm.generate(vllm_frontend.prompt(images[:1]), engine.one_token)
+    engine.llm.generate(vllm_engine.prompt(images[:1]), engine.one_token)
     job.respond(engine.generation, batch := job.plain_prompts([(images, "w3")], max_length=1024))
     assert job.step(policy, job.train_data(batch["message_log"]))["pixels_verified"] == 2
     with pytest.raises(Exception, match="maximum model length"):
-        engine.llm.generate(vllm_frontend.prompt([images[0], photo(768, 1024, 5)]), engine.one_token)
+        engine.llm.generate(vllm_engine.prompt([images[0], photo(768, 1024, 5)]), engine.one_token)
 
 
 def test_mixed_sizes_in_one_prompt_train(folder, model):
@@ -121,7 +121,7 @@ class TestRouterReplay:
     @pytest.fixture
     def rollout(self, folder):
         engine, image = Engine(folder, max_model_len=1024), photo(768, 1024, 6)
-        engine.llm.generate(vllm_frontend.prompt([image, photo(768, 1024, 7)]), engine.one_token)  # cached small
+        engine.llm.generate(vllm_engine.prompt([image, photo(768, 1024, 7)]), engine.one_token)  # cached small
         generate = engine.llm.generate
 
         def routing(*args, **kwargs):

@@ -5,7 +5,8 @@ import torch
 
 from tests.support import recipe_run
 from tests.support.omni import stock
-from tests.support.vllm_frontend import start, tower_input, write_checkpoint
+from tests.support.vllm_checkpoints import write_checkpoint
+from tests.support.vllm_engine import start, tower_input
 from tests.support.vllm_images import data_url, logo, phone_photo, url
 
 FOLDER = recipe_run.recipes()

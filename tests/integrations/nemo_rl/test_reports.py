@@ -1,4 +1,4 @@
-"""What went wrong in public reports, from vLLM's real front end to `model_forward`: wrong on stock, right with us."""
+"""What went wrong in public reports, from a real vLLM engine to `model_forward`: wrong on stock, right with us."""
 
 import asyncio
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.nemo_rl import liveness
 from nemo_automodel_patch.integrations.vllm import captured_record
 from tests.support import nemo_rl_job as job
-from tests.support import vllm_frontend
+from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.nemo_rl_job import IMAGE
 from tests.support.omni import stock
 from tests.support.vllm_images import data_url, logo, phone_photo, photo, screen, url
@@ -25,10 +25,8 @@ class Engine:
     """vLLM, with what its tower would be given."""
 
     def __init__(self, folder, asynchronous=False, **options):
-        from vllm import SamplingParams
-
-        self.llm, self.core = vllm_frontend.start(folder, asynchronous=asynchronous, **options)
-        self.one_token, self.pixels = SamplingParams(max_tokens=1), {}
+        self.llm, self.core = vllm_engine.start(folder, asynchronous=asynchronous, **options)
+        self.one_token, self.pixels = vllm_engine.one_token(), {}
         self.generation = job.generation(self.llm, self.one_token, asynchronous)
 
     def chat(self, urls):
@@ -41,20 +39,20 @@ class Engine:
         """A request's images. A cache hit comes without pixels."""
         for feature in (feature for each in self.core.requests for feature in each.mm_features or ()):
             if feature.data is not None and "pixel_values_flat" in feature.data.get_data():
-                self.pixels[feature.identifier] = vllm_frontend.tower_input(feature.data)[0]
-        return [self.pixels[feature.identifier] for feature in self.core.requests[request].mm_features]
+                self.pixels[feature.mm_hash] = vllm_engine.tower_input(feature.data)[0]
+        return [self.pixels[feature.mm_hash] for feature in self.core.requests[request].mm_features]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return vllm_frontend.write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+    return vllm_checkpoints.write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
 
 
 @pytest.fixture(scope="module")
 def shared(folder):
     """At 1,024 tokens of context, two images of 768 tokens must shrink."""
     engine = Engine(folder, max_model_len=1024)
-    (output,) = engine.llm.generate(vllm_frontend.prompt([photo(64, 96)]), engine.one_token)
+    (output,) = engine.llm.generate(vllm_engine.prompt([photo(64, 96)]), engine.one_token)
     engine.resize = captured_record(output)[0].settings.resize
     return engine
 
@@ -147,9 +145,9 @@ def test_a_local_file_is_as_nemo_rl_sent_it(model, engine, tmp_path):
 
 
 def test_static_tiles_are_cut_as_vllm_cut_them(model, tmp_path, engine):
-    tiling = Engine(vllm_frontend.write_checkpoint(tmp_path, dynamic=False))
+    tiling = Engine(vllm_checkpoints.write_checkpoint(tmp_path, dynamic=False))
     urls, ids, response = tiling.chat([url(400, 900), url(300, 300)])
-    expected = [tile for each in tiling.core.requests[-1].mm_features for tile in vllm_frontend.tower_input(each.data)]
+    expected = [tile for each in tiling.core.requests[-1].mm_features for tile in vllm_engine.tower_input(each.data)]
     processor = type(job.NANO)()
     processor.image_processor = SimpleNamespace(model_input_names=["pixel_values"], use_thumbnail=True)
     data = job.train_data([[job.message(ids, images=urls, processor=processor), job.message(response, "assistant")]])
@@ -169,9 +167,7 @@ def ids_of(log):
 
 def test_the_plain_path_takes_the_engines_ids_and_pixels(model, engine):
     image, policy = photo(768, 1024, 10), job.policy()
-    engine.llm.generate(
-        vllm_frontend.prompt([image, photo(768, 1024, 11)]), engine.one_token
-    )  # the cache keeps it small
+    engine.llm.generate(vllm_engine.prompt([image, photo(768, 1024, 11)]), engine.one_token)  # the cache keeps it small
     prompts = [([image], "w3 w4"), ([], "w4")]
     batch = plain(engine, prompts, copies=2)
     sent, expected = engine.core.requests[-4].prompt_token_ids, engine.saw(-4)
@@ -261,7 +257,7 @@ def test_an_image_that_changes_size_between_turns_is_refused(folder):
     batch = plain(engine, [([image], "w3")])
     batch["message_log"][0].append(job.message([7]))
     engine.llm.reset_mm_cache()
-    engine.llm.generate(vllm_frontend.prompt([image, photo(768, 1024, 23)]), engine.one_token)
+    engine.llm.generate(vllm_engine.prompt([image, photo(768, 1024, 23)]), engine.one_token)
     batch["vllm_content"] = [None]
     job.respond(engine.generation, batch)
     with pytest.raises(AlignmentError, match="sample 0, turn 1, image 0: 494 placeholders, but 768x1024") as caught:

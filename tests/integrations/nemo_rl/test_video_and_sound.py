@@ -1,4 +1,4 @@
-"""Gym's video and the plain path's sound, from vLLM's real front end to each learner."""
+"""Gym's video and the plain path's sound, from a real vLLM engine to each learner."""
 
 import functools
 
@@ -9,7 +9,7 @@ from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support import nemo_rl_job as job
 from tests.support import nemo_rl_media as media
-from tests.support import vllm_frontend, vllm_media
+from tests.support import vllm_engine, vllm_media
 from tests.support.media_files import frames, waveform
 from tests.support.omni import IMAGE, SOUND, framed, stock
 
@@ -21,7 +21,7 @@ LEARNERS = pytest.mark.parametrize("learner", [job.MEGATRON, {}], ids=["Megatron
 
 @functools.cache
 def engine(**options):
-    return vllm_frontend.start(vllm_media.checkpoint(), mm_processor_cache_gb=0, **options)
+    return vllm_engine.start(vllm_media.checkpoint(), mm_processor_cache_gb=0, **options)
 
 
 def begin(config, **options):
@@ -130,10 +130,8 @@ SOUNDS = [[waveform(45 * 16000).astype("float64")], [waveform(2560, seed=1), wav
 
 def heard(rows=SOUNDS):
     """A batch for training, with vLLM's ids and features for each row."""
-    from vllm import SamplingParams
-
     (llm, core), batch = engine(), media.sound_prompts(*rows)
-    job.respond(job.generation(llm, SamplingParams(max_tokens=1)), batch)
+    job.respond(job.generation(llm, vllm_engine.one_token()), batch)
     return job.train_data(batch["message_log"]), core.requests[-len(rows) :]
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import nemo_rl_job as job
-from tests.support import nemo_rl_media, recipe_run, vllm_frontend, vllm_media
+from tests.support import nemo_rl_media, recipe_run, vllm_engine, vllm_media
 from tests.support.media_files import VIDEOS
 from tests.support.omni import stock
 
@@ -56,7 +56,7 @@ def rows(run):
 
 @pytest.mark.parametrize("recipe", RECIPES or [None], ids=lambda path: path and path.stem)
 def test_the_learner_gets_vllms_frames_whatever_the_recipes_target(recipe, tmp_path):
-    engine = vllm_frontend.start(vllm_media.checkpoint(), max_model_len=recipe_run.LENGTH, mm_processor_cache_gb=0)
+    engine = vllm_engine.start(vllm_media.checkpoint(), max_model_len=recipe_run.LENGTH, mm_processor_cache_gb=0)
     with mock.patch.dict(os.environ), mock.patch.object(job, "NANO", nemo_rl_media.processor()):
         loader = job.rl("models.generation.vllm.video_utils").register_torchcodec_vllm_video_loader
         loader(sampling_style="nemotron_vl", temporal_patch_size=2)

@@ -1,7 +1,7 @@
 import torch
 from nemo_rl.data.multimodal_utils import PackedTensor, resolve_to_image
 
-from tests.support.vllm_frontend import MEAN, STD
+from tests.support.vllm_checkpoints import MEAN, STD
 
 SIZES = {24: (64, 96), 96: (128, 192)}  # of the tests' frames, by the recipe's target
 
