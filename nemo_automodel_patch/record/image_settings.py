@@ -35,8 +35,8 @@ class ImageSettings:
         min_num_patches, max_num_patches: the limits of one image; a maximum of 0 is none.
         dynamic: whether each image keeps a grid of its own. Otherwise it is cut into at most `max_tiles` tiles of
             `tile_size` pixels, and several tiles are followed by a `thumbnail`.
-        resize: "uint8" rounds and clamps the resized image, as vLLM 0.35.0 does by default.
-        color_key: whether an RGB file's transparent colour counts as transparent, as in vLLM 0.35.0.
+        resize: "uint8" rounds and clamps the resized image, as vLLM does by default from 0.35 on.
+        color_key: whether an RGB file's transparent colour counts as transparent, as from vLLM 0.35 on.
         background: the colour that shows through whatever is transparent.
     """
 

@@ -32,8 +32,8 @@ class SoundSettings:
         rate: samples a second, after resampling.
         mel_bins, hop, window, n_fft, preemphasis: those of the log-mel spectrogram, in samples.
         subsampling, kernel, stride: those of the encoder's convolutions, which shorten it.
-        decoder: vLLM 0.35.0 decodes files with "torchcodec" where FFmpeg is installed.
-        resampler: vLLM 0.35.0 resamples with "torchaudio".
+        decoder: from 0.35 on, vLLM decodes files with "torchcodec" where FFmpeg is installed.
+        resampler: from 0.35 on, vLLM resamples with "torchaudio".
     """
 
     rate: int = 16000

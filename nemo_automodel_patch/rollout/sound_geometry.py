@@ -26,10 +26,10 @@ class SoundPlan(NamedTuple):
 
 
 def plan_sound(header: SoundHeader, settings: SoundSettings) -> SoundPlan:
-    """What the generator makes of a sound. Raises `ValueError` for one that is empty or beyond the limit."""
+    """What the generator makes of a sound. Raises `ValueError` for one that is beyond the limit."""
     refuse_excess(header)
     shortest, longest = (round(seconds * settings.rate) for seconds in (SHORTEST_CLIP_SECONDS, CLIP_SECONDS))
-    full, rest = divmod(math.ceil(header.samples * settings.rate / header.rate), longest)
+    full, rest = divmod(max(math.ceil(header.samples * settings.rate / header.rate), shortest), longest)
     clips = (longest,) * full + (max(rest, shortest),) * bool(rest)
     return SoundPlan(clips, token_count(clips, settings))
 
@@ -40,7 +40,7 @@ def token_count(clips: Sequence[int], settings: SoundSettings) -> int:
 
 
 def refuse_excess(header: SoundHeader) -> None:
-    if min(header) < 1:
+    if header.samples < 0 or header.rate < 1:
         raise ValueError("it has {} samples at {} a second".format(*header))
     if header.samples / header.rate > MAX_HOURS * 3600:
         raise ValueError(f"it lasts over {MAX_HOURS} hours, which is the limit")

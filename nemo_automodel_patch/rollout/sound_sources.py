@@ -20,13 +20,15 @@ _DECODED = "(samples, rate)"
 _EXTRA = "nemo-automodel-patch[sound]"
 _VLLMS = "the release of it that vLLM uses"
 _SHORTEST_FRAME = 1024  # samples; the generator gives PyAV's resampler no fewer
+_UNSTATED = 2**63 - 1  # libsndfile's length for a file that states none
 _VORBIS_BLOCK = 8192  # the most samples of padding that a Vorbis stream ends with
 
 
 def header(source: SoundSource, folder: Path = Path()) -> SoundHeader:
-    """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read.
+    """A file's length and rate, decoding it only if it states no length.
 
-    The length that a compressed format such as AAC or Opus states may be a few milliseconds off.
+    The length that a compressed format such as AAC or Opus states may be a few milliseconds off. Raises `OSError` or
+    `ValueError` if the file cannot be read.
     """
     with sources.binary(source, folder, _DECODED) as file:
         return _header(file)
@@ -64,29 +66,37 @@ def digest(samples: np.ndarray) -> str:
 
 def _header(file: BinaryIO) -> SoundHeader:
     with _in_soundfile(file) as sound:
-        if sound is not None:
+        if sound is not None and sound.frames != _UNSTATED:
             return SoundHeader(sound.frames, sound.samplerate)
     with _in_pyav(file) as (container, stream):
         seconds = stream.duration * stream.time_base if stream.duration else (container.duration or 0) / 1e6
-        return SoundHeader(round(seconds * stream.rate), stream.rate)
+        # A live recording states no length.
+        samples = round(seconds * stream.rate) or sum(frame.samples for frame in _frames(container, stream))
+        return SoundHeader(samples, stream.rate)
 
 
 def _decode(file: BinaryIO, settings: SoundSettings) -> tuple[np.ndarray, int]:
-    """Mono samples and their rate."""
-    stated = _header(file)
-    refuse_excess(stated._replace(samples=stated.samples or 1))  # a live recording states no length
+    """Mono samples and their rate, from the first of the generator's decoders that can read the file."""
+    refuse_excess(_header(file))
     if settings.decoder == "torchcodec":
-        return _by_torchcodec(file)
+        with contextlib.suppress(RuntimeError):  # such as for two MP3s of different rates that were joined
+            return _by_torchcodec(file)
     with _in_soundfile(file) as sound:
+        if sound is not None and sound.frames == _UNSTATED:
+            raise ValueError("it does not state its length, and vLLM reads such a FLAC file only with torchcodec")
         if sound is not None:
-            return sound.read(dtype="float32", always_2d=True).T.mean(axis=0), stated.rate
+            return sound.read(dtype="float32", always_2d=True).T.mean(axis=0), sound.samplerate
     with _in_pyav(file) as (container, stream):
-        blocks, samples = [], 0
-        for frame in container.decode(stream):
-            blocks.append(frame.to_ndarray().astype(np.float32).mean(axis=0))
-            samples += len(blocks[-1])
-            refuse_excess(SoundHeader(samples, stated.rate))
-    return np.concatenate([np.empty(0, np.float32), *blocks]), stated.rate
+        blocks = [frame.to_ndarray().astype(np.float32).mean(axis=0) for frame in _frames(container, stream)]
+        return np.concatenate([np.empty(0, np.float32), *blocks]), stream.rate
+
+
+def _frames(container: Any, stream: Any) -> Iterator[Any]:
+    """PyAV's decoded frames. Raises `ValueError` once they pass the limit, whatever the header said."""
+    samples = 0
+    for frame in container.decode(stream):
+        refuse_excess(SoundHeader(samples := samples + frame.samples, stream.rate))
+        yield frame
 
 
 @contextlib.contextmanager

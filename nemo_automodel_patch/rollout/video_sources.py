@@ -25,8 +25,8 @@ class Video(NamedTuple):
 
 def header(source: VideoSource, settings: VideoSettings, folder: Path = Path()) -> VideoHeader:
     """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read."""
-    with sources.binary(source, folder, _DECODED) as file:
-        return _header(file, settings)
+    with sources.binary(source, folder, _DECODED) as file, _opened(file, settings) as (stated, _):
+        return stated
 
 
 def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple[int, ...] | None = None) -> Video:
@@ -34,9 +34,8 @@ def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple
     try:
         if isinstance(source, tuple):
             return _decoded(*source, settings)
-        with sources.binary(source, Path(), _DECODED) as file:
-            stated = _header(file, settings)
-            frames = _decode(file, plan_video(stated, settings, wanted).frames)
+        with sources.binary(source, Path(), _DECODED) as file, _opened(file, settings) as (stated, capture):
+            frames = _decode(capture, plan_video(stated, settings, wanted).frames)
         # A header may count frames that are not there. The generator goes on without them.
         numbers = tuple(number for number in wanted or frames if number in frames)
         if not numbers:
@@ -79,29 +78,38 @@ def _capture(file: BinaryIO, *options: int) -> Iterator[Any]:
         capture.release()
 
 
-def _header(file: BinaryIO, settings: VideoSettings) -> VideoHeader:
+@contextlib.contextmanager
+def _opened(file: BinaryIO, settings: VideoSettings) -> Iterator[tuple[VideoHeader, Any]]:
+    """The file's header as the generator reads it, and a capture that stands where the generator's starts to decode."""
     cv2 = _opencv()
     with _capture(file) as capture:
         sizes = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH)
         frames, height, width = (int(capture.get(name)) for name in sizes)
         fps = capture.get(cv2.CAP_PROP_FPS)
         if settings.recounts and frames > 1 and capture.set(cv2.CAP_PROP_POS_AVI_RATIO, 1.0):
-            reached = int(capture.get(cv2.CAP_PROP_POS_FRAMES))
-            if 0 < reached < frames - 1 and not capture.grab():
-                frames = reached
-    if frames < 1 and settings.counts_packets:  # a live recording states no length, so its packets are counted
-        with _capture(file, cv2.CAP_PROP_FORMAT, -1) as capture:
-            frames = sum(iter(capture.grab, False))
-    return VideoHeader(max(frames, 1), height, width, fps)  # without a count, the generator takes the first frame
+            reached, at_end = int(capture.get(cv2.CAP_PROP_POS_FRAMES)), not capture.grab()
+            # In an MPEG stream this lands on a later key frame, which the generator then counts as frame 0.
+            capture.set(cv2.CAP_PROP_POS_FRAMES, 0)
+            frames = reached if at_end and 0 < reached < frames - 1 else frames
+        if frames < 1 and settings.counts_packets:  # a live recording states no length
+            frames = _count_packets(file)
+        yield VideoHeader(max(frames, 1), height, width, fps), capture  # without a count, it takes the first frame
 
 
-def _decode(file: BinaryIO, wanted: Sequence[int]) -> dict[int, np.ndarray]:
-    """By number. Every frame is walked past, because seeking is not exact; only the wanted ones are kept."""
+def _count_packets(file: BinaryIO) -> int:
+    position = file.tell()  # another capture is reading this file
+    with _capture(file, _opencv().CAP_PROP_FORMAT, -1) as capture:
+        packets = sum(iter(capture.grab, False))
+    file.seek(position)
+    return packets
+
+
+def _decode(capture: Any, wanted: Sequence[int]) -> dict[int, np.ndarray]:
+    """The wanted frames by number. Every frame is walked past, because seeking is not exact."""
     cv2, frames, numbers = _opencv(), {}, set(wanted)
-    with _capture(file) as capture:
-        for number in range(max(numbers) + 1):
-            if capture.grab() and number in numbers:
-                found, frame = capture.retrieve()
-                if found:
-                    frames[number] = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+    for number in range(max(numbers) + 1):
+        if capture.grab() and number in numbers:
+            found, frame = capture.retrieve()
+            if found:
+                frames[number] = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
     return frames

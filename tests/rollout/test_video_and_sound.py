@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from nemo_automodel_patch.record.video_and_sound import SoundRecord, VideoRecord
 from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, plan, reproduce, sound_sources
 from nemo_automodel_patch.rollout import video_sources as videos
-from tests.support.media_files import SOUNDS, decoded, sound_file, url, video_file, waveform
+from tests.support.media_files import SOUNDS, decoded, sound_file, streamed_flac, url, video_file, waveform
 
 VIDEO, SOUND = VideoSettings(target_patches=24), SoundSettings(mel_bins=16)
 
@@ -48,7 +48,7 @@ BAD = {
     "a day of video": (VIDEO, lambda: video_file(30, rate="1/3000"), "lasts 25.0 hours, and the limit is 12"),
     "text for a sound": (SOUND, lambda: b"hello" * 99, "sound 0 cannot be read: neither libsndfile nor FFmpeg"),
     "a silent film": (SOUND, lambda: video_file(2), "no sound track"),
-    "an empty sound": (SOUND, lambda: sound_file("WAV", 8000, 1, seconds=0), "it has 0 samples"),
+    "a flac without a length": (SOUND, streamed_flac, "does not state its length"),
     "three hours of sound": (SOUND, long_wav, "over 2 hours"),
     "samples that are not finite": (SOUND, lambda: np.full(900, np.nan), "not finite"),
     "channels last": (SOUND, lambda: (waveform(900, 2), 8000), r"\[channels, time\], not \[900, 2\]"),
