@@ -99,6 +99,11 @@ def prompt_key(prompt_token_ids: Sequence[int]) -> int:
     return hash(tuple(prompt_token_ids))
 
 
+def entry_at(place: Any) -> Any:
+    """The record's entry for the item that was rendered into this placeholder range, or None."""
+    return _places.get(place)
+
+
 def moved(place: Any, new_place: Any) -> None:
     """Says that an item's placeholder range has been replaced."""
     if place in _places:

@@ -2,7 +2,7 @@
 
 import importlib
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from ...activation.wrapping import required
 
@@ -20,3 +20,19 @@ def input_processor_class() -> Any:
 def serves(renderer: Any, module: ModuleType) -> bool:
     """Whether this front end is for the model that `module` defines. A process may hold engines of several."""
     return isinstance(getattr(renderer, "mm_processor", None), getattr(module, PROCESSOR))
+
+
+def refuse(request: Any, renderer: Any, why: str) -> NoReturn:
+    """Fails one request before it reaches the engine. A server answers 400, and goes on."""
+    forget(renderer, [feature.mm_hash for feature in request.mm_features if feature.data is not None])
+    raise vllm_class("exceptions", "VLLMValidationError")(f"nemo-automodel-patch refuses this request: {why}")
+
+
+def forget(renderer: Any, hashes: list[str]) -> None:
+    """Drops these items from the front end's cache, so that their next request carries their pixels again."""
+    cache = renderer.mm_processor_cache
+    if hasattr(renderer, "queue_mm_cache_invalidations"):
+        renderer.queue_mm_cache_invalidations(hashes)
+    elif type(cache).__name__ == "MultiModalProcessorSenderCache":  # the other kinds keep the pixels
+        for name in hashes:
+            cache._cache.pop(name, None)

@@ -7,9 +7,13 @@ import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from .render import decode_item
 
 _SECONDS = 120
+_SWITCH_ON = "Fix: start vLLM with `--enable-scale-out`. From 0.35 on, it renders only with that flag."
 _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholder there itself
 
 
@@ -29,6 +33,14 @@ class FrontEnd(NamedTuple):
 
 def data_url(media_type: str, file: bytes) -> str:
     return f"data:{media_type};base64,{base64.b64encode(file).decode()}"
+
+
+def as_rounded(pixels: Tensor) -> Tensor:
+    """`pixels` in bfloat16 if that holds them exactly, so that they are compared at the precision they were made in.
+
+    vLLM's processor rounds to the dtype in the checkpoint's config, even for an engine that runs in float32.
+    """
+    return pixels.bfloat16() if torch.equal(pixels.bfloat16().to(pixels.dtype), pixels) else pixels
 
 
 def of_engine(llm: Any) -> FrontEnd:
@@ -63,7 +75,9 @@ def of_server(url: str, api_key: str | None) -> FrontEnd:
             with urllib.request.urlopen(request, timeout=_SECONDS) as reply:
                 return json.load(reply)
         except urllib.error.HTTPError as error:
-            raise ValueError(f"{request.full_url} answered {error.code}: {error.read(300)!r}") from None
+            answer = f"{request.full_url} answered {error.code}: {error.read(300)!r}"
+            is_off = path.endswith("/render") and error.code in (403, 404)
+            raise ValueError(f"{answer}\n{_SWITCH_ON}" if is_off else answer) from None
 
     model = ask("models")["data"][0]
 

@@ -26,7 +26,7 @@ from ...rollout.reproduction import reproduce
 from ...rollout.sources import ORIENTATION
 from ...rollout.verification import VERIFY_SLACK
 from . import front_ends
-from .front_ends import FrontEnd, Rendered, data_url
+from .front_ends import FrontEnd, Rendered, as_rounded, data_url
 from .items import PIXELS, read_pixels
 from .observe_video_and_sound import observe_sound, observe_video
 from .video_and_sound import sound_settings, video_settings
@@ -189,7 +189,7 @@ def _transparency(probes: _Probes, settings: ImageSettings) -> ImageSettings:
 
 
 def _pixels(seen: _Seen, settings: ImageSettings) -> Tensor:
-    return read_pixels(seen.fields, plan([seen.source], settings)[0], settings)
+    return as_rounded(read_pixels(seen.fields, plan([seen.source], settings)[0], settings))
 
 
 def _choose(seen: _Seen, what: str, options: Iterable[ImageSettings]) -> ImageSettings:

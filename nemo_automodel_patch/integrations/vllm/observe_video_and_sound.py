@@ -22,14 +22,16 @@ from ...rollout.probe import pattern
 from ...rollout.sounds import reproduce_sounds
 from ...rollout.sources import require_extra
 from ...rollout.verification import VERIFY_SLACK
+from ...rollout.video_geometry import VideoHeader, plan_video
 from ...rollout.videos import reproduce_videos
-from .front_ends import FrontEnd, data_url
+from .front_ends import FrontEnd, as_rounded, data_url
 from .video_and_sound import FRAMES, MEL, read_frames, refuse_pruning
 
 T = TypeVar("T")
 
 _SIZE = 48, 80  # of a probe's frames: not square, and no whole number of tokens
 _FPS = 4
+_TIMESTAMP_TOKENS, _TEXT_TOKENS = 64, 256  # at most: before each tubelet, and in a server's chat template
 _PROBE_RATE = 22050  # not the model's, so that the sound is resampled
 
 
@@ -49,7 +51,7 @@ def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
 
     def gives_them(settings: VideoSettings) -> bool:
         ours = reproduce_videos([source], None, settings).pixel_values
-        return same_pixels(read_frames(fields, settings), ours, VERIFY_SLACK)
+        return same_pixels(as_rounded(read_frames(fields, settings)), ours, VERIFY_SLACK)
 
     why = "it made frames of {}x{} pixels, which `reproduce` does not".format(*fields[FRAMES].shape[-2:])
     settings = _first("video", why, gives_them, (replace(stated, resize=each) for each in RESIZES))
@@ -64,7 +66,7 @@ def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
 def observe_video(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
     """The same, and that a file's frames are picked and decoded as `reproduce` does it."""
     settings = observe_frames(front, stated)
-    settings = _by_file(front, settings, "recounts", _overstated_file(min(stated.num_frames, 64) + 5))
+    settings = _by_file(front, settings, "recounts", _overstated_file(settings, front.max_model_len))
     return _by_file(front, settings, "counts_packets", b"".join(_jpegs(3)))  # a stream of JPEGs states no length
 
 
@@ -75,7 +77,7 @@ def _by_file(front: FrontEnd, stated: VideoSettings, flag: str, file: bytes) -> 
 
     def gives_them(settings: VideoSettings) -> bool:
         made = reproduce_videos([file], None, settings)
-        same = same_pixels(read_frames(fields, settings), made.pixel_values, VERIFY_SLACK)
+        same = same_pixels(as_rounded(read_frames(fields, settings)), made.pixel_values, VERIFY_SLACK)
         return same and made.record.videos[0].frames == numbers
 
     why = (
@@ -117,8 +119,14 @@ def _jpegs(number: int) -> list[bytes]:
     return [file.getvalue() for file in files]
 
 
-def _overstated_file(frames: int) -> bytes:
-    """An AVI whose header counts half as many frames again as it has, which shows whether they are recounted."""
+def _overstated_file(settings: VideoSettings, context: int) -> bytes:
+    """An AVI whose header counts more frames than it has, which shows whether vLLM recounts them.
+
+    It has more frames than vLLM takes, to confirm that limit too, unless a server would refuse them as too long.
+    """
+    beyond_limit = min(settings.num_frames, 64) + 5
+    tokens = plan_video(VideoHeader(1, *_SIZE, _FPS), settings).token_counts[0] + _TIMESTAMP_TOKENS
+    frames = min(beyond_limit, max((context - _TEXT_TOKENS) // tokens, 2) * settings.tubelet)
     cv2 = require_extra("cv2", "nemo-automodel-patch[video]")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "probe.avi")
@@ -127,7 +135,7 @@ def _overstated_file(frames: int) -> bytes:
             writer.write(frame)
         writer.release()
         file = bytearray(path.read_bytes())
-    struct.pack_into("<I", file, file.index(b"strh") + 40, frames + frames // 2)  # the stream's length
+    struct.pack_into("<I", file, file.index(b"strh") + 40, beyond_limit * 3 // 2)  # the stream's length
     return bytes(file)
 
 

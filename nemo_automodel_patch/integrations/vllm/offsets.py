@@ -5,17 +5,24 @@ Ids are compared as strings of one character a token, which Python searches quic
 """
 
 import dataclasses
-import importlib
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
+from ...record.image_settings import MERGE
 from . import capture
-from .engine import PROCESSOR, input_processor_class, serves
+from .engine import PROCESSOR, input_processor_class, refuse, serves
+from .items import PIXELS
+from .video_and_sound import MEL_MASK
+
+# By vLLM's name for a modality: the token that opens an item, its placeholder, and the token that closes it.
+_TOKENS = {"image": ["<img>", "<image>", "</img>"], "audio": ["<so_start>", "<so_embedding>", "<so_end>"]}
 
 _rendered = WeakIdKeyDictionary()  # by placeholder range: the ids that stood there
 
@@ -32,6 +39,9 @@ def install(module: ModuleType, edits: Edits) -> None:
         request = call()
         if request.mm_features and serves(call["self"].renderer, module):
             _realign(request, call["self"].renderer)
+            for feature in request.mm_features:
+                if not was_rendered_here(feature.mm_position):
+                    _check_callers_range(feature, request, call["self"].renderer)
         return request
 
     wrap(edits, required(module, PROCESSOR), "apply", _remember)
@@ -50,6 +60,11 @@ def locate(prompt: str, spans: Sequence[Span]) -> list[int] | None:
             return None
         end = earliest[-1] + len(first.ids)
     return earliest if earliest == latest[::-1] else None
+
+
+def was_rendered_here(place: Any) -> bool:
+    """Whether this process's renderer made a placeholder range. Otherwise it came with the request."""
+    return place in _rendered
 
 
 def _text(ids: Sequence[int]) -> str:
@@ -72,36 +87,54 @@ def _realign(request: Any, renderer: Any) -> None:
     if starts == [span.start for span in spans]:
         return
     if starts is None or len(known) < len(request.mm_features):
-        _forget(renderer, [feature.mm_hash for feature in request.mm_features if feature.data is not None])
         stale = next(each for each, span in zip(known, spans, strict=True) if locate(prompt, [span]) != [span.start])
-        raise importlib.import_module("vllm.exceptions").VLLMValidationError(
-            f"nemo-automodel-patch refuses this request: its ids no longer hold the {stale.mm_position.length} tokens "
-            f"of its {stale.modality} at {stale.mm_position.offset}, and its media fit them nowhere else or in several "
-            "ways. The ids were edited after rendering, or an earlier turn had the image at another size. Keep every "
-            "run of placeholders whole, and resize images first with `nemo_automodel_patch.rollout.pin`."
+        why = (
+            f"its ids no longer hold the {stale.mm_position.length} tokens of its {stale.modality} at "
+            f"{stale.mm_position.offset}, and its media fit them nowhere else or in several ways. The ids were edited "
+            "after rendering, or an earlier turn had the image at another size. Keep every run of placeholders whole, "
+            "and resize images first with `nemo_automodel_patch.rollout.pin`."
         )
+        refuse(request, renderer, why)
     for feature, span, start in zip(known, spans, starts, strict=True):
         old = feature.mm_position
         feature.mm_position = dataclasses.replace(old, offset=old.offset + start - span.start)
         capture.moved(old, feature.mm_position)
+        if old in _rendered:
+            _rendered[feature.mm_position] = _rendered[old]
+
+
+def _check_callers_range(feature: Any, request: Any, renderer: Any) -> None:
+    """Makes a range that the caller sent take as many features as its item has. vLLM's engine would die otherwise."""
+    fields, place = feature.data.get_data() if feature.data else {}, feature.mm_position
+    if feature.modality not in _TOKENS or f"{feature.modality}_embeds" in fields:
+        return
+    start, slot, end = renderer.tokenizer.convert_tokens_to_ids(_TOKENS[feature.modality])
+    ids = request.prompt_token_ids[place.offset : place.offset + place.length]
+    if place.is_embed is None and ids[:1] + ids[-1:] == [start, end]:  # before 0.35, a render reply leaves it out
+        place = feature.mm_position = dataclasses.replace(place, is_embed=torch.tensor(ids) == slot)
+    features = _count_features(fields, renderer.model_config.hf_config)
+    if features not in (None, place.get_num_embeds()):
+        why = (
+            f"its {feature.modality} at {place.offset} has {place.get_num_embeds()} placeholders, but its data give "
+            f"{features} features. Send the ids, the ranges and the data of one render reply together."
+        )
+        refuse(request, renderer, why)
+
+
+def _count_features(fields: Mapping[str, Any], config: Any) -> int | None:
+    if PIXELS in fields:
+        return fields[PIXELS].numel() // (3 * (MERGE * config.patch_size) ** 2)
+    if MEL_MASK in fields:
+        return sum(math.ceil(int(clip.sum()) / config.sound_config.subsampling_factor) for clip in fields[MEL_MASK])
+    return None
 
 
 def _span(place: Any, prompt: str, ids_of: Callable[[list[str]], list[int]]) -> Span:
     if place in _rendered:
         return Span(_rendered[place], place.offset)
     # The caller made this range for an image. It may hold the frame, or the placeholders alone.
-    start, slot, end = map(chr, ids_of(["<img>", "<image>", "</img>"]))
+    start, slot, end = map(chr, ids_of(_TOKENS["image"]))
     framed = start + slot * (place.length - 2) + end
     if place.is_embed is not None or prompt.startswith(framed, place.offset):
         return Span(framed, place.offset)
     return Span(start + slot * place.length + end, place.offset - 1)
-
-
-def _forget(renderer: Any, hashes: list[str]) -> None:
-    """The front end believes that the engine has these items now, and would send their next request without pixels."""
-    cache = renderer.mm_processor_cache
-    if hasattr(renderer, "queue_mm_cache_invalidations"):
-        renderer.queue_mm_cache_invalidations(hashes)
-    elif type(cache).__name__ == "MultiModalProcessorSenderCache":  # the other kinds keep the pixels
-        for name in hashes:
-            cache._cache.pop(name, None)

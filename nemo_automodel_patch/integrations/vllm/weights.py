@@ -1,4 +1,7 @@
-"""Accounts for every encoder tensor that vLLM's `load_weights` is given. It skips names that it does not know."""
+"""Makes sure that vLLM's encoders hold what a load or a refit gave them.
+
+vLLM skips names that it does not know, and a tensor that it accepts may still never reach its parameter.
+"""
 
 import importlib
 import re
@@ -14,88 +17,98 @@ from torch import Tensor, nn
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import CheckpointError, count, printable, warn_once
-from ...insertion.digests import row_sums
-from ...readback import read
-from .engine import MODEL
+from .engine import MODEL, vllm_class
+from .weight_values import Digest, digests, own_share, pieces
 
 LEDGER = "_nemo_automodel_patch_ledger"
 _LOADERS = ("vision_model", "sound_encoder")  # the parts with a `load_weights`, which returns what it has filled
+_NEEDS = {"image": ("image",), "video": ("image", "video"), "audio": ("sound",)}  # by vLLM's name for a modality
 
 _ENCODER = re.compile(r"(model\.)?[^.]*(vision|visual|radio|mlp1|project|sound|audio)")
 # vLLM takes the first three from the config, and has no place for these biases if the config has none.
 _OPTIONAL = re.compile(r"input_conditioner\.|summary_idxs$|feature_extractor\.|\.conv\.\w+_conv\d?\.bias$|_tracked$")
 _SCALE = re.compile(r"\.(\d+)\.(?:ls|layer_scale)([12])(?:\.\w+)?$")
 _NORM = re.compile(r"(?:vision_projector\.)?vision_final_layernorm\.(weight|bias)")
-_THIRD = re.compile(r"\.(?:([qkv])_proj|(q)uery|(k)ey|(v)alue)\.")  # of the tower's fused q, k and v
 _VIDEO = re.compile(r"video_embedder|video_patch_projection")
 
 Weights = Iterable[tuple[str, Tensor]]
 
 
 def install(module: ModuleType, edits: Edits) -> None:
+    model_class = required(module, MODEL)
+
+    def ledger_of(model: Any, *, loaded: bool) -> Ledger | None:
+        media = model.model_config.multimodal_config if isinstance(model, model_class) else None
+        if media is None or not any(map(media.get_limit_per_prompt, _NEEDS)):  # it has no encoders then
+            return None
+        if LEDGER not in vars(model) or not getattr(model, LEDGER).edits.active:
+            setattr(model, LEDGER, Ledger(model, edits, loaded=loaded))
+        return getattr(model, LEDGER)
+
     def load(call: Call) -> Any:
-        model = call["self"]
-        media = model.model_config.multimodal_config
-        if not any(map(media.get_limit_per_prompt, ("image", "video", "audio"))):  # it has no encoders then
+        if (ledger := ledger_of(call["self"], loaded=False)) is None:
             return call()
-        if LEDGER not in vars(model):
-            setattr(model, LEDGER, Ledger(model, edits))
-        with getattr(model, LEDGER).loading(call["weights"]) as call["weights"]:
+        with ledger.loading(call["weights"]) as call["weights"]:
             return call()
 
-    def finish(call: Call) -> Any:
-        if hasattr(call["model"], LEDGER):
-            getattr(call["model"], LEDGER).settle()
+    def load_dummy(call: Call) -> Any:
+        ledger_of(call["model"], loaded=False)
         return call()
 
-    wrap(edits, required(module, MODEL), "load_weights", load, "self weights")
-    loader = importlib.import_module("vllm.model_executor.model_loader.utils")
-    wrap(edits, loader, "process_weights_after_loading", finish, "model")
+    def finish(call: Call) -> Any:
+        result = call()
+        # A model that has no ledger yet was filled by a loader that goes around `load_weights`.
+        if ledger := ledger_of(call["model"], loaded=True):
+            ledger.end_refit()
+        return result
+
+    loaders = "model_executor.model_loader"
+    wrap(edits, model_class, "load_weights", load, "self weights")
+    wrap(edits, vllm_class(f"{loaders}.dummy_loader", "DummyModelLoader"), "load_weights", load_dummy, "model")
+    for home, name in (("utils", "process_weights_after_loading"), ("reload", "finalize_layerwise_processing")):
+        wrap(edits, importlib.import_module(f"vllm.{loaders}.{home}"), name, finish, "model")
 
 
 class Ledger:
-    """What one model's encoders have been given since it was built.
+    """Which of one model's encoder tensors hold a trainer's or a checkpoint's values.
 
-    A refit takes several calls. It has ended when vLLM post-processes the weights, or at the latest when an encoder
-    runs. Layer scales and the final norm are kept here, because some releases drop or reset them.
+    A refit may take several calls of `load_weights`. Each notes the values that the tensors should get, and `end_refit`
+    compares those with the values that they have. Layer scales and the final norm are kept here and written by us,
+    because some releases drop or reset them.
 
     Attributes:
-        changed: whether a tensor has come with new values since this was last set to False.
+        faults: by vLLM's name for a modality, why its encoder must not run.
+        outdated: whether features that were computed before the last `report` must not be used again.
     """
 
-    def __init__(self, model: Any, edits: Edits) -> None:
-        self._model, self._settled, self.changed = model, True, False
-        self._filled: set[str] = set()  # the model's own names
-        self._thirds: dict[str, set[str]] = {}
-        self._taken: set[str] = set()  # the names that the parts' loaders took in this call
-        self._digests: dict[str, bytes] = {}
+    def __init__(self, model: Any, edits: Edits, *, loaded: bool) -> None:
+        self._model, self.edits, self.faults, self.outdated = model, edits, dict[str, str](), False
+        self._parts = {name: part for name in _LOADERS if (part := getattr(model, name, None)) is not None}
         self._scales: dict[tuple[str, ...], Tensor] = {}
         self._norm: dict[str, Tensor] = {}
-        self._parts = {name: part for name in _LOADERS if (part := getattr(model, name, None)) is not None}
-        self._unsound = ""  # why the sound encoder must not run
-        hooks = [part.register_forward_pre_hook(partial(self._before, name)) for name, part in self._parts.items()]
-        hooks.append(model.vision_model.register_forward_hook(self._apply_norm))
-        for hook in hooks:
-            edits.on_undo(hook.remove)
+        self._targets: dict[str, list[str]] = {}  # where a part's loader put each name; empty if it took none
+        # The rest go by the names of `_pieces`.
+        self._held: dict[str, Digest] = {}  # when the values were last read
+        self._sent: dict[str, Digest | None] = {}  # since then; None if the values cannot be predicted
+        self._cleared: set[str] = set()  # since then, by a layerwise reload of their layer
+        self._filled, self._wrong = set(self._pieces() if loaded else ()), set[str]()
+        self._has_loaded = False
+        edits.on_undo(model.vision_model.register_forward_hook(self._apply_norm).remove)
 
     @contextmanager
     def loading(self, weights: Weights) -> Iterator[Weights]:
         """Yields the weights for one call of vLLM's loader. Raises `CheckpointError` if that call drops any."""
-        sums: dict[str, Tensor] = {}
-        self._settled, self._taken = False, set()
+        passed_on: list[str] = []
+        self._has_loaded = True
         for name, part in self._parts.items():
             vars(part)["load_weights"] = partial(self._load_part, name, part.load_weights)
         try:
-            yield self._sorted(weights, sums)
+            yield self._sorted(weights, passed_on)
         finally:
             for part in self._parts.values():
                 del vars(part)["load_weights"]
-        digests = {name: rows.tobytes() for name, rows in read(sums).items()}
-        self.changed |= not digests.items() <= self._digests.items()
-        self._digests |= digests
-        self._write_defaults()
         # A part's loader may get a name without its first word.
-        dropped = [name for name in sums if not self._taken & {name, name.partition(".")[2]}]
+        dropped = [name for name in passed_on if not any(map(self._targets.get, (name, name.partition(".")[2])))]
         if dropped:
             raise CheckpointError(
                 f"vLLM has no place for {count(len(dropped), 'encoder tensor')}, and would generate without: "
@@ -103,81 +116,123 @@ class Ledger:
                 "`nemo-automodel-patch convert --to hf` writes, and give vLLM the learner's config."
             )
 
-    def settle(self) -> None:
-        """Ends a refit. Raises `CheckpointError` if the image encoder has some of its tensors, and not all."""
-        if self._settled:
-            return
-        self._write_defaults()
-        tensors, self._unsound = self._encoder_tensors(), ""
-        needed = [name for name in tensors if not _is_optional(name)]
-        needed += [f"vision_final_layernorm.{leaf}" for leaf in ("weight", "bias") if self._norm]
+    def end_refit(self) -> None:
+        """Judges the tensors by their values. Raises `CheckpointError` if a part of the vision encoder is not right.
+
+        An encoder that was left out whole, and any fault of the sound encoder, is no error: a job may never need it.
+        """
+        self._read_values()
         for kind in ("image", "video", "sound"):
-            names = [name for name in needed if _kind(name) == kind]
-            missing = [name for name in names if name not in self._filled]
-            if missing and missing == names:  # right for a job without such media, so no error
-                warn_once(f"vLLM has been given no weights for its {kind} encoder. Do not send it any {kind}.")
-            elif missing:
-                message = (
-                    f"vLLM's {kind} encoder was never given {len(missing)} of its {len(names)} tensors, and would "
-                    f"generate with random ones: {_some(missing)}.\nFix: send the whole encoder in the first refit, "
-                    "its frozen parts included, or start vLLM from the checkpoint instead of a dummy load."
-                )
-                if kind != "sound":
-                    raise CheckpointError(message)
-                self._unsound = message  # a job without sound is right as it is
-        self._settled = True
+            needed, lacking = self._needed(kind)
+            if lacking and lacking == needed and not self._wrong & set(needed):
+                warn_once(f"vLLM has been given no weights for its {kind} encoder, so it will refuse any {kind}.")
+            elif lacking and kind != "sound":
+                raise CheckpointError(self._fault(kind))
 
-    def _before(self, part: str, *_: object) -> None:
-        self.settle()
-        if part == "sound_encoder" and self._unsound:
-            raise CheckpointError(self._unsound)
+    def report(self) -> tuple[bool, dict[str, str]]:
+        """`outdated`, which it then clears, and `faults`. It reads no memory unless a refit has just written to it."""
+        if self._sent:  # a refit that has not ended, or never says so
+            self._read_values()
+        outdated, self.outdated = self.outdated, False
+        return outdated, self.faults
 
-    def _encoder_tensors(self) -> dict[str, Tensor]:
-        parts = self._parts | {"mlp1": self._model.mlp1}
-        return {f"{name}.{key}": value for name, part in parts.items() for key, value in part.state_dict().items()}
-
-    def _sorted(self, weights: Weights, sums: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Keeps what is ours to load, and passes the rest on one by one: a sender may reuse its buffer."""
-        own = self._encoder_tensors()
-        scales = {found.groups() for found in map(_SCALE.search, own) if found}
-        for name, tensor in weights:
-            if not _ENCODER.match(name) or _OPTIONAL.search(name):
-                yield name, tensor
-                continue
-            sums[name] = row_sums(tensor)
-            scale, norm = _SCALE.search(name), _NORM.fullmatch(name)
-            if scale and scale.groups() in scales:
-                self._scales[scale.groups()] = tensor.detach().clone()
-            elif norm:
-                self._norm[norm[1]] = tensor.detach().to(own["mlp1.0.weight"].dtype, copy=True)
-                self._filled.add(f"vision_final_layernorm.{norm[1]}")
-            elif not name.startswith("mlp1"):
-                yield name, tensor
-                continue
-            elif name in own:
-                self._filled.add(name)
-                yield name, tensor
+    def _read_values(self) -> None:
+        self._write_defaults()
+        tensors = self._pieces()
+        if any(tensor.is_meta for tensor in tensors.values()):  # a layerwise reload is under way
+            return
+        held = digests(tensors)
+        for name, digest in held.items():
+            if name in self._sent:
+                is_right = not ((sent := self._sent[name]) and sent.contradicts(digest))
+            elif digest != self._held.get(name, digest):  # some transports write straight into the parameters
+                is_right = name not in self._cleared
             else:
                 continue
-            self._taken.add(name)
+            (self._filled.add if is_right else self._filled.discard)(name)
+            (self._wrong.add if name in self._sent and not is_right else self._wrong.discard)(name)
+        self.outdated |= bool(self._held) and held != self._held
+        self._held, self._sent, self._cleared = held, {}, set()
+        faults = {modality: next(filter(None, map(self._fault, kinds)), "") for modality, kinds in _NEEDS.items()}
+        self.faults = {modality: why for modality, why in faults.items() if why}
+
+    def _needed(self, kind: str) -> tuple[list[str], list[str]]:
+        """The tensors of one encoder, and those of them that are not filled. Before any load, nothing is expected."""
+        names = [*self._held, *(f"vision_final_layernorm.{leaf}" for leaf in ("weight", "bias") if self._norm)]
+        needed = [name for name in dict.fromkeys(names) if _kind(name) == kind and not _is_optional(name)]
+        return needed, [name for name in needed if name not in self._filled and self._has_loaded]
+
+    def _fault(self, kind: str) -> str:
+        needed, lacking = self._needed(kind)
+        if wrong := [name for name in lacking if name in self._wrong]:
+            return (
+                f"vLLM accepted {count(len(wrong), 'tensor')} for its {kind} encoder, but holds other values: "
+                f"{_some(wrong)}.\nFix: refit in another way, such as by `load_weights` without a layerwise reload, or "
+                "use a supported release of vLLM."
+            )
+        if lacking:
+            return (
+                f"vLLM's {kind} encoder was never given {len(lacking)} of its {len(needed)} tensors, and would "
+                f"generate with random ones: {_some(lacking)}.\nFix: send the whole encoder, its frozen parts and "
+                "buffers included, in the first refit after a dummy load and in every layerwise reload."
+            )
+        return ""
+
+    def _tensors(self) -> dict[str, Tensor]:
+        parts = self._parts | {"mlp1": self._model.mlp1}
+        states = {name: part.state_dict(keep_vars=True) for name, part in parts.items()}
+        return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}
+
+    def _pieces(self) -> dict[str, Tensor]:
+        own = {name: piece for whole in self._tensors().items() for name, piece in pieces(*whole).items()}
+        return own | {f"vision_final_layernorm.{leaf}": tensor for leaf, tensor in self._norm.items()}
+
+    def _sorted(self, weights: Weights, passed_on: list[str]) -> Iterator[tuple[str, Tensor]]:
+        """Keeps what is ours to load, and passes the rest on one by one: a sender may reuse its buffer."""
+        own = self._tensors()
+        scales = {found.groups(): name for name in own if (found := _SCALE.search(name))}
+        for name, tensor in weights:
+            scale, norm = _SCALE.search(name), _NORM.fullmatch(name)
+            if not _ENCODER.match(name) or _OPTIONAL.search(name):
+                yield name, tensor
+            elif scale and scale.groups() in scales:
+                self._scales[scale.groups()] = tensor.detach().clone()
+                self._sent[scales[scale.groups()]] = None
+            elif norm:
+                self._norm[norm[1]] = tensor.detach().to(own["mlp1.0.weight"].dtype, copy=True)
+                self._sent[f"vision_final_layernorm.{norm[1]}"] = None
+            elif name.startswith("mlp1") and name in own:
+                self._expect([(name, name, tensor)], own)
+                if own[name].is_meta:  # before 0.36, vLLM's loader then writes nowhere
+                    own[name].weight_loader(own[name], tensor.detach().clone())  # type: ignore[attr-defined]
+                else:
+                    yield name, tensor
+            else:
+                passed_on.append(name)
+                if not name.startswith("mlp1"):  # vLLM would raise a bare KeyError
+                    yield name, tensor
 
     def _load_part(self, part: str, load: Callable[[Weights], set[str]], weights: Weights) -> set[str]:
-        weights = list(weights)
-        result = load(weights)
-        needed = [each for each in weights if not _is_optional(each[0])]
-        filled = {name for name in result if not _is_optional(name)}
-        if len(filled) == len(needed) and not (part == "vision_model" and any(_THIRD.search(n) for n, _ in needed)):
-            self._taken |= {name for name, _ in needed}
-            self._filled |= {f"{part}.{name}" for name in filled}
-            return result
-        for name, tensor in needed:  # once more, one at a time, to see where each goes
-            for target in (f"{part}.{each}" for each in load([(name, tensor)]) if not _is_optional(each)):
-                self._taken.add(name)
-                third = _THIRD.search(name) if ".qkv." in target else None
-                self._thirds.setdefault(target, set()).update(filter(None, third.groups()) if third else "qkv")
-                if len(self._thirds[target]) == 3:
-                    self._filled.add(target)
-        return result
+        """Loads a name that is new by itself, to see where it goes, and all the others in one call."""
+        own, weights = self._tensors(), list(weights)
+        loaded = set(load([each for each in weights if each[0] in self._targets]))
+        for name, tensor in (each for each in weights if each[0] not in self._targets):
+            loaded |= (taken := set(load([(name, tensor)])))
+            self._targets[name] = [f"{part}.{each}" for each in taken if not _is_optional(each)]
+        self._expect([(target, name, tensor) for name, tensor in weights for target in self._targets[name]], own)
+        return loaded
+
+    def _expect(self, loads: list[tuple[str, str, Tensor]], own: dict[str, Tensor]) -> None:
+        """Notes (the model's name, the sender's name, the tensor) for each load. `own` is from before those loads."""
+        shares: dict[str, Tensor | None] = {}
+        for target, name, tensor in (each for each in loads if each[0] in own):
+            held = pieces(target, own[target])
+            shares |= {key: own_share(piece, held[key]) for key, piece in pieces(target, tensor, name).items()}
+        predictable = {} if self._model.model_config.quantization else shares
+        self._sent |= dict.fromkeys(shares) | digests({k: each for k, each in predictable.items() if each is not None})
+        # A layerwise reload builds a layer anew, from only the tensors that it is sent.
+        layers = {target.rpartition(".")[0] for target, _, _ in loads if target in own and own[target].is_meta}
+        self._cleared |= {name for name in self._held if name.rpartition(".")[0] in layers}
 
     def _write_defaults(self) -> None:
         """Released checkpoints hold no layer scales, so after a dummy load they would stay random."""
@@ -189,11 +244,10 @@ class Ledger:
             parameter.data[:] = self._norm.get(leaf, float(leaf == "weight"))
 
     def _apply_norm(self, tower: nn.Module, arguments: Any, output: tuple[Tensor, Tensor]) -> Any:
-        """Super 3.5's LayerNorm, on releases that lack it, computed as the later ones do."""
-        if not self._norm or getattr(self._model, "vision_final_layernorm", None) is not None:
+        """Applies Super 3.5's LayerNorm to the tower's output, on releases of vLLM that lack it."""
+        if len(self._norm) < 2 or getattr(self._model, "vision_final_layernorm", None) is not None:
             return None
         summary, features = output
-        features = features.bfloat16()
         weight, bias = (self._norm[leaf].to(features) for leaf in ("weight", "bias"))
         epsilon = getattr(self._model.config.vision_config, "layer_norm_eps", 1e-6)
         return summary, torch.layer_norm(features, weight.shape, weight, bias, epsilon)

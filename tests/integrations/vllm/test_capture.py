@@ -1,6 +1,7 @@
-"""Image files go through vLLM's real front end and our plugin, and the learner's pixels must equal vLLM's."""
+"""Image files go through a real vLLM engine and our plugin, and the learner's pixels must equal vLLM's."""
 
 import asyncio
+import dataclasses
 import gc
 import io
 from importlib.metadata import entry_points
@@ -18,7 +19,9 @@ from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import capture, captured_record
 from nemo_automodel_patch.record.batch import views
 from nemo_automodel_patch.rollout import ImageSettings, Level, Record
-from tests.support.vllm_frontend import IMAGE, prompt, start, tower_input, write_checkpoint
+from tests.support.cpu_engine import release
+from tests.support.vllm_checkpoints import write_checkpoint
+from tests.support.vllm_engine import IMAGE, one_token, prompt, start, tower_input
 from tests.support.vllm_images import awkward_files, data_url, page, photo
 
 needs_vllm = pytest.mark.vllm
@@ -32,12 +35,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def engine(folder):
     return start(folder, allowed_local_media_path=str(folder))
-
-
-def one_token(**options):
-    from vllm import SamplingParams
-
-    return SamplingParams(max_tokens=1, **options)
 
 
 def generate(engine, images):
@@ -56,9 +53,7 @@ def counts(output):
 
 def defaults(folder):
     """What a user of this vLLM release passes, with no record to go by."""
-    import vllm
-
-    newer = {"resize": "uint8", "color_key": True} if vllm.__version__ == "0.35.0" else {}
+    newer = {"resize": "uint8", "color_key": True} if release() >= (0, 35) else {}
     return ImageSettings.from_checkpoint(folder, max_model_len=8192, **newer)
 
 
@@ -138,9 +133,7 @@ def test_static_tiles(tmp_path):
 
 @needs_vllm
 def test_a_bfloat16_generator_without_caches(folder):
-    import vllm
-
-    in_floats = {} if vllm.__version__ == "0.25.1" else {"mm_device_do_normalize": False}
+    in_floats = {} if release() < (0, 29) else {"mm_device_do_normalize": False}
     engine = start(folder, dtype="bfloat16", mm_processor_cache_gb=0, enable_prefix_caching=False, **in_floats)
     images = [page(300, 500), photo(300, 500)]
     output = generate(engine, images)
@@ -210,14 +203,16 @@ def test_expanded_ids_are_expanded_again_and_caught(engine):
 
 
 @needs_vllm
-def test_the_plugin_changes_nothing_that_vllm_sends(engine):
+def test_the_plugin_changes_nothing_that_vllm_sends_but_the_names_for_its_caches(engine):
     from vllm.v1.serial_utils import MsgpackEncoder
 
     def request():
         engine[0].reset_mm_cache()
         output = generate(engine, [photo(100, 200), page(50, 50)])
         last = engine[1].requests[-1]
-        return output, list(map(bytes, MsgpackEncoder().encode([last.prompt_token_ids, last.mm_features])))
+        assert all(feature.identifier.startswith(feature.mm_hash) for feature in last.mm_features)
+        features = [dataclasses.replace(feature, identifier="") for feature in last.mm_features]
+        return output, list(map(bytes, MsgpackEncoder().encode([last.prompt_token_ids, features])))
 
     try:
         nemo_automodel_patch.revert()

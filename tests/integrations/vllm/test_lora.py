@@ -1,49 +1,30 @@
 """A LoRA that AutoModel's checkpointer saved, in vLLM's real loader."""
 
-from types import SimpleNamespace
-from unittest import mock
-
 import pytest
-import torch
 
-from tests.support import vllm_model
+from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.processes import ROOT, python_in, run
 from tests.support.reference import toy_checkpoint
 
 pytestmark = pytest.mark.vllm
 
 
-def test_every_saved_module_is_one_of_vllms(tmp_path, monkeypatch):
-    from vllm.distributed import parallel_state
+def test_every_saved_module_is_one_of_vllms(tmp_path):
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.peft_helper import PEFTHelper
     from vllm.lora.utils import get_supported_lora_modules, process_packed_modules_mapping
-    from vllm.model_executor.models import nemotron_h
     from vllm.model_executor.models.nano_nemotron_vl import NemotronH_Nano_VL_V2
 
     if not getattr(NemotronH_Nano_VL_V2, "supports_lora", False):
         pytest.skip("this vLLM takes no LoRA for the model")
     code = "import sys; from tests.support.checkpoint_jobs import save_lora; save_lora(*sys.argv[1:])"
     run([*python_in("automodel-0.6.0"), "-c", code, toy_checkpoint("nano"), tmp_path], cwd=ROOT)
-    config = vllm_model.start("nano")[0].llm_engine.vllm_config
-    language = config.model_config.hf_config.text_config
-    language.dtype, language.layers_block_type = torch.bfloat16, language._pattern_to_list("ME*EM")
-    alone = SimpleNamespace(rank=0, rank_in_group=0, world_size=1, is_first_rank=True, is_last_rank=True)
-    alone.device_group = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
-    groups = dict.fromkeys(["_PP", "_TP", "_EP", "_DP", "_PCP", "_DCP"], alone)
-    with (
-        vllm_model.running(config),
-        mock.patch.multiple(parallel_state, **groups),
-        mock.patch.object(nemotron_h, "FusedMoEFactory", lambda **_: torch.nn.Module()),  # it builds only for a GPU
-        torch.device("meta"),
-    ):
-        model = NemotronH_Nano_VL_V2(vllm_config=config)
+    model = vllm_engine.model_of(vllm_engine.start(vllm_checkpoints.toy("nano"))[0])
     packed, folder = process_packed_modules_mapping(model), str(tmp_path / "model")
     packed["experts"] = [name.rstrip(".") for _, name, _, _ in model.language_model.model.get_expert_mapping()]
     expected = {
         name for module in [*get_supported_lora_modules(model), "experts"] for name in packed.get(module, [module])
     }
-    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     loaded = LoRAModel.from_local_checkpoint(
         folder,
         expected,

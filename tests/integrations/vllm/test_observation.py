@@ -1,4 +1,4 @@
-"""`observe` on vLLM's real front end. The expected settings are the ones that each engine is started with."""
+"""`observe` on a real vLLM engine. The expected settings are the ones that each engine is started with."""
 
 import asyncio
 import dataclasses
@@ -14,7 +14,9 @@ from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
 from nemo_automodel_patch.record.batch import views
 from nemo_automodel_patch.rollout import ImageSettings
-from tests.support.vllm_frontend import MEAN, STD, chat, prompt, server, start, tower_input, write_checkpoint
+from tests.support.cpu_engine import release
+from tests.support.vllm_checkpoints import MEAN, STD, toy, write_checkpoint
+from tests.support.vllm_engine import chat, one_token, prompt, server, start, tower_input
 from tests.support.vllm_images import awkward_files, data_url, encoded, logo, photo
 
 pytestmark = pytest.mark.vllm
@@ -22,14 +24,12 @@ PROCESSOR = "vllm.transformers_utils.processors.nano_nemotron_vl"
 SMALL = {"vision_config": {"args": {"min_num_patches": 64, "max_num_patches": 1200}}}
 
 
-def is_newest():
-    import vllm
-
-    return vllm.__version__ == "0.35.0"
+def resizes_in_bytes():
+    return release() >= (0, 35)
 
 
 def released(**changes):
-    newer = {"resize": "uint8", "color_key": True} if is_newest() else {}
+    newer = {"resize": "uint8", "color_key": True} if resizes_in_bytes() else {}
     return ImageSettings(**{"max_model_len": 8192} | newer | changes)
 
 
@@ -45,7 +45,7 @@ def small(tmp_path_factory):
 def test_the_released_settings_are_seen_in_an_engine_and_through_its_server(tmp_path):
     llm, core = start(write_checkpoint(tmp_path))
     assert observe(llm) == released()
-    with server(llm) as address:
+    with server(tmp_path, "--api-key=right") as address:
         assert observe(f"{address}/v1", api_key="right") == released()
         with pytest.raises(ValueError, match="answered 401"):
             observe(address, api_key="wrong")
@@ -60,8 +60,26 @@ def test_an_asynchronous_engine_is_observed_from_its_own_event_loop(small):
 
 
 def test_a_server_with_other_limits_is_measured(small):
-    with server(start(small)[0]) as address:
+    with server(small) as address:
         assert observe(address) == released(min_num_patches=64, max_num_patches=1200)
+
+
+def test_a_server_that_does_not_render_is_told_which_flag_it_needs(small):
+    if release() < (0, 35):
+        pytest.skip("this vLLM always renders")
+    with server(small, "--no-enable-scale-out") as address, pytest.raises(ValueError, match="--enable-scale-out"):
+        observe(address)
+
+
+@pytest.mark.parametrize("modality", ["image", "video"])
+def test_an_engine_in_float32_whose_config_says_bfloat16_is_observed(modality):
+    """vLLM's processor then still rounds its pixels to bfloat16."""
+    options = {"mm_device_do_normalize": False} if resizes_in_bytes() else {}
+    rounding, exact = (start(toy("nano", dtype), max_model_len=2048, **options)[0] for dtype in ("bfloat16", "float32"))
+    (rendered,) = rounding.renderer.render_cmpl([prompt([photo(90, 130)])])
+    pixels = tower_input(rendered["mm_kwargs"]["image"][0])
+    assert pixels.dtype == torch.float32 and torch.equal(pixels, pixels.bfloat16().float())
+    assert observe(rounding, modality=modality) == observe(exact, modality=modality)
 
 
 def test_real_requests_are_left_as_they_were(small):
@@ -78,7 +96,6 @@ def test_real_requests_are_left_as_they_were(small):
 
 def test_a_black_background_is_observed_and_recorded_where_vllm_uses_it(small):
     from PIL import Image
-    from vllm import SamplingParams
 
     llm, core = start(small, **background((0, 0, 0)))
     output, theirs = chat(llm, [data_url(logo())]), tower_input(core.requests[-1].mm_features[0].data)
@@ -88,7 +105,7 @@ def test_a_black_background_is_observed_and_recorded_where_vllm_uses_it(small):
     assert torch.equal(rollout.reproduce([logo()], record.token_counts, guessed, record).pixel_values, theirs)
 
     opened = Image.new("RGBA", (128, 128))  # vLLM lays an image that is open already over white, whatever it is set to
-    (output,) = llm.generate(prompt([opened]), SamplingParams(max_tokens=1), use_tqdm=False)
+    (output,) = llm.generate(prompt([opened]), one_token(), use_tqdm=False)
     made = rollout.reproduce([opened], [16], guessed, captured_record(output))
     assert torch.equal(made.pixel_values, tower_input(core.requests[-1].mm_features[0].data))
 
@@ -102,7 +119,7 @@ def test_with_random_settings_and_images_reproduce_equals_vllm_bit_for_bit(tmp_p
     fields |= {"use_thumbnail": seed != 2}
     options = background(draw.randint(0, 255) if seed % 2 else draw.randint(245, 255) for _ in range(3))
     options |= {"max_model_len": draw.randint(1500, 4000), "mm_processor_cache_gb": 0, "dtype": dtype}
-    if is_newest():
+    if resizes_in_bytes():
         options["mm_device_do_normalize"] = seed % 4 < 2
     if seed % 3 == 2:
         options["mm_processor_kwargs"] = {"max_num_tiles": draw.randint(2, 9)}
@@ -148,7 +165,7 @@ def test_a_vllm_that_behaves_otherwise_is_refused_with_the_difference(small, nam
 
 
 def test_another_normalisation_than_expected_is_named(small):
-    llm, _ = start(small, **{"mm_device_do_normalize": False} if is_newest() else {})
+    llm, _ = start(small, **{"mm_device_do_normalize": False} if resizes_in_bytes() else {})
     with pytest.raises(UnsupportedUpstreamError, match=r"mean and std are not \(0.5, 0.5, 0.5\)"):
         observe(llm, expected=dataclasses.replace(observe(llm), mean=(0.5, 0.5, 0.5)))
 

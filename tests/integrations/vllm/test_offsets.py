@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from nemo_automodel_patch.integrations.vllm import captured_record
 from nemo_automodel_patch.integrations.vllm.offsets import Span, locate
 from tests.support.omni import stock
-from tests.support.vllm_frontend import IMAGE, prompt, start, write_checkpoint
+from tests.support.vllm_checkpoints import write_checkpoint
+from tests.support.vllm_engine import IMAGE, one_token, prompt, start
 from tests.support.vllm_images import photo
 
 needs_vllm = pytest.mark.vllm
@@ -34,10 +35,9 @@ def edited(llm, edit, seeds=(0, 1)):
 
 def send(engine, rendered):
     """The ids on which the engine would put each image's features."""
-    from vllm import SamplingParams
-
-    engine[0].llm_engine.add_request(f"request-{len(engine[1].requests)}", rendered, SamplingParams(max_tokens=1))
-    (engine[1].output,) = engine[0].llm_engine.step()
+    engine[0].llm_engine.add_request(f"request-{len(engine[1].requests)}", rendered, one_token())
+    while engine[0].llm_engine.has_unfinished_requests():
+        engine[1].outputs = engine[0].llm_engine.step()
     request = engine[1].requests[-1]
     ranges = [feature.mm_position.extract_embeds_range() for feature in request.mm_features]
     return [(first, set(request.prompt_token_ids[first : last + 1])) for ((first, last),) in ranges]
@@ -58,7 +58,7 @@ def test_offsets_follow_a_prefix_that_grew_or_shrank(engine, edit, starts):
     with stock():
         assert send(engine, edited(engine[0], edit, seeds=starts)) != right
     assert send(engine, edited(engine[0], edit)) == right
-    assert captured_record(engine[1].output).token_counts == [256, 256]
+    assert captured_record(engine[1].outputs[0]).token_counts == [256, 256]
 
 
 @needs_vllm
@@ -78,15 +78,14 @@ def test_ranges_that_the_caller_made_are_checked_too(engine, framed):
     "edit", [lambda ids: ids[:100] + ids[101:], lambda ids: [5, *ids[:260], *ids]], ids=["cut", "3"]
 )
 def test_a_request_that_cannot_be_mended_is_refused_and_its_images_still_work(folder, edit):
-    from vllm import SamplingParams
     from vllm.exceptions import VLLMValidationError
 
     async def main():
         llm, core = start(folder, asynchronous=True)
         with pytest.raises(VLLMValidationError, match="no longer hold the 258 tokens of its image at 1"):
-            await anext(llm.generate(edited(llm, edit), SamplingParams(max_tokens=1), "bad"))
+            await anext(llm.generate(edited(llm, edit), one_token(), "bad"))
         assert core.requests == [] and not llm.errored
-        await anext(llm.generate(edited(llm, list), SamplingParams(max_tokens=1), "good"))
+        await anext(llm.generate(edited(llm, list), one_token(), "good"))
         return core.requests
 
     (request,) = asyncio.run(main())

@@ -8,17 +8,18 @@ import torch
 from nemo_automodel_patch import rollout
 from nemo_automodel_patch.integrations.vllm import read_render_reply
 from nemo_automodel_patch.rollout import ImageSettings, Level
-from tests.support.vllm_frontend import server, start, write_checkpoint
+from tests.support.vllm_checkpoints import write_checkpoint
+from tests.support.vllm_engine import server
 from tests.support.vllm_images import data_url, logo, phone_photo
 
 FILES = [phone_photo(), logo()]
 
 
 def replies(folder, times=1):
-    """What the endpoint's real handler answers, as JSON."""
+    """What a real server answers, as JSON."""
     content = [{"type": "image_url", "image_url": {"url": data_url(file)}} for file in FILES]
     request = {"model": "toy", "messages": [{"role": "user", "content": content}]}
-    with server(start(folder)[0]) as address:
+    with server(folder) as address:
         return [requests.post(f"{address}/v1/chat/completions/render", json=request).json() for _ in range(times)]
 
 

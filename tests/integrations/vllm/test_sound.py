@@ -9,8 +9,8 @@ from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
 from nemo_automodel_patch.rollout import Level, Record, SoundSettings, plan, reproduce, verify
-from tests.support import vllm_frontend, vllm_media
-from tests.support.media_files import SOUNDS, waveform
+from tests.support import vllm_engine, vllm_media
+from tests.support.media_files import ODD_SOUNDS, SOUNDS, waveform
 from tests.support.vllm_media import SOUND, chat, counts, generate
 
 pytestmark = pytest.mark.vllm
@@ -20,7 +20,7 @@ CLIP = 30 * 16000
 
 @pytest.fixture(scope="module")
 def engine():
-    llm, core = vllm_frontend.start(vllm_media.checkpoint(mel_bins=128), mm_processor_cache_gb=0)
+    llm, core = vllm_engine.start(vllm_media.checkpoint(mel_bins=128), mm_processor_cache_gb=0)
     return llm, core, observe(llm, modality="sound")
 
 
@@ -50,12 +50,28 @@ def test_a_file_gives_vllms_features_with_a_record_and_without(engine, name):
     assert made.levels == [Level.PIXELS]
 
 
+@pytest.mark.parametrize("name", ODD_SOUNDS)
+def test_an_odd_file_is_taken_or_refused_as_by_vllm(engine, name):
+    llm, core, settings = engine
+    file = ODD_SOUNDS[name]()
+    if name == {"soundfile": "flac without a length", "torchcodec": "empty wav at another rate"}[settings.decoder]:
+        with pytest.raises((ValueError, RuntimeError), match=r"maximum allowed duration|0 elements"):
+            chat(llm, core, "audio", file)
+        with pytest.raises(ValueError, match="sound 0 cannot be read"):
+            reproduce([file], [2], settings)
+        return
+    output, items = chat(llm, core, "audio", file)
+    made = reproduce([file], counts(output, SOUND), settings, captured_record(output))
+    assert_vllms_features(made, items)
+    assert made.levels == [Level.PIXELS]
+
+
 def test_counts_are_vllms_around_every_boundary(engine):
     llm, _, settings = engine
     extractor = llm.renderer.mm_processor.info.get_hf_processor().audio_extractor
     steps = [0, 160, 1280, 1600, 2560]  # a frame, a token, the shortest clip, and the token after it
     ends = [clips * CLIP + sign * step for clips in (0, 1, 2, 20) for sign in (-1, 1) for step in steps]
-    lengths = sorted({end + offset for end in ends for offset in (-161, -160, -1, 0, 1, 159, 160) if end + offset > 0})
+    lengths = sorted({end + offset for end in ends for offset in (-161, -160, -1, 0, 1, 159, 160) if end + offset >= 0})
     for length, planned in zip(lengths, plan([(length, 16000) for length in lengths], settings), strict=True):
         assert planned.tokens == extractor.audio_token_count(length)
         assert list(planned.clips) == extractor._clip_sizes(length)
@@ -116,7 +132,7 @@ def test_a_server_is_observed_from_a_wrong_first_guess(engine):
     file = SOUNDS["wav at 44100 in 2"]()
     output, items = chat(llm, core, "audio", file)
     guess = dataclasses.replace(settings, resampler={"pyav": "torchaudio", "torchaudio": "pyav"}[settings.resampler])
-    with vllm_frontend.server(llm) as address:
+    with vllm_engine.server(vllm_media.checkpoint(mel_bins=128)) as address:
         assert_vllms_features(
             reproduce([file], counts(output, SOUND), observe(address, modality="sound", expected=guess)), items
         )

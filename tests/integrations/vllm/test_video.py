@@ -11,7 +11,7 @@ from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
 from nemo_automodel_patch.rollout import Level, Record, VideoSettings, plan, reproduce, verify
-from tests.support import vllm_frontend, vllm_media
+from tests.support import vllm_engine, vllm_media
 from tests.support.media_files import VIDEOS, decoded, video_file
 from tests.support.vllm_media import IMAGE, chat, counts, generate, tower_frames
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.vllm
 @functools.cache
 def engine(sampling=(), **video):
     options = {"media_io_kwargs": {"video": dict(sampling)}, "mm_processor_cache_gb": 0}
-    llm, core = vllm_frontend.start(vllm_media.checkpoint(**video), **options)
+    llm, core = vllm_engine.start(vllm_media.checkpoint(**video), **options)
     return llm, core, observe(llm, modality="video")
 
 
@@ -132,15 +132,15 @@ def test_other_frames_of_the_same_count_are_refused(two):
 
 
 def test_a_cached_video_keeps_its_record():
-    llm, core = vllm_frontend.start(vllm_media.checkpoint())
+    llm, core = vllm_engine.start(vllm_media.checkpoint())
     file = video_file(4)
     (first, _), (second, items) = chat(llm, core, "video", file), chat(llm, core, "video", file)
     assert items == [None] and captured_record(second).videos == captured_record(first).videos != ()
 
 
 def test_a_server_is_observed_as_its_engine_is():
-    llm, _, settings = engine()
-    with vllm_frontend.server(llm) as address:
+    *_, settings = engine()
+    with vllm_engine.server(vllm_media.checkpoint()) as address:
         expected = VideoSettings(target_patches=vllm_media.TARGET_PATCHES, tile_size=64)
         assert observe(address, modality="video", expected=expected) == settings
         with pytest.raises(UnsupportedUpstreamError, match="it made frames of 64x96 pixels"):
@@ -149,9 +149,18 @@ def test_a_server_is_observed_as_its_engine_is():
             observe(address, modality="video", expected=dataclasses.replace(expected, num_frames=8))
 
 
+def test_a_server_whose_context_is_too_short_for_a_whole_video_is_observed():
+    *_, settings = engine(video_target_num_patches=1024)
+    with vllm_engine.server(vllm_media.checkpoint(video_target_num_patches=1024), max_model_len=2048) as address:
+        assert observe(address, modality="video", expected=VideoSettings(tile_size=64)) == settings
+
+
 def test_pruning_is_refused_by_name():
-    llm, _ = vllm_frontend.start(vllm_media.checkpoint(), video_pruning_rate=0.5)
+    llm, _ = vllm_engine.start(vllm_media.checkpoint(), video_pruning_rate=0.5)
     with pytest.raises(UnsupportedUpstreamError, match=r"`video_pruning_rate` is 0\.5"):
         observe(llm, modality="video")
-    with vllm_frontend.server(llm) as address, pytest.raises(UnsupportedUpstreamError, match="video_pruning_rate"):
+    with (
+        vllm_engine.server(vllm_media.checkpoint(), video_pruning_rate=0.5) as address,
+        pytest.raises(UnsupportedUpstreamError, match="video_pruning_rate"),
+    ):
         observe(address, modality="video", expected=VideoSettings(target_patches=vllm_media.TARGET_PATCHES))

@@ -1,0 +1,64 @@
+"""Keeps vLLM's caches from answering with an image at another size than the request gave it.
+
+vLLM names an image by its content alone, although its size depends on the request's other images. The encoder's cache
+and the prefix cache go by a feature's `identifier`, which gets the size added. The cache of pixels goes by `mm_hash`.
+It has one half in the front end and one in the engine, and those must agree on which size they hold.
+"""
+
+import importlib
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, wrap
+from . import capture
+from .engine import forget, input_processor_class, serves
+from .offsets import was_rendered_here
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    def process(call: Call) -> Any:
+        renderer = call["self"].renderer
+        if not serves(renderer, module):
+            return call()
+        try:
+            request = call()
+        except Exception:  # such as a prompt that is too long: the engine never gets its pixels
+            forget(renderer, _hashes_with_pixels(call["prompt"]))
+            raise
+        for feature in request.mm_features or ():
+            feature.identifier += _size_of(feature)
+            if feature.data is not None and not was_rendered_here(feature.mm_position):
+                forget(renderer, [feature.mm_hash])  # these pixels are about to replace the engine's
+        return request
+
+    wrap(edits, input_processor_class(), "process_inputs", process, "self prompt")
+    # Releases that have moved this class also prefer the new pixels themselves.
+    if receiver := getattr(importlib.import_module("vllm.multimodal.cache"), "MultiModalReceiverCache", None):
+        wrap(edits, receiver, "get_and_update_item", _prefer_new_pixels, "self mm_item mm_hash")
+
+
+def _size_of(feature: Any) -> str:
+    """What is added to an image's name. Its length would not do, since 62x64 and 64x62 patches have the same."""
+    if feature.modality != "image":  # the size of a video or a sound does not depend on the rest of the request
+        return ""
+    entry = capture.entry_at(feature.mm_position)
+    if entry is not None:
+        size = entry.grid.entry_size(entry.settings)
+    else:
+        size = feature.data["imgs_sizes"].data if feature.data and "imgs_sizes" in feature.data else ()
+    return f":{'x'.join(str(int(side)) for side in size)}:{feature.mm_position.length}"
+
+
+def _hashes_with_pixels(prompt: Any) -> list[str]:
+    if not isinstance(prompt, Mapping) or "mm_hashes" not in prompt:
+        return []
+    columns = ((hashes, prompt["mm_kwargs"].get(kind, ())) for kind, hashes in prompt["mm_hashes"].items())
+    return [name for hashes, items in columns for name, item in zip(hashes, items, strict=False) if item is not None]
+
+
+def _prefer_new_pixels(call: Call) -> Any:
+    if call["mm_item"] is not None:
+        call["self"]._cache.pop(call["mm_hash"], None)
+    return call()
