@@ -1,26 +1,31 @@
 """Compares the generator's view of a row with that of the checkpoint's own processor."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ..core.fit import Item, fit
 from ..core.images import Size
 from ..core.runs import find_runs
 from ..errors import AlignmentError, count
 from ..record.image_settings import WHITE, Grid
-from . import headers, lengths, rows
+from . import rows
 from .columns import Columns, Source
-from .files import Files, label
-from .findings import Finding, Summary, Verdict, View
+from .files import Files, ImageHeader, finding_code, label, read_header
+from .findings import Finding, RowFindings, Summary, View
 from .loaders import Loader
 from .models import FRAME, Model, room
 from .recordings import Judged, Recordings
-from .rows import Record, Row
+from .rows import DatasetRow, RawRow
+
+BYTES_PER_TOKEN = 4  # about what English gets; used only where a checkpoint has no tokenizer.json
+FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 16, 512, 2**22  # in a batch
 
 
 @dataclass(frozen=True)
-class Job:
+class AuditedJob:
     """The run that a dataset is meant for.
 
     Attributes:
@@ -45,32 +50,32 @@ class Auditor:
 
     Attributes:
         template: text that the trainer adds to each prompt.
-        keeps_views: whether a verdict holds its images, to be shown later.
+        keeps_views: whether a found holds its images, to be shown later.
     """
 
-    job: Job
+    job: AuditedJob
     files: Files
     columns: Columns = field(default_factory=Columns)
     loader: Loader = field(default_factory=Loader)
     template: str = ""
     keeps_views: bool = False
 
-    def judge(self, records: Sequence[Record]) -> tuple[Summary, list[Verdict]]:
-        """The counts of these rows, and the verdicts of those that have findings."""
-        summary, verdicts = Summary(), []
-        for record in records:
-            row = rows.read(record, self.columns)
+    def judge(self, raw_rows: Sequence[RawRow]) -> tuple[Summary, list[RowFindings]]:
+        """The counts of these rows, and the flagged of those that have findings."""
+        summary, flagged = Summary(), []
+        for raw in raw_rows:
+            row = rows.read(raw, self.columns)
             if not self.loader.adapt(row):
                 summary.skipped += 1
                 continue
-            _tally(summary, row)
+            summary.count_row(row)
             findings, views = ([Finding("bad-row", row.problem)], []) if row.problem else self._findings(row)
             if findings:
-                summary.count(findings)
-                verdicts.append(Verdict(row.row, row.line, row.id, row.prompt, findings, views))
-        return summary, verdicts
+                summary.count_findings(findings)
+                flagged.append(RowFindings(row.row, row.line, row.id, row.prompt, findings, views))
+        return summary, flagged
 
-    def _findings(self, row: Row) -> tuple[list[Finding], list[View]]:
+    def _findings(self, row: DatasetRow) -> tuple[list[Finding], list[View]]:
         has_recordings = row.frames or row.media["video"] or row.media["sound"]
         recordings = self.job.recordings.judge(row, self.files) if has_recordings else Judged([])
         findings, read = [*self._numbers(row), *recordings.findings], []
@@ -78,7 +83,7 @@ class Auditor:
             try:
                 read.append(self._header(source))
             except ValueError as error:
-                findings.append(Finding(headers.code_of(error), str(error), index, label(source)))
+                findings.append(Finding(finding_code(error), str(error), index, label(source)))
             else:
                 findings += [Finding(*each, index, label(source)) for each in self._pixel_differences(read[-1])]
         if len(read) < len(row.images):  # the images may share a budget, so one unknown size leaves all open
@@ -94,7 +99,7 @@ class Auditor:
         stored = self.job.model.learner([header.stored_size for header in read])
         return findings, list(map(View, row.images, grids, stored))
 
-    def _numbers(self, row: Row) -> Iterator[Finding]:
+    def _numbers(self, row: DatasetRow) -> Iterator[Finding]:
         for kind, files in row.unplaced.items():
             detail = f"its prompt has places for {count(row.places[kind], kind)}, and the row has {files}"
             yield Finding("placeholders", detail)
@@ -106,17 +111,17 @@ class Auditor:
                 detail = f"it has {count(len(row.media[kind]), kind)}, and `limit_mm_per_prompt` allows {most}"
                 yield Finding("refused", detail)
 
-    def _header(self, source: Source) -> headers.Header:
+    def _header(self, source: Source) -> ImageHeader:
         """The image as the loader hands it on."""
         loader = self.loader.of(source)
-        header = headers.read(source, self.files, None if loader.opaque else self.job.background)
+        header = read_header(source, self.files, None if loader.opaque else self.job.background)
         if loader.exif == "applied":
             return header._replace(stored_size=loader.size or header.size, orientation=1)
         if loader.exif == "dropped":
             return header._replace(stored_size=loader.size or header.stored_size, orientation=1, damaged_exif=False)
         return header
 
-    def _pixel_differences(self, header: headers.Header) -> Iterator[tuple[str, str]]:
+    def _pixel_differences(self, header: ImageHeader) -> Iterator[tuple[str, str]]:
         if header.orientation != 1:
             detail = f"the generator applies its EXIF orientation {header.orientation}, and the learner does not"
             yield "rotated", detail
@@ -128,7 +133,9 @@ class Auditor:
         if not self.job.model.normalises_alike():
             yield "normalisation", "the checkpoint's config and its processor give different means or deviations"
 
-    def _geometry(self, row: Row, sizes: list[Size], recordings: Judged) -> tuple[list[Finding], list[Grid | None]]:
+    def _geometry(
+        self, row: DatasetRow, sizes: list[Size], recordings: Judged
+    ) -> tuple[list[Finding], list[Grid | None]]:
         """The findings about sizes and lengths, and the generator's grids."""
         model = self.job.model
         wanted, predicted = model.learner(sizes), model.generator(sizes)
@@ -160,9 +167,9 @@ class Auditor:
         return findings, grids
 
     def _lengths(
-        self, row: Row, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Judged
+        self, row: DatasetRow, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Judged
     ) -> Iterator[Finding]:
-        job, texts = self.job, [self.template, *row.texts] if self.template else row.texts
+        job = self.job
         generator = sum(grid.tokens + FRAME for grid in predicted) + recordings.generator
         learner = sum(grid.tokens + FRAME for grid in wanted) + recordings.learner
         needed = room(wanted) + recordings.generator
@@ -170,15 +177,24 @@ class Auditor:
             detail = f"its media alone take {generator} tokens of a context of {job.max_model_len}"
             yield Finding("refused", detail, context=needed)
             return
-        text = lengths.at_least(job.max_model_len - generator, texts, job.checkpoint)
-        if text:
-            detail = f"{_parts(text, generator)} fill the context of {job.max_model_len}"
-            yield Finding("too-long", detail, context=needed + text.tokens)
-        elif job.max_prompt:
-            text = lengths.at_least(job.max_prompt - learner, texts, job.checkpoint)
-            if text:
-                limit = f"`data.max_input_seq_length`, {job.max_prompt}"
-                yield Finding("too-long", f"{_parts(text, learner)} reach {limit}, from which on NeMo-RL masks a row")
+        if text := self._overlong_text(row, generator, job.max_model_len):
+            yield Finding("too-long", f"{text[1]} fill the context of {job.max_model_len}", context=needed + text[0])
+        elif job.max_prompt and (text := self._overlong_text(row, learner, job.max_prompt)):
+            limit = f"`data.max_input_seq_length`, {job.max_prompt}"
+            yield Finding("too-long", f"{text[1]} reach {limit}, from which on NeMo-RL masks a row")
+
+    def _overlong_text(self, row: DatasetRow, media: int, limit: int) -> tuple[int, str] | None:
+        """If the row's text and `media` tokens reach `limit`, returns the text's tokens and a phrase for both."""
+        content = "\n".join([self.template, *row.texts] if self.template else row.texts).encode(errors="replace")
+        if len(content) + media < limit:  # no token is shorter than a byte, so most rows need no tokenizer
+            return None
+        if (tokenizer := _tokenizer(self.job.checkpoint / "tokenizer.json")) is not None:
+            tokens = len(tokenizer.encode(content.decode(), add_special_tokens=False))
+            words = f"{count(tokens, 'token')} of text"
+        else:
+            tokens = max(len(content) // BYTES_PER_TOKEN, len(content.split()))
+            words = f"about {count(tokens, 'token')} of text (the checkpoint has no tokenizer.json)"
+        return (tokens, f"{words} and {media} of media" if media else words) if tokens + media >= limit else None
 
     def _resized(self, size: Size, tokens: int, grid: Grid | None, wanted: Grid) -> str:
         detail = f"{size[0]}x{size[1]} pixels get {tokens} tokens in the generator and {wanted.tokens} in the learner"
@@ -190,18 +206,40 @@ class Auditor:
         return detail if options else f"{detail}; no grid of this image has that count"
 
 
-def _tally(summary: Summary, row: Row) -> None:
-    summary.rows += 1
-    summary.images += len(row.images)
-    summary.videos += len(row.media["video"]) + bool(row.frames)
-    summary.sounds += len(row.media["sound"])
-    summary.columns += [name for name in row.columns if name not in summary.columns]
-    summary.passed_over += [name for name in row.passed_over if name not in summary.passed_over]
-    summary.keys = summary.keys or list(row.keys)
+def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
+    """Small at first, so that a short dataset of large files is shared out too."""
+    batch, size = [], 0
+    for raw in raw_rows:
+        batch.append(raw)
+        size += _size(raw.content)
+        if size >= MOST_BYTES or len(batch) >= min(FEWEST_ROWS + raw.row // 64, MOST_ROWS):
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
-def _parts(text: lengths.Length, media: int) -> str:
-    words = f"{count(text.tokens, 'token')} of text"
-    if text.estimated:
-        words = f"about {words} (the checkpoint has no tokenizer.json)"
-    return f"{words} and {media} of media" if media else words
+def _size(value: Any) -> int:
+    """About how many bytes a row takes."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple) and value:
+        return 8 * len(value) if isinstance(value[0], int | float) else sum(map(_size, value))
+    return 8
+
+
+@functools.lru_cache(maxsize=1)
+def _tokenizer(path: Path) -> Any:
+    if not path.is_file():
+        return None
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it has no type of its own
+        raise OSError(f"{path} cannot be read: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,18 +1,24 @@
 """Names a dataset, and opens it in whichever form it has."""
 
 import contextlib
+import importlib.util
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import json_files, tables
+from ..record.image_settings import read_json
+from . import json_files
 from .loaders import Loader
-from .rows import Record
+from .rows import RawRow
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _FILE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".yaml")
+_BATCH = 32  # rows at a time; each may hold megabytes
+_FEATURES = {"Image": "image", "Video": "video", "Audio": "sound"}
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,9 @@ class Dataset:
         return path if path.is_dir() else path.parent
 
 
-class Opened(NamedTuple):
+class RowStream(NamedTuple):
     name: str  # with the split, if it has one
-    records: Iterator[Record]
+    raw_rows: Iterator[RawRow]
     typed: Mapping[str, str]  # the kind of each column that a schema declares as media
     length: int | None  # in rows, or in bytes where there is a `tell`
     has_lines: bool = False  # whether a row is best found by its line
@@ -56,39 +62,171 @@ def is_hub_name(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def opened(dataset: Dataset, offline: bool) -> Iterator[Opened]:
-    """The dataset's rows, as a stream. If `offline`, a name on the hub is looked for only in the local cache.
+def opened(dataset: Dataset, offline: bool) -> Iterator[RowStream]:
+    """Yields the dataset's rows as a stream. If `offline`, a name on the hub is looked for only in the local cache.
 
     Raises:
         OSError, ValueError: it cannot be found or read.
     """
     name, path = dataset.where, Path(dataset.where)
     if path.is_dir():
-        saved = tables.saved_split(path, dataset.split)
-        yield (
-            _of_table(name if saved == path else str(saved), tables.of_saved(saved))
-            if saved
-            else _load(dataset, offline)
-        )
+        yield _saved_to_disk(dataset) or _by_name(dataset, offline)
     elif not path.exists():
         if not is_hub_name(name) and not (dataset.split and re.fullmatch(r"[\w-]+", name)):
             raise ValueError("there is no such file or folder")
-        yield _load(dataset, offline)
-    elif path.is_file() and tables.is_table(path):
-        yield _of_table(name, tables.of_files([path]))
-    elif path.suffix.lower() in (".csv", ".tsv"):
-        raise ValueError("a table in CSV is not read; save it as JSON Lines or Parquet")
+        yield _by_name(dataset, offline)
     else:
-        with path.open("rb") as file, json_files.records(file) as (records, has_lines):
+        with path.open("rb") as file:
+            if path.is_file() and file.peek(4).startswith((b"PAR1", b"ARRO", b"\xff\xff\xff\xff")):
+                yield _tables(name, [path])
+                return
+            if path.suffix.lower() in (".csv", ".tsv", ".zip", ".zst"):
+                raise ValueError("CSV, ZIP and zstd files are not read; save the rows as JSON Lines or Parquet")
             size, tell = (path.stat().st_size, file.tell) if file.seekable() else (None, None)
-            yield Opened(name, records, {}, size, has_lines, tell)
+            try:
+                with json_files.as_text(file) as text:
+                    raw_rows, has_lines = json_files.read(text)
+                    yield RowStream(name, raw_rows, {}, size, has_lines, tell)
+            except (EOFError, zlib.error) as error:
+                raise ValueError(f"the compressed file is damaged: {error}") from None
 
 
-def _load(dataset: Dataset, offline: bool) -> Opened:
-    table, split = tables.of_name(dataset.where, dataset.subset, dataset.split, offline)
-    return _of_table(f"{dataset.where}[{split}]", table)
+def _saved_to_disk(dataset: Dataset) -> RowStream | None:
+    """Opens one split of a folder that `save_to_disk` wrote. Returns None for any other folder."""
+    name = dataset.where
+    if splits := read_json(Path(name, "dataset_dict.json")).get("splits"):
+        name = str(Path(name, _chosen(dataset.split, splits)))
+    files = read_json(Path(name, "state.json")).get("_data_files")
+    if files:
+        return _tables(name, [Path(name, each["filename"]) for each in files])
+    return RowStream(name, iter(()), {}, 0) if splits or files is not None else None
 
 
-def _of_table(name: str, table: tables.Table) -> Opened:
-    records = (Record(index, index + 1, row) for index, row in enumerate(table.rows))
-    return Opened(name, records, table.typed, table.length)
+def _tables(name: str, paths: Sequence[Path]) -> RowStream:
+    """Parquet or Arrow files with one schema, in order."""
+    _need("pyarrow")
+    with _reader(paths[0]) as (schema, _, length):
+        declared = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+
+    def batches() -> Iterator[Any]:
+        for path in paths:
+            with _reader(path) as (_, each, _):
+                yield from each
+
+    typed = _typed(declared.get("info", {}).get("features") or {})
+    return RowStream(name, _numbered(_rows(batches())), typed, length if len(paths) == 1 else None)
+
+
+def _by_name(named: Dataset, offline: bool) -> RowStream:
+    """A dataset on the hub or a folder of data files, streamed with its media undecoded, and the split's name."""
+    _need("datasets")
+    with _library(offline) as datasets:
+        builder = datasets.load_dataset_builder(named.where, named.subset)
+        # "Cache" means that the hub is out of reach, and that an earlier job left the dataset here.
+        splits = builder.as_dataset() if type(builder).__name__ == "Cache" else builder.as_streaming_dataset()
+        split = _chosen(named.split, list(splits))
+        dataset = splits[split]
+        typed = _typed(dataset.features.to_dict() if dataset.features else {})
+        if typed and hasattr(dataset, "decode"):  # otherwise loose files are decoded, turned and encoded again
+            dataset = dataset.decode(False)
+
+    def rows() -> Iterator[dict[str, Any]]:
+        with _library(offline):
+            for row in _rows(dataset.with_format("arrow").iter(_BATCH)):
+                yield row | {column: _fetched(row[column]) for column in typed}
+
+    return RowStream(f"{named.where}[{split}]", _numbered(rows()), typed, getattr(dataset, "num_rows", None))
+
+
+def _numbered(rows: Iterable[Any]) -> Iterator[RawRow]:
+    return (RawRow(index, index + 1, row) for index, row in enumerate(rows))
+
+
+@contextlib.contextmanager
+def _library(offline: bool) -> Iterator[Any]:
+    """`datasets`, kept from importing torch, which it does only for the sake of `DataLoader`."""
+    import datasets
+    from huggingface_hub import constants
+
+    changes = [(datasets.config, "TORCH_AVAILABLE", False), (datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)]
+    changes += [(module, "HF_HUB_OFFLINE", True) for module in (datasets.config, constants) if offline]
+    with contextlib.ExitStack() as undo:
+        for module, name, value in changes:
+            undo.callback(setattr, module, name, getattr(module, name, None))
+            setattr(module, name, value)
+        try:
+            yield datasets
+        except (datasets.exceptions.DatasetsError, OSError, RuntimeError) as error:
+            raise ValueError(str(error)) from error
+
+
+def _fetched(cell: Any) -> Any:
+    """A file in the hub's repository or inside an archive has a path that only `datasets` can open."""
+    from datasets.utils.file_utils import xopen
+
+    if isinstance(cell, list):
+        return list(map(_fetched, cell))
+    path = (cell.get("path") or "") if isinstance(cell, dict) and not cell.get("bytes") else ""
+    if not path.startswith("hf://") and "::" not in path:
+        return cell
+    with xopen(path, "rb") as file:
+        return {"bytes": file.read(), "path": path}
+
+
+@contextlib.contextmanager
+def _reader(path: Path) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
+    """A file's schema, batches and number of rows. It is not mapped, so what was read does not stay resident."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with pa.OSFile(str(path)) as file:
+        start = file.read(4)
+        file.seek(0)
+        try:
+            if start == b"PAR1":
+                parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+                yield parquet.schema_arrow, parquet.iter_batches(_BATCH, use_threads=False), parquet.metadata.num_rows
+            elif start == b"ARRO":
+                arrow = pa.ipc.open_file(file)
+                yield arrow.schema, map(arrow.get_batch, range(arrow.num_record_batches)), None
+            else:
+                stream = pa.ipc.open_stream(file)
+                yield stream.schema, stream, None
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"{path.name} cannot be read as Parquet or Arrow: {error}") from None
+
+
+def _rows(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        for first in range(0, batch.num_rows, _BATCH):
+            yield from batch.slice(first, _BATCH).to_pylist()
+
+
+def _typed(features: Mapping[str, Any]) -> dict[str, str]:
+    kinds = {name: _kind(feature) for name, feature in features.items()}
+    return {name: kind for name, kind in kinds.items() if kind}
+
+
+def _kind(feature: Any) -> str | None:
+    """Lists have been written as `[feature]`, and as a `Sequence` or a `List` with a `feature`."""
+    if isinstance(feature, list):
+        return _kind(feature[0])
+    declared = feature.get("_type")
+    if not isinstance(declared, str):
+        return None
+    return _kind(feature["feature"]) if "feature" in feature else _FEATURES.get(declared)
+
+
+def _chosen(split: str | None, splits: Sequence[str]) -> str:
+    if split is None and len(splits) == 1:
+        return splits[0]
+    if (split or "train") not in splits:
+        raise ValueError(f"it has no split {split or 'train'!r}; give --split one of: {', '.join(splits)}")
+    return split or "train"
+
+
+def _need(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ValueError(f"this form needs `{package}`: pip install 'nemo-automodel-patch[audit]'")

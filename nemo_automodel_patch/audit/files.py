@@ -1,19 +1,33 @@
 """Turns a row's path or URL into something that can be opened."""
 
+import contextlib
+import errno
+import functools
 import http.client
 import os
+import struct
 import unicodedata
 import urllib.parse
 import urllib.request
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageChops
 
 from .. import __version__
+from ..core.images import Size
+from ..record.image_settings import WHITE
 from ..rollout import sources
 from .columns import Source
 
 MAX_DOWNLOAD = 2**30  # bytes
 TIMEOUT = 30  # seconds that a server may stay silent
+MAX_PIXELS = 178_956_970  # the generator's default limit, and Pillow's
+_FIRST_BYTES = 2**18  # of a URL; nearly every JPEG's header ends within them
+
+Colour = tuple[int, ...]
 
 
 class NotFetched(ValueError):
@@ -28,9 +42,10 @@ class Files(NamedTuple):
 
     def locate(self, source: Source) -> Source:
         """A path made absolute, and anything else as it is. Raises `FileNotFoundError` or `ValueError`."""
-        if not is_path(source):
+        if isinstance(source, bytes) or sources.is_inline(source) or sources.is_remote(source):
             return source
-        assert isinstance(source, str)
+        if source[:5].lower() == "file:":
+            return source
         name = os.path.expanduser(os.fsdecode(source.encode(errors="surrogateescape")))  # UTF-8, whatever the locale
         for root in self.roots:
             path = os.path.join(root, name)
@@ -62,16 +77,6 @@ class Files(NamedTuple):
         return content
 
 
-def is_path(source: Source) -> bool:
-    if isinstance(source, bytes):
-        return False
-    return not (sources.is_inline(source) or sources.is_remote(source) or source[:5].lower() == "file:")
-
-
-def is_embedded(source: Source) -> bool:
-    return isinstance(source, bytes) or sources.is_inline(source)
-
-
 def label(source: Source) -> str:
     """A short name for a source."""
     if isinstance(source, bytes):
@@ -79,3 +84,127 @@ def label(source: Source) -> str:
     if sources.is_inline(source):
         return "a data URL"
     return source if len(source) <= 200 else f"{source[:100]}...{source[-97:]}"
+
+
+class ImageHeader(NamedTuple):
+    stored_size: Size
+    orientation: int  # as the generator applies it: 1 is upright, and 5 to 8 exchange height and width
+    transparent: bool  # whether laying it over the background changes a pixel
+    damaged_exif: bool = False  # whether the generator's attempt to turn it fails, which the generator ignores
+
+    @property
+    def size(self) -> Size:
+        """Upright, as the generator sees it."""
+        return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
+
+
+class Oversized(ValueError):
+    pass
+
+
+def read_header(source: Source, files: Files, background: Colour | None = WHITE) -> ImageHeader:
+    """The header of one image. Without a `background`, transparency does not matter and is not looked for.
+
+    Raises:
+        ValueError: it cannot be read. `Oversized` and `NotFetched` are two of the reasons.
+    """
+    is_embedded = isinstance(source, bytes) or sources.is_inline(source)
+    return (_read if is_embedded else _read_named)(source, files, background)
+
+
+@contextlib.contextmanager
+def opened_image(source: Source, files: Files) -> Iterator[Image.Image]:
+    """The image, undecoded. Whatever a bad file causes within the block becomes a `ValueError`."""
+    with as_bad_file(), warnings.catch_warnings(action="ignore"):
+        try:
+            with sources.opened(files.content(source)) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                yield image
+        except Image.DecompressionBombError:
+            raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
+
+
+def finding_code(error: ValueError) -> str:
+    """The finding for a file that could not be read."""
+    if isinstance(error, Oversized):
+        return "oversized"
+    return "remote" if isinstance(error, NotFetched) else "unreadable"
+
+
+@contextlib.contextmanager
+def as_bad_file() -> Iterator[None]:
+    """Decoders raise errors of every type on a damaged file. A lack of memory or of a decoder is not its fault."""
+    try:
+        yield
+    except (MemoryError, ImportError, ValueError):
+        raise
+    except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOMEM or "out of memory" in str(error):
+            raise MemoryError from error
+        raise ValueError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
+
+
+def _read(source: Source, files: Files, background: Colour | None) -> ImageHeader:
+    if isinstance(source, str) and sources.is_remote(source):
+        start = files.content(source, _FIRST_BYTES)
+        if len(start) < _FIRST_BYTES:
+            return _read(start, files, background)
+        if start[:2] == b"\xff\xd8":  # other formats may keep their metadata at the end
+            with contextlib.suppress(ValueError):
+                return _read(start, files, background)
+    with opened_image(source, files) as image:
+        if _metadata_follows_pixels(image) or (image.format == "TIFF" and _orientation(image) != 1):
+            image.load()  # a TIFF turns itself as it loads, for the learner too
+        orientation = _orientation(image)
+        transparent = background is not None and _shows_through(image, background)
+        return ImageHeader((image.height, image.width), orientation or 1, transparent, damaged_exif=orientation is None)
+
+
+_read_named = functools.lru_cache(maxsize=4096)(_read)  # a dump names each image once for every rollout
+
+
+def _orientation(image: Image.Image) -> int | None:
+    """None where `ImageOps.exif_transpose` fails: it reads the EXIF block, and rewrites it after a turn."""
+    try:
+        if "exif" in image.info:
+            Image.Exif().load(image.info["exif"])  # a JPEG has read it once already, and hides that it failed
+        # A PNG's own method decodes the whole image first.
+        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
+        orientation = exif.get(sources.ORIENTATION, 1)
+        if orientation not in range(2, 9):
+            return 1
+        if "exif" in image.info or "Raw profile type exif" in image.info:
+            del exif[sources.ORIENTATION]
+            exif.tobytes()
+        return int(orientation)
+    except MemoryError:
+        raise
+    except Exception:  # the generator, too, catches every error here
+        return None
+
+
+def _metadata_follows_pixels(image: Any) -> bool:
+    """Hops over a PNG's chunks. Also true of one that is cut short, so that decoding it tells."""
+    if image.format != "PNG":
+        return False
+    position, past_pixels = 8, False
+    while image.fp.seek(position) and len(start := image.fp.read(8)) == 8:
+        length, kind = struct.unpack(">I4s", start)
+        if kind == b"IEND":
+            return False
+        if past_pixels and kind in (b"eXIf", b"iTXt", b"tEXt", b"zTXt"):
+            label = image.fp.read(32).lower()
+            if kind == b"eXIf" or b"exif" in label or b"xmp" in label:
+                return True
+        past_pixels |= kind == b"IDAT"
+        position += length + 12
+    return True
+
+
+def _shows_through(image: Image.Image, background: Colour) -> bool:
+    if not sources.has_transparency(image, color_key=True):
+        return False
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:  # most screenshots and renders
+        return False
+    return ImageChops.difference(sources.opaque(image, True, background), image.convert("RGB")).getbbox() is not None

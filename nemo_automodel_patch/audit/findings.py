@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..record.image_settings import Grid
 from .columns import Source
+from .rows import DatasetRow
 
 # The two sides see different things. The other codes are faults that both sides meet.
 MISMATCHES = (
@@ -18,6 +19,7 @@ MISMATCHES = (
     "video-resized",
     "cut",
 )
+_NAMES = 32  # rows may all have different keys, and memory must not grow with them
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class View(NamedTuple):
     learner: Grid
 
 
-class Verdict(NamedTuple):
+class RowFindings(NamedTuple):
     """The findings of one row. `row` counts from 0 and `line` from 1; `prompt` is only the prompt's start."""
 
     row: int
@@ -92,7 +94,16 @@ class Summary:
     def media(self) -> int:
         return self.images + self.videos + self.sounds
 
-    def count(self, findings: list[Finding]) -> None:
+    def count_row(self, row: DatasetRow) -> None:
+        self.rows += 1
+        self.images += len(row.images)
+        self.videos += len(row.media["video"]) + bool(row.frames)
+        self.sounds += len(row.media["sound"])
+        self.columns += [name for name in row.columns if name not in self.columns]
+        self.passed_over += [name for name in row.passed_over if name not in self.passed_over]
+        self.keys = self.keys or list(row.keys)
+
+    def count_findings(self, findings: list[Finding]) -> None:
         """Adds the findings of one row that has some."""
         self.rows_with_findings += 1
         self.rows_by_code.update(dict.fromkeys((finding.code for finding in findings), 1))
@@ -107,6 +118,3 @@ class Summary:
 
     def _widen(self, *contexts: int | None) -> None:
         self.context = max(filter(None, [self.context, *contexts]), default=None)
-
-
-_NAMES = 32  # rows may all have different keys, and memory must not grow with them

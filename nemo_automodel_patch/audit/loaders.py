@@ -8,7 +8,7 @@ from PIL import Image
 from ..core.images import Size
 from ..rollout.sources import is_inline, is_remote, upright
 from .columns import Source
-from .rows import Row
+from .rows import DatasetRow
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Loader:
             image.info = {} if self.exif != "kept" else {k: v for k, v in image.info.items() if k != "transparency"}
         return image
 
-    def refusal(self, row: Row) -> str | None:
+    def refusal(self, row: DatasetRow) -> str | None:
         """Why the loader stops the job at this row, if it does."""
         videos = len(row.media["video"]) + bool(row.frames)
         if self.one_video and (videos != 1 or row.images or row.media["sound"]):
             return "NeMo-RL's video recipes stop at a row that has anything but exactly one video"
         return None
 
-    def adapt(self, row: Row) -> bool:
+    def adapt(self, row: DatasetRow) -> bool:
         """Changes `row` as the loader does. False if the loader leaves it out."""
         if self.several == "skipped" and len(row.images) > 1:
             return False

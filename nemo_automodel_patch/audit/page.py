@@ -1,21 +1,19 @@
 """One self-contained HTML page with both views of the worst rows."""
 
 import base64
-import heapq
+import bisect
 import io
 from collections.abc import Callable, Iterator
 from html import escape
-from typing import NamedTuple
 
 from PIL import Image
 
 from ..errors import count
 from ..record.image_settings import Grid
 from ..rollout import sources
-from . import headers
 from .auditor import Auditor
-from .files import label
-from .findings import MISMATCHES, Summary, Verdict, View
+from .files import label, opened_image
+from .findings import MISMATCHES, RowFindings, Summary, View
 
 ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
 
@@ -37,29 +35,16 @@ th { text-align: left; padding-right: 2rem; }
 """
 
 
-class Entry(NamedTuple):
-    place: str  # such as "line 7"
-    verdict: Verdict
-    auditor: Auditor
+Shown = tuple[str, RowFindings, Auditor]  # a row's place, such as "line 7", and what it takes to draw the row
 
 
-class Worst:
-    """Keeps the few rows that differ most, however many it is shown. Of equals, it keeps the first."""
-
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, Entry]] = []
-        self._seen = 0
-
-    def add(self, entry: Entry) -> None:
-        self._seen += 1
-        keep = heapq.heappush if len(self._heap) < ROWS else heapq.heappushpop
-        keep(self._heap, (_severity(entry.verdict), -self._seen, entry))
-
-    def __iter__(self) -> Iterator[Entry]:
-        return (entry for _, _, entry in sorted(self._heap, reverse=True))
+def keep_if_worst(worst: list[Shown], row: Shown) -> None:
+    """Inserts `row` into the sorted list of the rows that differ most. Of equals, the first is kept."""
+    bisect.insort(worst, row, key=lambda each: -_severity(each[1]))
+    del worst[ROWS:]
 
 
-def render(title: str, max_model_len: int, summary: Summary, worst: Worst) -> str:
+def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown]) -> str:
     parts = [
         f"{_HEAD}<title>Audit of {escape(title)}</title>\n<h1>Audit of {escape(title)}</h1>",
         f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
@@ -77,10 +62,10 @@ def render(title: str, max_model_len: int, summary: Summary, worst: Worst) -> st
     return "\n".join([*parts, "</html>\n"])
 
 
-def _severity(verdict: Verdict) -> float:
+def _severity(found: RowFindings) -> float:
     """Another picture counts as 1, and another size as the share of tokens that differ."""
     total = 0.0
-    for finding in verdict.findings:
+    for finding in found.findings:
         if finding.generator_tokens is not None and finding.learner_tokens:
             total += max(0.001, min(1, abs(1 - finding.generator_tokens / finding.learner_tokens)))
         else:
@@ -88,18 +73,18 @@ def _severity(verdict: Verdict) -> float:
     return total
 
 
-def _section(place: str, verdict: Verdict, auditor: Auditor) -> Iterator[str]:
-    named = "" if verdict.id is None else f", id {verdict.id}"
-    yield f"<section>\n<h2>{escape(place + named)}</h2>\n<blockquote>{escape(verdict.prompt)}</blockquote>\n<ul>"
-    for finding in verdict.findings:
+def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
+    named = "" if found.id is None else f", id {found.id}"
+    yield f"<section>\n<h2>{escape(place + named)}</h2>\n<blockquote>{escape(found.prompt)}</blockquote>\n<ul>"
+    for finding in found.findings:
         where = "" if finding.source is None else f"{finding.item} ({escape(finding.source)}): "
         yield f"<li>{where}<b>{finding.code}</b>: {escape(finding.detail)}"
     yield "</ul>"
-    affected = sorted({finding.image for finding in verdict.findings if finding.image is not None})
-    for index in affected[:IMAGES_PER_ROW] if verdict.views else ():
-        yield f"<h3>Image {index}: {escape(label(verdict.views[index].source))}</h3>"
+    affected = sorted({finding.image for finding in found.findings if finding.image is not None})
+    for index in affected[:IMAGES_PER_ROW] if found.views else ():
+        yield f"<h3>Image {index}: {escape(label(found.views[index].source))}</h3>"
         try:
-            yield _pair(verdict.views[index], auditor)
+            yield _pair(found.views[index], auditor)
         except ValueError as error:  # until now, only its header was read
             yield f"<p>It cannot be decoded: {escape(str(error))}</p>"
     yield "</section>"
@@ -114,7 +99,7 @@ def _pair(view: View, auditor: Auditor) -> str:
             return f"<figure><figcaption><b>{side}</b>: its token count does not tell the grid</figcaption></figure>"
         shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
         encoded = io.BytesIO()
-        with headers.opened(view.source, auditor.files) as image:
+        with opened_image(view.source, auditor.files) as image:
             picture = see(auditor.loader.of(view.source).hand_on(image))
             picture.resize(shown, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=88)
         return (

@@ -13,12 +13,11 @@ from ..record.video_settings import VideoSettings
 from ..rollout import sound_sources, video_sources
 from ..rollout.sound_geometry import plan_sound
 from ..rollout.video_geometry import frame_size, sampled_frames, tubelet_counts
-from . import headers
 from .columns import Source
-from .files import Files, label
+from .files import Files, as_bad_file, finding_code, label, read_header
 from .findings import Finding
 from .models import FRAME
-from .rows import Row
+from .rows import DatasetRow
 
 LONGEST_SOUND = 600  # seconds; the generator's default limit on a file
 # The learner's settings, by their names in a video processor's file and in a recipe's `data`.
@@ -71,12 +70,12 @@ class Recordings:
             return cls(video, SoundSettings.from_config(config))
         return cls(video, deaf=True)
 
-    def judge(self, row: Row, files: Files) -> Judged:
+    def judge(self, row: DatasetRow, files: Files) -> Judged:
         each = list(self._each(row, files))
         findings = [finding for judged in each for finding in judged.findings]
         return Judged(findings, sum(judged.generator for judged in each), sum(judged.learner for judged in each))
 
-    def _each(self, row: Row, files: Files) -> Iterator[Judged]:
+    def _each(self, row: DatasetRow, files: Files) -> Iterator[Judged]:
         videos = row.media["video"]
         work: list[tuple[str, int, Any, Any]] = [
             ("video", index, self._video, each) for index, each in enumerate(videos)
@@ -85,10 +84,10 @@ class Recordings:
         work += [("sound", index, self._sound, each) for index, each in enumerate(row.media["sound"])]
         for kind, index, judge, source in work:
             try:
-                with headers.as_bad_file():
+                with as_bad_file():
                     judged = judge(source, files)
             except ValueError as error:
-                code = "refused" if isinstance(error, _Refused) else headers.code_of(error)
+                code = "refused" if isinstance(error, _Refused) else finding_code(error)
                 judged = Judged([Finding(code, str(error))])
             about: dict[str, Any] = {kind: index, "source": label(source[0] if isinstance(source, list) else source)}
             yield judged._replace(findings=[dataclasses.replace(finding, **about) for finding in judged.findings])
@@ -102,7 +101,7 @@ class Recordings:
         sizes = []
         for frame in frames:
             try:
-                sizes.append(headers.read(frame, files, background=None).stored_size)
+                sizes.append(read_header(frame, files, background=None).stored_size)
             except ValueError as error:
                 raise type(error)(f"frame {len(sizes)} ({label(frame)}): {error}") from None
         if len(set(sizes)) > 1:

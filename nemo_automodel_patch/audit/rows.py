@@ -27,28 +27,22 @@ _TAGS = {"image": ("<image>",), "video": ("<video>",), "sound": ("<audio>", "<so
 _ANSWERERS = ("assistant", "gpt", "model")
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     """A row as its dataset holds it."""
 
     row: int  # counts from 0, as `datasets` does
     line: int  # counts from 1. Outside of JSON Lines, each row counts as one line.
-    content: Any  # a `Line`, a `Problem`, or the row's values
+    content: Any  # the row's values, a `JsonLine`, or the `ValueError` that says why it could not be read
 
 
-class Line(NamedTuple):
+class JsonLine(NamedTuple):
     """JSON that a worker is to parse."""
 
     text: str
 
 
-class Problem(NamedTuple):
-    """Why a row could not be read."""
-
-    detail: str
-
-
 @dataclass
-class Row:
+class DatasetRow:
     """One request or rollout.
 
     Attributes:
@@ -81,14 +75,14 @@ class Row:
         return self.media["image"]
 
 
-def read(record: Record, columns: Columns) -> Row:
-    """The row in `record`. One that cannot be read comes with its `problem`, and without media."""
-    row, content = Row(record.row, record.line), record.content
-    if isinstance(content, Problem):
-        row.problem = content.detail
+def read(raw: RawRow, columns: Columns) -> DatasetRow:
+    """The row in `raw`. One that cannot be read comes with its `problem`, and without media."""
+    row, content = DatasetRow(raw.row, raw.line), raw.content
+    if isinstance(content, ValueError):
+        row.problem = str(content)
         return row
     try:
-        _fill(row, json.loads(content.text, strict=False) if isinstance(content, Line) else content, columns)
+        _fill(row, json.loads(content.text, strict=False) if isinstance(content, JsonLine) else content, columns)
     except json.JSONDecodeError as error:
         problem = f"not valid JSON: {error.msg} (column {error.colno})"
     except RecursionError:
@@ -97,7 +91,7 @@ def read(record: Record, columns: Columns) -> Row:
         problem = str(error)
     else:
         return row
-    return Row(row.row, row.line, row.id, row.prompt, keys=row.keys, problem=problem)
+    return DatasetRow(row.row, row.line, row.id, row.prompt, keys=row.keys, problem=problem)
 
 
 def is_message(value: Any) -> bool:
@@ -107,7 +101,7 @@ def is_message(value: Any) -> bool:
     return "role" in value or {"from", "value"} <= value.keys() or value.get("type") in _ITEMS
 
 
-def _fill(row: Row, content: Any, columns: Columns) -> None:
+def _fill(row: DatasetRow, content: Any, columns: Columns) -> None:
     if isinstance(content, list):
         if not all(isinstance(message, dict) and {"role", "type", "from"} & message.keys() for message in content):
             raise ValueError("a row that is a list must hold messages")
@@ -128,7 +122,7 @@ def _fill(row: Row, content: Any, columns: Columns) -> None:
     walker = _Walker(row, {kind: list(each.sources) for kind, each in found.items()})
     walker.conversation(next((value for value in given if isinstance(value, list | dict)), given[:1]))
     for kind in KINDS:
-        if walker.settle(kind, named=bool(columns.named.get(kind))):
+        if walker.place_files(kind, named=bool(columns.named.get(kind))):
             row.columns += found[kind].read
             row.passed_over += found[kind].passed_over
     walker.note_ids(content)
@@ -139,7 +133,7 @@ def _fill(row: Row, content: Any, columns: Columns) -> None:
 class _Walker:
     """Collects a conversation's media and text in `row`. Parts without a source take theirs from `spare`."""
 
-    def __init__(self, row: Row, spare: dict[str, list[Source]]) -> None:
+    def __init__(self, row: DatasetRow, spare: dict[str, list[Source]]) -> None:
         self._row, self._spare = row, spare
         self._taken: Counter[str] = Counter()
 
@@ -164,7 +158,7 @@ class _Walker:
                 role = role if role == "response" else _role(value) or role
                 self.walk([value.get(key) for key in ("content", "output", "text", "value")], role)
 
-    def settle(self, kind: str, named: bool) -> bool:
+    def place_files(self, kind: str, named: bool) -> bool:
         """Adds the files that no part took, and compares their number with the tags'. Says if the columns were used."""
         row, left, taken = self._row, self._spare.get(kind, []), self._taken[kind]
         in_parts = len(row.media[kind]) - taken

@@ -15,20 +15,19 @@ from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import IO, Any
 
-from tqdm import tqdm
-
-from ..audit import dataset, models, page, workers
-from ..audit.auditor import Auditor, Job
+from ..audit import dataset, models, page
+from ..audit.auditor import AuditedJob, Auditor, batches
 from ..audit.columns import KINDS, Columns
 from ..audit.dataset import Dataset
 from ..audit.files import Files
 from ..audit.findings import Summary
 from ..audit.recordings import Recordings
 from ..errors import count
+from ..workers import cores, parallel_map
 from . import audit_recipe, audit_report
 from .audit_recipe import Recipe
-from .audit_report import note, quoted
-from .destinations import check_destinations
+from .audit_report import quoted
+from .output import check_destinations, note, progress_bar
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
@@ -102,7 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 class _Audit:
     def __init__(self, arguments: argparse.Namespace, report: audit_report.Text | audit_report.Json) -> None:
-        self._arguments, self._report, self._worst = arguments, report, page.Worst()
+        self._arguments, self._report, self._worst = arguments, report, list[page.Shown]()
         recipe = _recipe(arguments)
         self._datasets = [_with_options(each, arguments) for each in recipe.datasets]
         inputs = [Path(each.where) for each in self._datasets] + [Path(each) for each in (arguments.config or ())[:1]]
@@ -135,24 +134,26 @@ class _Audit:
     def _audit(self, source: Dataset, drops: IO[str]) -> Summary:
         arguments, summary = self._arguments, Summary()
         named = {kind: getattr(arguments, f"{kind}_column") for kind in KINDS if getattr(arguments, f"{kind}_column")}
+        quiet_seconds = 0 if sys.stderr.isatty() else 30
         files = Files(source.roots or (source.folder, Path.cwd()), arguments.offline)
-        with _about(source.where), dataset.opened(source, arguments.offline) as opened, _bar(opened) as bar:
+        with _about(source.where), dataset.opened(source, arguments.offline) as opened:
             columns = Columns(named, opened.typed)
             auditor = Auditor(self._job, files, columns, source.loader, source.template, bool(arguments.html))
             prefix = f"{opened.name}, " if len(self._datasets) > 1 else ""
-            results = workers.judge(auditor, opened.records, arguments.workers or workers.cores())
-            with contextlib.closing(results):
-                for counts, verdicts in results:
+            results = parallel_map(auditor.judge, batches(opened.raw_rows), arguments.workers or cores())
+            bar = progress_bar(opened.length, "B" if opened.tell else " rows", leave=False, delay=quiet_seconds)
+            with contextlib.closing(results), bar:
+                for counts, flagged in results:
                     summary.add(counts)
                     bar.update(opened.tell() - bar.n if opened.tell else counts.rows + counts.skipped)
-                    for verdict in verdicts:
-                        place = prefix + (f"line {verdict.line}" if opened.has_lines else f"row {verdict.row}")
-                        self._report.row(opened.name, place, verdict)
+                    for found in flagged:
+                        place = prefix + (f"line {found.line}" if opened.has_lines else f"row {found.row}")
+                        self._report.row(opened.name, place, found)
                         if arguments.html:
-                            self._worst.add(page.Entry(place, verdict, auditor))
+                            page.keep_if_worst(self._worst, (place, found, auditor))
                         if arguments.drop_list:
-                            codes = list(dict.fromkeys(finding.code for finding in verdict.findings))
-                            entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, verdict)}
+                            codes = list(dict.fromkeys(finding.code for finding in found.findings))
+                            entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, found)}
                             print(json.dumps(entry | {"codes": codes}), file=drops)
         _check_coverage(opened.name, summary, columns)
         self._report.dataset(opened.name, summary)
@@ -180,7 +181,7 @@ def _with_options(source: Dataset, arguments: argparse.Namespace) -> Dataset:
     return dataclasses.replace(source, split=split, subset=subset, roots=(root.absolute(),) if root else source.roots)
 
 
-def _job(recipe: Recipe, arguments: argparse.Namespace) -> Job:
+def _job(recipe: Recipe, arguments: argparse.Namespace) -> AuditedJob:
     max_model_len = arguments.max_model_len or recipe.max_model_len
     if not max_model_len:
         raise ValueError("the recipe has no `policy.max_total_sequence_length`; give --max-model-len")
@@ -190,7 +191,7 @@ def _job(recipe: Recipe, arguments: argparse.Namespace) -> Job:
     model = models.of_checkpoint(checkpoint, max_model_len, recipe.processor_kwargs)
     is_omni = isinstance(model, models.Omni)
     recordings = Recordings.of_omni(checkpoint, recipe.sampling, recipe.learner_video) if is_omni else Recordings()
-    return Job(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background, recordings)
+    return AuditedJob(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background, recordings)
 
 
 def _checkpoint(name: str, offline: bool) -> Path:
@@ -217,7 +218,7 @@ def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
     if missing:
         raise ValueError(f"no row of {name} has media in {quoted(missing)}.{keys}")
     if not summary.media and summary.rows_by_code["bad-row"] == summary.rows and not summary.keys:
-        raise ValueError(f"{name} is neither JSON Lines nor a JSON array: no line of it is a JSON object")
+        raise ValueError(f"{name} is neither JSON Lines nor a JSON array. If it is ZIP or zstd, unpack it first.")
     if not summary.media:
         flags = "--image-column NAME, --video-column NAME or --sound-column NAME"
         raise ValueError(f"found no media in the {count(summary.rows, 'row')} of {name}.{keys} Say where with {flags}.")
@@ -231,20 +232,6 @@ def _about(name: str) -> Iterator[None]:
         if isinstance(error, BrokenPipeError):
             raise
         raise ValueError(f"{name}: {error}") from None
-
-
-def _bar(opened: dataset.Opened) -> tqdm:
-    pace = 0 if sys.stderr.isatty() else 30  # seconds: a log gets the bar seldom
-    unit = "B" if opened.tell else " rows"
-    return tqdm(
-        total=opened.length,
-        unit=unit,
-        unit_scale=True,
-        leave=False,
-        mininterval=max(pace, 0.1),
-        maxinterval=60,
-        delay=pace,
-    )
 
 
 def _positive(text: str) -> int:

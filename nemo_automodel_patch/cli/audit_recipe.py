@@ -27,7 +27,7 @@ _KINDS = {"image": "image", "video": "video", "audio": "sound"}
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a recipe says. The defaults are those of an audit without one; `audit.auditor.Job` explains the fields."""
+    """What the audit needs from a recipe, with defaults for an audit without one. `AuditedJob` explains the fields."""
 
     model: str | None = None
     max_model_len: int | None = None

@@ -7,10 +7,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ..audit.auditor import Job
-from ..audit.findings import Finding, Summary, Verdict
+from ..audit.auditor import AuditedJob
+from ..audit.findings import Finding, RowFindings, Summary
 from ..audit.rows import PROMPT_START
 from ..errors import count, printable
+from .output import note
 
 JSON_VERSION = 1
 _SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context")
@@ -40,18 +41,18 @@ class Text:
     def __init__(self) -> None:
         self._listed = False
 
-    def row(self, dataset: str, place: str, verdict: Verdict) -> None:
-        named = "" if verdict.id is None else f"id {verdict.id}: "
-        more = "..." if len(verdict.prompt) == PROMPT_START else ""
-        row = f' [{named}"{verdict.prompt}{more}"]' if named or verdict.prompt else ""
-        lines = [place + _describe(finding) + row for finding in verdict.findings]
+    def row(self, dataset: str, place: str, found: RowFindings) -> None:
+        named = "" if found.id is None else f"id {found.id}: "
+        more = "..." if len(found.prompt) == PROMPT_START else ""
+        row = f' [{named}"{found.prompt}{more}"]' if named or found.prompt else ""
+        lines = [place + _describe(finding) + row for finding in found.findings]
         _write("\n".join(map(printable, lines)))
         self._listed = True
 
     def dataset(self, name: str, summary: Summary) -> None:
         _note_columns(name, summary)
 
-    def finish(self, summary: Summary, job: Job) -> None:
+    def finish(self, summary: Summary, job: AuditedJob) -> None:
         _write("\n" * self._listed + "\n".join(_conclusion(summary, job)))
 
     def fail(self, message: str) -> None:
@@ -65,9 +66,9 @@ class Json:
         self._listed = False
         self._datasets: list[dict[str, Any]] = []
 
-    def row(self, dataset: str, place: str, verdict: Verdict) -> None:
-        row = identity(dataset, verdict) | {"prompt": verdict.prompt}
-        for finding in verdict.findings:
+    def row(self, dataset: str, place: str, found: RowFindings) -> None:
+        row = identity(dataset, found) | {"prompt": found.prompt}
+        for finding in found.findings:
             _write(f"{',' if self._listed else self._OPENING} {json.dumps(row | vars(finding))}")
             self._listed = True
 
@@ -75,7 +76,7 @@ class Json:
         _note_columns(name, summary)
         self._datasets.append({"name": name} | {field: getattr(summary, field) for field in _DATASET_FIELDS})
 
-    def finish(self, summary: Summary, job: Job) -> None:
+    def finish(self, summary: Summary, job: AuditedJob) -> None:
         totals = json.dumps({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
         opening = "" if self._listed else self._OPENING
         _write(f'{opening}], "datasets": {json.dumps(self._datasets)}, "summary": {totals}}}')
@@ -86,12 +87,8 @@ class Json:
             _write(f'], "error": {json.dumps(message)}}}')
 
 
-def identity(dataset: str, verdict: Verdict) -> dict[str, Any]:
-    return {"dataset": dataset, "row": verdict.row, "line": verdict.line, "id": verdict.id}
-
-
-def note(text: str) -> None:
-    print(printable(text), file=sys.stderr)
+def identity(dataset: str, found: RowFindings) -> dict[str, Any]:
+    return {"dataset": dataset, "row": found.row, "line": found.line, "id": found.id}
 
 
 def quoted(names: Sequence[str]) -> str:
@@ -109,8 +106,6 @@ def _note_columns(name: str, summary: Summary) -> None:
 
 
 def _write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = text.encode(encoding, "backslashreplace").decode(encoding)
     (tqdm.write if sys.stdout.isatty() else print)(text)  # on a terminal, the bar must make way
 
 
@@ -120,7 +115,7 @@ def _describe(finding: Finding) -> str:
     return f"{item}: {finding.code}: {finding.detail}{remedy}"
 
 
-def _conclusion(summary: Summary, job: Job) -> Iterator[str]:
+def _conclusion(summary: Summary, job: AuditedJob) -> Iterator[str]:
     numbers = {"image": summary.images, "video": summary.videos, "sound": summary.sounds}
     media = ", ".join(count(number, kind) for kind, number in numbers.items() if number)
     audited = f"{count(summary.rows, 'row')} with {media}, at a context of {job.max_model_len}"

@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import sys
 
 from tqdm import tqdm
 
@@ -10,6 +9,7 @@ from ..checkpoint import Conversion, convert_checkpoint
 from ..checkpoint.folder import SIDE_FILE
 from ..checkpoint.layouts import TOWERS
 from ..errors import MAX_LISTED, count, printable
+from .output import progress_bar
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _KINDS = {".mtp.": "MTP", "sound_": "sound", "input_conditioner": "input conditioner", "layer_scale": "layer scales"}
@@ -43,14 +43,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.tower and arguments.to != "automodel":
         raise ValueError("--tower goes with --to automodel")
-    # A job's log gets a line every half minute instead of ten a second.
-    interval = 0.1 if sys.stderr.isatty() else 30
     bar = None
 
     def show(done: int, total: int) -> None:
         nonlocal bar
         if bar is None:  # not before the checks have passed, so that an error stands alone
-            bar = tqdm(total=total, unit="B", unit_scale=True, mininterval=interval, maxinterval=60)
+            bar = progress_bar(total, "B")
         bar.update(done - bar.n)
 
     try:

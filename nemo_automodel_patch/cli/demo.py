@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from .main import quietly
+from .output import quietly
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -3,16 +3,15 @@
 import argparse
 import json
 import math
-import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm import tqdm
 
-from ..diagnose import dump, media, page, report, tables, verdict
+from ..diagnose import dump, page, report, tables, verdict
 from ..errors import printable
-from .destinations import check_destinations
+from .output import check_destinations, note
 
 _WIDTH = 110
 _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
@@ -43,22 +42,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     files = dump.find(arguments.dumps)
-    if arguments.html:
-        _check_page(arguments.html, files)
+    if arguments.html and arguments.html.match(dump.PATTERN):
+        raise ValueError(f"--html {arguments.html} would overwrite a dump")
+    check_destinations({"--html": arguments.html}, files)
 
     judge = verdict.Judge(arguments.healthy_error)
-    steps = report.read(files, media.placeholders(arguments.placeholder), judge, arguments.worst)
+    steps = report.read(files, dump.placeholders(arguments.placeholder), judge, arguments.worst)
     with tqdm(steps, total=len(files), unit=" dumps", leave=False, delay=1, disable=None) as bar:
         found = report.build(bar, judge, arguments.worst)
 
     if arguments.json:
         print(json.dumps(found, allow_nan=False))
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(map(printable, _lines(found))).encode(encoding, "backslashreplace").decode(encoding))
+        print(*map(printable, _lines(found)), sep="\n")
     if arguments.html:
         arguments.html.write_text(page.render(found), encoding="utf-8")
-        print(f"Wrote {arguments.html}", file=sys.stderr)
+        note(f"Wrote {arguments.html}")
     return _STATUS.get(found["verdict"]["code"], 1)
 
 
@@ -68,8 +67,8 @@ def _lines(found: tables.Report) -> Iterator[str]:
     for table in tables.tables(found):
         yield from ("", table.title, *_aligned(table))
     yield ""
-    for note in found["notes"]:
-        yield from _wrapped(f"Note: {note}")
+    for remark in found["notes"]:
+        yield from _wrapped(f"Note: {remark}")
     yield f"Verdict: {found['verdict']['headline']}."
     yield from _wrapped(found["verdict"]["reason"])
     yield from _wrapped(f"Next: {found['verdict']['next']}")
@@ -88,13 +87,6 @@ def _aligned(table: tables.Table) -> Iterator[str]:
         if table.prose:
             cells[-1] = row[-1]
         yield f"  {'  '.join(cells)}".rstrip()
-
-
-def _check_page(path: Path, files: list[Path]) -> None:
-    """Before the dumps are read, which may take long."""
-    if path.match(dump.PATTERN):
-        raise ValueError(f"--html {path} would overwrite a dump")
-    check_destinations({"--html": path}, files)
 
 
 def _whole(text: str) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 from .. import __version__, settings
 from ..activation.control import is_gone, status
 from ..activation.table import PATCHES, Patch
-from .main import quietly
+from .output import quietly
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
 

@@ -2,21 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..core.runs import NOWHERE, Tokens, find_runs
+from ..families.placeholders import RELEASED, Placeholder
 
 PATTERN = "train_data_step*.jsonl"
 # NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
 CEILING = 88.0
 _EXCERPT = 100
+_GIVEN = "as given"
+_LONGER_THAN_PROSE = 16  # a run of this length needs no frame
 
 
 @dataclass(frozen=True)
-class Row:
+class DumpRow:
     index: int  # NeMo-RL's `idx`
     line: int
     masked: bool  # kept out of the loss
@@ -63,7 +68,7 @@ def step_of(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def rows(path: Path) -> Iterator[Row]:
+def rows(path: Path) -> Iterator[DumpRow]:
     """One at a time. Raises `CutOff` at the end of a file that was cut, and `ValueError` for any other damage."""
     broken, index = None, 0
     with path.open("rb") as file:
@@ -93,7 +98,7 @@ def _may_be_cut(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not re.search(rb"},?[\r\n]", line[-4:])
 
 
-def _row(fields: Any, index: int, line: int) -> Row:
+def _row(fields: Any, index: int, line: int) -> DumpRow:
     if not isinstance(fields, dict):
         raise ValueError("a row must be a JSON object")
     mask = _numbers(fields, "token_loss_mask")
@@ -105,7 +110,7 @@ def _row(fields: Any, index: int, line: int) -> Row:
     if isinstance(fields.get("idx"), int):
         index = fields["idx"]
     agent = _agent(fields.get("agent_ref"))
-    return Row(
+    return DumpRow(
         index, line, masked, ids, positions, generator[positions], learner[positions], agent, fields.get("content")
     )
 
@@ -141,3 +146,34 @@ def _texts(content: Any) -> Iterator[str]:
     elif isinstance(content, list):
         for part in content:
             yield from _texts(part)
+
+
+class MediaRun(NamedTuple):
+    """One run of placeholders."""
+
+    start: int
+    tokens: int
+    kind: str
+    family: str
+
+
+def placeholders(ids: Iterable[int]) -> Sequence[Placeholder]:
+    """These ids as images' placeholders, or without any, those of the released models."""
+    return [Placeholder(_GIVEN, "image", Tokens(each, NOWHERE, NOWHERE)) for each in set(ids)] or RELEASED
+
+
+def media_runs(row: DumpRow, known: Sequence[Placeholder]) -> list[MediaRun]:
+    """In order. A placeholder that the policy sampled is text."""
+    if not row.ids.size:
+        return []
+    given = np.ones(len(row.ids), dtype=bool)
+    given[row.positions] = False
+    largest = row.ids.max()
+    found = []
+    for family, kind, tokens, vocabulary in known:
+        if vocabulary and largest >= vocabulary:
+            continue
+        for run in find_runs(row.ids, tokens, has_media=True, valid=given):
+            if family == _GIVEN or (run.opened and run.closed) or run.length >= _LONGER_THAN_PROSE:
+                found.append(MediaRun(run.start, run.length, kind, family))
+    return sorted(found)

@@ -12,9 +12,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .dump import Row
-from .sums import CAP, Sums, gaps
+from .dump import DumpRow
 
+# Healthy runs have lone tokens that are off by a factor of thousands. In a gap no token counts for more than this.
+CAP = 1.0
 # A row is wrong with three times the usual gap, and the gap of three lone outliers on top.
 _TIMES_USUAL, _OUTLIERS = 3, 3 * CAP
 _TIMES_RIGHT = 1.5  # a row within this of the text's drift is right
@@ -22,6 +23,42 @@ _LEAST_SPREAD = 0.2  # prompts differ by this much, even where a handful of them
 _MOST_ROLLOUTS = 16  # unlike images can have the same ids, so a longer series of one prompt is split
 _WINDOW = 512  # prompts that are compared with each other
 ROUNDING = 0.01  # a drift below this is no sign of anything
+
+
+def gaps(differences: np.ndarray) -> np.ndarray:
+    return np.minimum(np.abs(differences), CAP)
+
+
+class Sums:
+    """A dataclass of numbers that are added field by field."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Measure(Sums):
+    """The error over some sampled tokens, where `d` is the learner's log-prob less the generator's."""
+
+    rows: int = 0
+    tokens: int = 0
+    error_sum: float = 0
+    kl_sum: float = 0
+    gap_sum: float = 0
+
+    @classmethod
+    def of(cls, d: np.ndarray) -> Self:
+        return cls(1, len(d), float(np.exp(np.abs(d)).sum()), float((np.expm1(d) - d).sum()), float(gaps(d).sum()))
+
+    def figures(self) -> dict[str, float | None]:
+        """`error` is NeMo-RL's `token_mult_prob_error`. The three means are None without tokens."""
+        return {
+            "rows": self.rows,
+            "tokens": self.tokens,
+            "error": self.error_sum / self.tokens if self.tokens else None,
+            "typical_error": math.exp(self.gap_sum / self.tokens) if self.tokens else None,
+            "mismatch_kl": self.kl_sum / self.tokens if self.tokens else None,
+        }
 
 
 @dataclass(frozen=True)
@@ -33,7 +70,7 @@ class Part(Sums):
     doubt: float = 0
 
     @classmethod
-    def of(cls, row: Row, chosen: np.ndarray) -> Self:
+    def of(cls, row: DumpRow, chosen: np.ndarray) -> Self:
         doubts = -np.expm1(np.fmin(row.generator[chosen], 0))
         return cls(len(doubts), float(gaps(row.differences()[chosen]).sum()), float(doubts.sum()))
 
@@ -70,7 +107,7 @@ class Side(Sums):
 
 
 @dataclass(frozen=True)
-class Evidence(Sums):
+class GapEvidence(Sums):
     media: Side = Side()
     text: Side = Side()
 
@@ -86,12 +123,12 @@ class Collector:
 
     def __init__(self, healthy_gap: float) -> None:
         self._healthy_gap = healthy_gap
-        self._evidence = Evidence()
+        self._evidence = GapEvidence()
         self._media: list[list[_Rollout]] = []  # by prompt
         self._text: list[list[_Rollout]] = []
         self._siblings: list[np.ndarray] = []  # the ids of the current prompt's rollouts
 
-    def add(self, row: Row, first_media: int | None) -> None:
+    def add(self, row: DumpRow, first_media: int | None) -> None:
         """`first_media` is a position. What was sampled before it is evidence about text."""
         shared = max((_shared_start(row.ids, ids) for ids in self._siblings), default=0)
         if shared < row.positions[0] or len(self._siblings) == _MOST_ROLLOUTS:
@@ -108,14 +145,14 @@ class Collector:
                 own = chosen & (row.positions >= shared)
                 prompts[-1].append(_Rollout(Part.of(row, chosen), Part.of(row, own), row.masked))
 
-    def result(self) -> Evidence:
+    def result(self) -> GapEvidence:
         self._weigh()
         return self._evidence
 
     def _weigh(self) -> None:
         media, text = _total(self._media), _total(self._text)
         right = self._usual_drift(text if text.doubt >= 1 else media)
-        self._evidence += Evidence(
+        self._evidence += GapEvidence(
             sum((self._side(each, self._usual_drift(media), right) for each in self._media if each), Side()),
             sum((self._side(each, self._usual_drift(text), right) for each in self._text if each), Side()),
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import count
-from .evidence import ROUNDING, Evidence, Side
+from .evidence import ROUNDING, GapEvidence, Side
 
 HEALTHY_ERROR = 1.06  # the top of what healthy Nemotron Omni runs report
 _MARGIN, _STANDARD_ERRORS = 1.2, 3  # a run at the very top of the healthy range must not be called off
@@ -60,11 +60,11 @@ class Judge:
         self.healthy_gap = math.log(healthy_error)
         self.limit = _MARGIN * self.healthy_gap
 
-    def of_run(self, steps: Sequence[Evidence]) -> tuple[Verdict, list[int]]:
+    def of_run(self, steps: Sequence[GapEvidence]) -> tuple[Verdict, list[int]]:
         """The verdict, and the indices of the steps that it rests on."""
 
         def pooled(indices: list[int]) -> tuple[Verdict, list[int]]:
-            return self.of(sum((steps[index] for index in indices), Evidence())), indices
+            return self.of(sum((steps[index] for index in indices), GapEvidence())), indices
 
         whole, every = pooled(list(range(len(steps))))
         codes = [self.of(each).code for each in steps]
@@ -82,7 +82,7 @@ class Judge:
             return whole, every
         return narrow, chosen
 
-    def of(self, evidence: Evidence) -> Verdict:
+    def of(self, evidence: GapEvidence) -> Verdict:
         media, text = evidence.media, evidence.text
         limit = self._media_limit(evidence)
         levels = self._levels(evidence, limit)
@@ -108,7 +108,7 @@ class Judge:
             return Verdict(TOO_LITTLE, f"{levels} With so few prompts, that may be chance.")
         return Verdict(HEALTHY, levels)
 
-    def _media_limit(self, evidence: Evidence) -> float:
+    def _media_limit(self, evidence: GapEvidence) -> float:
         """Down to half as much, where the text shows that this run has far less noise than a healthy one may."""
         media, text = evidence.media.whole, evidence.text.whole
         if not media.tokens or text.doubt < _LEAST_DOUBT:
@@ -117,19 +117,19 @@ class Judge:
         return min(max(_MOST_TIMES_TEXT * as_text, self.limit / 2), self.limit)
 
     @staticmethod
-    def _levels(evidence: Evidence, limit: float) -> str:
+    def _levels(evidence: GapEvidence, limit: float) -> str:
         levels = " and ".join(f"{math.exp(side.whole.mean):.3f} {name}" for name, side in _sides(evidence).items())
         return f"The typical error is {levels}; the limit for this run is {math.exp(limit):.3f}."
 
 
-def wrong_rows(evidence: Evidence) -> str:
+def wrong_rows(evidence: GapEvidence) -> str:
     shares = " and ".join(f"{side.wrong_rows} of {side.rows} {name}" for name, side in _sides(evidence).items())
     masked = evidence.media.masked_wrong_rows + evidence.text.masked_wrong_rows
     kept_out = f" Masking kept {masked} of them out of the loss." if masked else ""
     return f"While other rows agree, these are off beyond doubt: {shares}.{kept_out}"
 
 
-def _sides(evidence: Evidence) -> dict[str, Side]:
+def _sides(evidence: GapEvidence) -> dict[str, Side]:
     sides = {"with media": evidence.media, "without media": evidence.text}
     return {name: side for name, side in sides.items() if side.rows}
 

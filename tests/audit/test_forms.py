@@ -166,6 +166,13 @@ VALUES = st.recursive(
 @settings(max_examples=60)
 @given(st.lists(st.fixed_dictionaries({"a": VALUES}), max_size=5), st.integers(1, 40), st.sampled_from([None, 0, 2]))
 def test_an_array_is_read_whole_wherever_the_blocks_end(content, block, indent):
-    file = io.BufferedReader(io.BytesIO(json.dumps(content, indent=indent).encode()))
-    with mock.patch.object(json_files, "_BLOCK", block), json_files.records(file) as (records, _):
-        assert [record.content for record in records] == content
+    file = io.StringIO(json.dumps(content, indent=indent))
+    with mock.patch.object(json_files, "_BLOCK", block), mock.patch.object(json_files, "_START", block):
+        assert [row.content for row in json_files.read(file)[0]] == content
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize("value", ["NaN", "-Infinity", '"a\ttab"', r'"half an emoji \ud83d"', "1" + "0" * 30])
+def test_an_array_may_hold_what_python_reads_and_end_in_a_comma(audit, encoding, value):
+    content = f'[{{"note": {value}, "image": "small é.png"}}, {{"image": "phone.jpg"}},]'
+    assert codes(audit(content.encode(encoding), "--json")[1]) == [(2, 0, "rotated")]

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from nemo_automodel_patch.audit import headers, json_files, workers
-from nemo_automodel_patch.audit.files import Files
+from nemo_automodel_patch.audit import auditor, json_files
+from nemo_automodel_patch.audit.files import Files, read_header
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.rollout import ImageSettings, sources
 from tests.support import audit as support
@@ -160,7 +160,7 @@ def test_headers_tell_what_decoding_would(tmp_path):
     plain = encoded(photo(30, 50))
     files["late-exif.png"] = plain[:-12] + chunk(b"eXIf", exif.tobytes()[6:]) + plain[-12:]
     for name, content in files.items():
-        header = headers.read(data_url(content), Files((tmp_path,)))
+        header = read_header(data_url(content), Files((tmp_path,)))
         generator, learner = (
             sources.load(0, content, ImageSettings(color_key=True)),
             np.asarray(Image.open(io.BytesIO(content)).convert("RGB")),
@@ -188,7 +188,7 @@ def test_memory_does_not_grow_with_the_file(folder, monkeypatch, form):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(workers, "MOST_ROWS", 16)
+    monkeypatch.setattr(auditor, "MOST_ROWS", 16)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         peak(40)  # imports
         assert peak(600) < 3_000_000  # the file has 6 MB

@@ -1,8 +1,17 @@
 """Checks where a command will write, before work that may take long."""
 
+import contextlib
+import io
+import logging
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..errors import printable
 
 
 def check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Path]) -> None:
@@ -19,3 +28,24 @@ def check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Pa
         if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
             raise ValueError(f"{option} {path} must be a file in a folder that exists and can be written")
         taken.append(path)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps what other projects print or log out of a report. It is mostly about missing GPU packages."""
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def progress_bar(total: int | None, unit: str, **options: Any) -> tqdm:
+    """Returns a bar that a terminal gets ten times a second, and a job's log every half minute."""
+    interval = 0.1 if sys.stderr.isatty() else 30
+    return tqdm(total=total, unit=unit, unit_scale=True, mininterval=interval, maxinterval=60, **options)
