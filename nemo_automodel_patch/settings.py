@@ -2,6 +2,8 @@
 
 import os
 
+from .activation.table import CHECKED_FAMILIES
+
 SWITCH = "NEMO_AUTOMODEL_PATCH"
 FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
 FAST_VISION = "NEMO_AUTOMODEL_PATCH_FAST_VISION"
@@ -17,7 +19,7 @@ _NO = ("0", "false", "off", "no")
 
 
 def enabled() -> bool:
-    """Only a clear no switches us off: a typo must not remove the protection."""
+    """Whether the package is on. Only a clear no switches it off, so that a typo cannot remove the protection."""
     return _read(SWITCH) not in _NO
 
 
@@ -65,16 +67,14 @@ def resize_is_set() -> bool:
 
 
 def families_off() -> set[str]:
-    """The checked families that run as on stock. A name that is no family's turns none off."""
+    """The names of the families whose check the user has turned off."""
     return set(_read(FAMILIES_OFF).replace(",", " ").split())
 
 
 def _check_families_off() -> None:
-    from .activation.table import PATCHES
-
-    known = dict.fromkeys(patch.family_name for patch in PATCHES if patch.checks)
-    if families_off() - known.keys():
-        raise ValueError(f"{FAMILIES_OFF} must be a list of some of {', '.join(known)}, not {_read(FAMILIES_OFF)!r}")
+    if families_off() - set(CHECKED_FAMILIES):
+        known = ", ".join(CHECKED_FAMILIES)
+        raise ValueError(f"{FAMILIES_OFF} must be a list of some of {known}, not {_read(FAMILIES_OFF)!r}")
 
 
 def problems() -> list[str]:
@@ -103,7 +103,7 @@ def unknown() -> list[str]:
 
 
 def job() -> str:
-    """What a NeMo-RL driver has told the actors that it starts."""
+    """The JSON description of the job that a NeMo-RL driver has declared, or "" if there is none."""
     return os.environ.get(_JOB, "")
 
 

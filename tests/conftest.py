@@ -42,13 +42,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _no_rollouts_yet():
-    """NeMo-RL's policy worker marks its process as one that trains on rollouts, which must not reach the next test."""
-    if checked := sys.modules.get("nemo_automodel_patch.integrations.automodel.checked"):
-        checked._sampling.clear()
-
-
-@pytest.fixture(autouse=True)
 def _no_engine_process_is_left():
     yield
     if vllm_engine := sys.modules.get("tests.support.vllm_engine"):

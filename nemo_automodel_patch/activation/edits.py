@@ -16,9 +16,10 @@ class NotNeeded(Exception):
 
 
 class Edits:
-    """Undoing leaves alone a value that someone else has replaced since.
+    """Makes changes to outside objects, and undoes them on request.
 
-    A wrapper can therefore outlive its patch inside theirs; it reads `active` to know that it should step aside.
+    Undoing leaves alone a value that someone else has replaced since. Our wrapper may then live on inside theirs, so
+    it reads `active` to know when to pass calls straight through.
     """
 
     def __init__(self) -> None:
@@ -68,12 +69,12 @@ class Edits:
 
 
 def count_references(owner: object, name: str) -> int:
-    """How many references there are to the value of `owner.name`. No more names than that can hold it."""
+    """How many references the value of `owner.name` has, which is an upper bound on the names that hold it."""
     return sys.getrefcount(getattr(owner, name)) - 1  # the argument is one
 
 
 def _places(module: ModuleType, name: str, references: int) -> list[_Place]:
-    """Wherever a module holds the value of `module.name`. Looks no further once every reference is found."""
+    """The module globals that hold the value of `module.name`. Skips the slow search if all `references` are found."""
     value = getattr(module, name)
     spaces = [vars(module)] if references == 1 else _namespaces()
     found = [(names, name) for names in spaces if names.get(name) is value]
@@ -81,7 +82,7 @@ def _places(module: ModuleType, name: str, references: int) -> list[_Place]:
 
 
 def _search(value: object) -> list[_Place]:
-    """Wherever a module holds `value`, under any name. This reads every global of the process, which is slow."""
+    """The module globals that hold `value`, under any name. This reads every global of the process, which is slow."""
     return [(names, key) for names in _namespaces() for key, held in names.copy().items() if held is value]
 
 

@@ -17,7 +17,7 @@ loading: set[str] = set()  # targets that are executing under our loader, which 
 
 
 class _Finder:
-    """Lets the other finders locate a target, then slips our loader around theirs."""
+    """Lets the other finders locate a patch's target, and wraps their loader in ours."""
 
     def __init__(self) -> None:
         self._asking: set[tuple[int, str]] = set()
@@ -40,6 +40,8 @@ class _Finder:
 
 
 class _Loader:
+    """Executes a module with its own loader, and then applies its patches."""
+
     def __init__(self, spec: "ModuleSpec") -> None:
         self._spec = spec
         self._real: Any = spec.loader
@@ -52,9 +54,9 @@ class _Loader:
         loading.add(self._spec.name)
         try:
             self._real.exec_module(module)
-            from .control import module_loaded
+            from .installing import install_patches
 
-            module_loaded(module)
+            install_patches(module, installed)
         finally:
             loading.discard(self._spec.name)
 
@@ -63,7 +65,7 @@ _FINDER = _Finder()
 
 
 def start() -> None:
-    """The start-up entry. It names a bad setting and goes on, since this process may be pip or a shell tool."""
+    """Installs the hook at start-up. A bad setting is only printed, since this process may be pip or a shell tool."""
     if settings.enabled() and not installed():
         install()
         for problem in settings.problems() + settings.unknown():

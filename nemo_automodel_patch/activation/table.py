@@ -9,8 +9,8 @@ class Patch:
         installer: "module:function" within this package, called with the target module and an `Edits`.
             Its module must not import the target at the top, because the two may be imported in either order.
         reason, retire: why the patch exists, and when it can go.
-        family: "module:class" of the `Family` whose model the target defines. A failure stops the target's models.
-        checks: "module:class" of a `CheckedFamily`, and `model`, the name of the target's class that it checks.
+        model, family: for a patch of a model's `forward`, the target's class and the name of its family.
+            If such a patch fails and is not lenient, the target's models refuse to run.
         lenient: whether a target that we do not recognise runs as on stock, with a warning.
         optional: whether a trainer that lacks the target is still protected, because another check stands behind it.
         announced: whether going live is the process's one visible log line.
@@ -20,7 +20,7 @@ class Patch:
     reason: str
     retire: str
     installer = "integrations.automodel.forward:install"
-    family = checks = model = ""
+    family = model = ""
     optional = announced = lenient = False
 
     # Not a dataclass: this file is imported at start-up, and `dataclasses` alone takes longer than the budget.
@@ -28,36 +28,31 @@ class Patch:
         self.name = name
         vars(self).update(fields)
 
-    @property
-    def family_name(self) -> str:
-        """The name of the family that it `checks`, known without importing that."""
-        return self.checks.partition(":")[0].rpartition(".")[2].replace("_", "-")
-
 
 def _checked(name: str, family: str, folder: str, model: str, **fields: str) -> Patch:
-    """The check before the `forward` of the class `model`, which AutoModel keeps in `folder`."""
+    """A lenient check before the `forward` of the class `model`, which AutoModel keeps in `folder`."""
     usual = {
         "installer": "integrations.automodel.checked:install",
         "reason": "The model never compares an image with its own placeholders.",
-        "retire": "It does, and raises.",
+        "retire": "The model compares them, and raises.",
     }
-    target, checks = f"nemo_automodel.components.models.{folder}.model", f"nemo_automodel_patch.families.{family}"
-    return Patch(name, target=target, checks=checks, model=model, lenient=True, optional=True, **usual | fields)
+    target = f"nemo_automodel.components.models.{folder}.model"
+    return Patch(name, target=target, family=family, model=model, lenient=True, optional=True, **usual | fields)
 
 
 PATCHES = [
     Patch("strict-insertion", target="nemo_automodel.components.models.nemotron_omni.model",
-          family="nemo_automodel_patch.families.nemotron_omni:NemotronOmni", announced=True,
+          family="nemotron-omni", model="NemotronOmniForConditionalGeneration", announced=True,
           reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
           retire="AutoModel checks each item against its own placeholders and raises."),
     Patch("sound-encoder", target="nemo_automodel.components.models.nemotron_omni.model",
           installer="integrations.automodel.sound:install",
           reason="AutoModel's sound encoder scales its input and uses dropout and batch statistics, and vLLM's does "
-                 "none of these. This corrects stock's result for every sound.",
+                 "none of these, so the two sides get different features for every sound.",
           retire="AutoModel runs the encoder as vLLM does."),
     Patch("moved-model-guard", target="nemo_automodel._transformers.registry",
           installer="integrations.automodel.registry:install_guard",
-          reason="A release that moved its Omni class would run it without strict insertion.",
+          reason="If an AutoModel release moved its Omni class to another module, that class would run unchecked.",
           retire="strict-insertion is retired."),
     Patch("composite-model", target="nemo_automodel._transformers.registry",
           installer="integrations.automodel.registry:install_composite",
@@ -69,11 +64,11 @@ PATCHES = [
           retire="AutoModel's adapter fuses them on export and knows transformers' names."),
     Patch("lora-weights", target="nemo_automodel.components.models.nemotron_omni.state_dict_adapter",
           installer="integrations.automodel.lora:install_weights",
-          reason="AutoModel before 0.7 saves a LoRA under its own names, with the experts' stacked.",
+          reason="AutoModel before 0.7 saves a LoRA's weights under names and shapes that PEFT cannot load.",
           retire="The pinned AutoModel is 0.7 or later."),
     Patch("lora-config", target="nemo_automodel.components.checkpoint.addons",
           installer="integrations.automodel.lora:install_config",
-          reason="It also lists its own names in the adapter's config, so PEFT finds none of the modules.",
+          reason="AutoModel before 0.7 lists its own module names in a LoRA's config, so PEFT finds none of them.",
           retire="lora-weights is retired."),
     Patch("resume", target="nemo_automodel.components.checkpoint.checkpointing",
           installer="integrations.automodel.resume:install",
@@ -81,27 +76,28 @@ PATCHES = [
           retire="AutoModel loads such a save."),
     Patch("bad-rows", target="nemo_automodel.recipes.base_recipe",
           installer="integrations.automodel.recipe:install",
-          reason="`forward` can neither name the row of a fine-tuning set that does not fit, nor mask it.",
+          reason="When a fine-tuning row's media do not fit, only the collator can name that row or mask it.",
           retire="AutoModel's collator checks each row."),
-    _checked("qwen3-vl", "qwen_vl:QwenVL", "qwen3_vl", "Qwen3VLForConditionalGeneration"),
-    _checked("qwen3-vl-moe", "qwen_vl:QwenVL", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
-    _checked("qwen3.5", "qwen_vl:QwenVL", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
-    _checked("qwen3.5-moe", "qwen_vl:QwenVL", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
+    _checked("qwen3-vl", "qwen-vl", "qwen3_vl", "Qwen3VLForConditionalGeneration"),
+    _checked("qwen3-vl-moe", "qwen-vl", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
+    _checked("qwen3.5", "qwen-vl", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
+    _checked("qwen3.5-moe", "qwen-vl", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
           installer="integrations.automodel.positions:install",
           reason="The model never compares an image with its own placeholders, and gives it the positions of text.",
-          retire="It raises, and computes the positions that transformers does."),
-    _checked("qwen2.5-omni", "qwen_vl:QwenVL", "qwen2_5_omni", "Qwen2_5OmniThinkerForConditionalGeneration"),
-    _checked("qwen3-omni", "qwen_vl:QwenVL", "qwen3_omni_moe", "Qwen3OmniMoeThinkerForConditionalGeneration"),
-    _checked("gemma4", "gemma4:Gemma4", "gemma4_moe", "Gemma4ForConditionalGeneration"),
-    _checked("gemma4-unified", "gemma4:Gemma4", "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
-    _checked("mistral3", "mistral:Mistral", "mistral3_vlm", "Mistral3FP8VLMForConditionalGeneration"),
-    _checked("mistral4", "mistral:Mistral", "mistral4", "Mistral3ForConditionalGeneration"),
-    _checked("kimi-vl", "kimi_vl:KimiVL", "kimivl", "KimiVLForConditionalGeneration"),
-    _checked("kimi-k2.5", "kimi_vl:KimiK25", "kimi_k25_vl", "KimiK25VLForConditionalGeneration"),
-    _checked("llama-nemotron-vl", "llama_nemotron_vl:LlamaNemotronVL", "llama_nemotron_vl", "LlamaNemotronVLModel"),
+          retire="The model compares them, and computes the positions that transformers does."),
+    _checked("qwen2.5-omni", "qwen-vl", "qwen2_5_omni", "Qwen2_5OmniThinkerForConditionalGeneration"),
+    _checked("qwen3-omni", "qwen-vl", "qwen3_omni_moe", "Qwen3OmniMoeThinkerForConditionalGeneration"),
+    _checked("gemma4", "gemma4", "gemma4_moe", "Gemma4ForConditionalGeneration"),
+    _checked("gemma4-unified", "gemma4", "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
+    _checked("mistral3", "mistral", "mistral3_vlm", "Mistral3FP8VLMForConditionalGeneration"),
+    _checked("mistral4", "mistral", "mistral4", "Mistral3ForConditionalGeneration"),
+    _checked("kimi-vl", "kimi-vl", "kimivl", "KimiVLForConditionalGeneration"),
+    _checked("kimi-k2.5", "kimi-vl", "kimi_k25_vl", "KimiK25VLForConditionalGeneration"),
+    _checked("llama-nemotron-vl", "llama-nemotron-vl", "llama_nemotron_vl", "LlamaNemotronVLModel"),
     Patch("loaded-models", target="nemo_automodel._transformers.model_init", lenient=True, optional=True,
           installer="integrations.automodel.checked:install_loader",
-          reason="AutoModel's loaders also build transformers' classes of those families, and replace `forward`.",
+          reason="AutoModel's loaders may build transformers' class of a vision model, or replace its `forward`, "
+                 "and the check in AutoModel's own class then never runs.",
           retire="transformers compares each image with its own placeholders."),
     Patch("fsdp-vision", target="torch.distributed.fsdp",
           installer="fsdp.wrapping:install",
@@ -110,7 +106,7 @@ PATCHES = [
     Patch("vllm-capture", target="vllm.model_executor.models.nano_nemotron_vl",
           installer="integrations.vllm.capture:install", announced=True,
           reason="vLLM does not say which sizes and pixels it used for a request's images.",
-          retire="vLLM returns them with each output."),
+          retire="vLLM returns each image's size and pixels with its output."),
     Patch("vllm-offsets", target="vllm.model_executor.models.nano_nemotron_vl",
           installer="integrations.vllm.offsets:install",
           reason="vLLM puts features at their rendered offsets, also when the prompt's ids have been edited since.",
@@ -127,19 +123,19 @@ PATCHES = [
           installer="integrations.vllm.weights:install",
           reason="vLLM skips encoder tensors that it does not know, leaves layer scales random after a dummy load, "
                  "and keeps the old projector in a layerwise reload.",
-          retire="vLLM loads or refuses each of them, and every supported release has Super 3.5's final norm."),
+          retire="vLLM loads or refuses every tensor, and every supported release has Super 3.5's final norm."),
     Patch("vllm-encoder", target="vllm.model_executor.models.nano_nemotron_vl",
           installer="integrations.vllm.encoder:install",
           reason="vLLM reuses an image's features after a refit has changed the encoder, and generates from an "
                  "encoder that a refit left incomplete.",
-          retire="vLLM drops them itself, and nemo-rl-refit is retired."),
+          retire="vLLM drops stale features itself, and nemo-rl-refit is retired."),
     Patch("nemo-rl-attach", target="nemo_rl.data.multimodal_utils",
           installer="integrations.nemo_rl.rollouts.gym:install_attach",
           reason="NeMo-RL attaches pixels at the processor's size, unrotated, whatever the rollout's ids say.",
           retire="NeMo-RL attaches the pixels that the generator used."),
     Patch("nemo-rl-gym", target="nemo_rl.environments.nemo_gym",
           installer="integrations.nemo_rl.rollouts.gym:install_actor", optional=True,
-          reason="The Gym actor has an environment of its own, and does not know which backend generates.",
+          reason="Gym's actor makes the learner's pixels, so it needs this package and the generator's settings.",
           retire="nemo-rl-attach is retired."),
     Patch("nemo-rl-rollouts", target="nemo_rl.experience.rollouts",
           installer="integrations.nemo_rl.rollouts.plain:install",
@@ -148,47 +144,50 @@ PATCHES = [
     Patch("nemo-rl-lengths", target="nemo_rl.data.processors",
           installer="integrations.nemo_rl.rollouts.lengths:install", optional=True,
           reason="NeMo-RL fails on mixed sizes in one prompt, and masks a prompt that vLLM would shrink to fit. "
-                 "It also gives Qwen's and Gemma's processors another picture than vLLM.",
-          retire="NeMo-RL pads them, and sizes a prompt as vLLM does."),
+                 "For other families it gives the processor a picture that vLLM would first rotate or flatten.",
+          retire="NeMo-RL pads mixed sizes, and prepares a prompt's images as vLLM does."),
     Patch("nemo-rl-video", target="nemo_rl.environments.nemo_gym_video",
           installer="integrations.nemo_rl.rollouts.video:install", optional=True,
           reason="NeMo-RL sizes a video's frames by the recipe and in float32, whatever vLLM does.",
           retire="NeMo-RL trains on the frames that the generator used."),
     Patch("nemo-rl-sft", target="nemo_rl.data.processors",
           installer="integrations.nemo_rl.sft:install", optional=True,
-          reason="A fine-tuning batch reaches the policy without its rows' indices in the dataset.",
+          reason="A fine-tuning batch lacks its rows' indices in the dataset, so an error could not name a bad row.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-collector", target="nemo_rl.algorithms.async_utils",
           installer="integrations.nemo_rl.liveness:install_collector", optional=True,
-          reason="An asynchronous job's rollouts run in an actor with an environment of its own.",
+          reason="Asynchronous rollouts run in a separate actor, which also needs this package.",
           retire="nemo-rl-rollouts is retired."),
     Patch("nemo-rl-rollout-actor", target="nemo_rl.algorithms.grpo_sync",
           installer="integrations.nemo_rl.liveness:install_rollout_actor", optional=True,
-          reason="So do those of a job on the data plane.",
+          reason="Data-plane rollouts run in a separate actor, which also needs this package.",
           retire="nemo-rl-rollouts is retired."),
     Patch("nemo-rl-engine", target="nemo_rl.models.generation.vllm.vllm_worker",
           installer="integrations.nemo_rl.generator:install", optional=True,
-          reason="The vLLM worker returns the learner's prompt ids, and lets expanded ids be expanded again.",
+          reason="NeMo-RL's vLLM worker drops the prompt ids that vLLM used, and lets vLLM expand placeholders twice.",
           retire="nemo-rl-rollouts is retired."),
     Patch("nemo-rl-async-engine", target="nemo_rl.models.generation.vllm.vllm_worker_async",
           installer="integrations.nemo_rl.generator:install", optional=True,
-          reason="The asynchronous vLLM worker does the same.",
+          reason="NeMo-RL's asynchronous vLLM worker drops the prompt ids that vLLM used, and lets vLLM expand "
+                 "placeholders twice.",
           retire="nemo-rl-rollouts is retired."),
     Patch("nemo-rl-liveness", target="nemo_rl.models.generation.vllm.vllm_generation",
           installer="integrations.nemo_rl.engines:install", optional=True,
-          reason="A rebuilt environment drops this package without a word, and only vLLM knows its image settings.",
+          reason="Before step 0, each vLLM worker must be asked whether it has this package, which a rebuilt "
+                 "environment silently drops, and how it processes media.",
           retire="nemo-rl-engine is retired."),
     Patch("nemo-rl-grouping", target="nemo_rl.algorithms.grpo",
           installer="integrations.nemo_rl.rollouts.plain:install_grouping",
-          reason="GRPO groups samples by their prompt ids, which a repair may change.",
+          reason="GRPO groups samples by their prompt ids, so a repair that changes those ids could split a group.",
           retire="nemo-rl-rollouts is retired."),
     Patch("nemo-rl-refit", target="nemo_rl.algorithms.grpo",
           installer="integrations.nemo_rl.refit:install",
           reason="Nothing shows that vLLM's vision encoder is the learner's after a refit.",
-          retire="NeMo-RL compares the two."),
+          retire="NeMo-RL compares the two encoders."),
     Patch("nemo-rl-notes", target="nemo_rl.data.llm_message_utils",
           installer="integrations.nemo_rl.transport:install",
-          reason="Only packed tensors travel from a message to the driver, and the reason for a refusal must too.",
+          reason="NeMo-RL carries only packed tensors from a rollout to the driver, so the reason why a sample's "
+                 "media were refused must be packed as one.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-policy", target="nemo_rl.models.policy.lm_policy",
           installer="integrations.nemo_rl.driver:install",
@@ -196,15 +195,15 @@ PATCHES = [
           retire="NeMo-RL checks each sample's images before it trains."),
     Patch("nemo-rl-teachers", target="nemo_rl.models.policy.teacher_worker_group",
           installer="integrations.nemo_rl.driver:install_teachers", optional=True,
-          reason="A teacher's model would take our fields as arguments, and fail on a row that the policy masks.",
+          reason="A teacher's model would get this package's batch fields as arguments, and fail on a masked misfit.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-value", target="nemo_rl.models.value.lm_value",
           installer="integrations.nemo_rl.driver:install_value", optional=True,
-          reason="So would PPO's value model.",
+          reason="PPO's value model would get this package's batch fields as arguments, and fail on a masked misfit.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-microbatch", target="nemo_rl.models.automodel.data",
           installer="integrations.nemo_rl.learners.automodel:install_data", optional=True,
-          reason="`forward` cannot see NeMo-RL's rows or loss masks, so they are kept for nemo-rl-forward.",
+          reason="NeMo-RL drops a microbatch's rows and loss masks before `forward`, and the check needs both.",
           retire="nemo-rl-forward is retired."),
     Patch("nemo-rl-forward", target="nemo_rl.models.automodel.train",
           installer="integrations.nemo_rl.learners.automodel:install_forward", optional=True,
@@ -220,6 +219,13 @@ PATCHES = [
           retire="Prime-RL trains on the pixels that the generator used."),
     Patch("prime-rl-slots", target="prime_rl.trainer.model",
           installer="integrations.prime_rl:install_slots", optional=True,
-          reason="Prime-RL's model compares the totals of its mask of slots, and no image with its own run.",
-          retire="Its model checks each image."),
+          reason="Prime-RL's model compares only a batch's total of placeholders with its total of features.",
+          retire="Prime-RL's model checks each image."),
 ]  # fmt: skip
+
+CHECKED_FAMILIES = list(dict.fromkeys(patch.family for patch in PATCHES if patch.lenient and patch.family))
+
+
+def forward_patch(target: str) -> Patch:
+    """The patch of the `forward` of the model that the module `target` defines."""
+    return next(patch for patch in PATCHES if patch.model and patch.target == target)

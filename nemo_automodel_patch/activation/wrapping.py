@@ -63,14 +63,14 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
 
 
 def required(owner: Any, name: str) -> Any:
-    """`owner.name`, or an `UnsupportedUpstreamError` that says it is gone."""
+    """Returns `owner.name`. Raises `UnsupportedUpstreamError` if it is gone."""
     if not hasattr(owner, name):
         raise UnsupportedUpstreamError(f"`{name}` is gone")
     return getattr(owner, name)
 
 
 class Proxy:
-    """`target` with some attributes replaced, for one call. Concurrent calls share the target, so it cannot change."""
+    """A view of `target` with some attributes replaced, for when concurrent calls share the target itself."""
 
     def __init__(self, target: Any, **replaced: Any) -> None:
         vars(self).update(replaced, _proxied=target)

@@ -2,19 +2,16 @@
 
 import dataclasses
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from ..core.images import Size
 from ..core.runs import Tokens
-from ..families.family import UnknownForm, number
-from ..families.gemma4 import Gemma4
-from ..families.nemotron_omni import NemotronOmni
-from ..families.qwen_vl import QwenVL
+from ..families.family import Family, ResizeRule, UnknownForm
+from ..families.registry import FAMILIES, family_named
 from ..record.image_settings import MERGE, Grid, ImageSettings, learner_settings, read_json
 from ..rollout import geometry
 
@@ -22,7 +19,7 @@ FRAME = 2  # tokens around each image's run
 
 
 class Model(ABC):
-    """Both sides' geometry. Each method raises `ValueError` for images that its side refuses."""
+    """How the generator and the learner size one model's images. A method raises `ValueError` if its side refuses."""
 
     repaired: ClassVar[bool] = False  # whether this package can remake the generator's images for the learner
     tokens: Tokens
@@ -40,7 +37,7 @@ class Model(ABC):
         return [grid for grid in self.generator([size]) if grid.tokens == tokens]
 
     def context(self, sizes: Sequence[Size]) -> int | None:
-        """A `max_model_len` from which on both sides agree, if the present one is why they do not."""
+        """A `max_model_len` at which both sides would agree, or None if a longer context would not help."""
         return None
 
     def normalises_alike(self) -> bool:
@@ -57,33 +54,32 @@ def of_checkpoint(folder: Path, max_model_len: int, processor_kwargs: Mapping[st
     processor = read_json(folder / "processor_config.json").get("image_processor")
     processor = processor or read_json(folder / "preprocessor_config.json")
     overrides = {**processor_kwargs, **(processor_kwargs.get("images_kwargs") or {})}
-    model_type = str(config.get("model_type"))
-    try:
-        if QwenVL.is_named("", config) or model_type == "qwen2_vl":
-            return _qwen(config, processor, overrides)
-        if Gemma4.is_named("", config):
-            return _gemma4(config, processor, overrides)
-        if model_type == "gemma3":
-            return _gemma3(config, {**processor, **overrides})
-    except UnknownForm as error:
-        raise ValueError(f"{folder} cannot be audited: {error}") from None
-    try:
+    sized_alone = [each for each in FAMILIES if each.resize_rule is not Family.resize_rule]
+    strict, named = next(each for each in FAMILIES if each.strict), family_named("", config)
+    if named in sized_alone:
+        try:
+            family = named.of_config(config)
+            rules = family.resize_rule(processor, overrides), family.resize_rule(processor, {})
+        except UnknownForm as error:
+            raise ValueError(f"{folder} cannot be audited: {error}") from None
+        return OneByOne(family.tokens["image"], *rules)
+    try:  # a checkpoint of any name will do, if it has these settings
         generator = ImageSettings.from_checkpoint(folder, max_model_len=max_model_len)
     except ValueError:
-        if "model_type" not in config or NemotronOmni.is_named("", config):
+        if "model_type" not in config or named is strict:
             raise
-        known = "Nemotron Omni, Qwen's VL and Omni models, Qwen3.5, Gemma 3 and Gemma 4"
-        raise ValueError(f"{folder} is a model of type {model_type!r}; the audit knows {known}") from None
-    return Omni(NemotronOmni.of_config(config).tokens["image"], generator, learner_settings(folder))
+        known = ", ".join(dict.fromkeys(one.family for each in (strict, *sized_alone) for one in each.released))
+        raise ValueError(f"{folder} is a model of type {config['model_type']!r}; the audit knows {known}") from None
+    return SharedContext(strict.of_config(config).tokens["image"], generator, learner_settings(folder))
 
 
 def room(grids: Sequence[Grid]) -> int:
-    """A context that holds these images in their frames."""
+    """The shortest `max_model_len` that holds these images with their framing tokens."""
     return sum(grid.tokens + FRAME for grid in grids) + geometry.RESERVED_TOKENS
 
 
 @dataclass(frozen=True)
-class Omni(Model):
+class SharedContext(Model):
     """vLLM shares its context among a request's images, and the processor does not."""
 
     repaired = True
@@ -116,106 +112,16 @@ class Omni(Model):
 _candidates = functools.lru_cache(maxsize=4096)(geometry.candidates)
 
 
-class PixelRange(NamedTuple):
-    """Qwen's rule: sides go to the nearest multiple of a token, unless the area then leaves its limits."""
-
-    patch: int
-    merge: int
-    least: int
-    most: int
-
-    def grid(self, size: Size) -> Grid:
-        if max(size) / min(size) > 200:
-            raise ValueError("an image of {}x{} pixels is over 200 times as long as it is wide".format(*size))
-        cell, area = self.patch * self.merge, math.prod(size)
-        cells = [round(side / cell) for side in size]
-        if math.prod(cells) * cell**2 > self.most:
-            cells = [max(1, math.floor(side / math.sqrt(area / self.most) / cell)) for side in size]
-        elif math.prod(cells) * cell**2 < self.least:
-            cells = [math.ceil(side * math.sqrt(self.least / area) / cell) for side in size]
-        return Grid(cells[0] * self.merge, cells[1] * self.merge, math.prod(cells))
-
-
-class TokenBudget(NamedTuple):
-    """Gemma 4's rule: every image is scaled, up or down, to the most whole tokens that its budget holds."""
-
-    patch: int
-    pooling: int
-    budget: int
-
-    def grid(self, size: Size) -> Grid:
-        cell = self.patch * self.pooling
-        scale = math.sqrt(self.budget * cell**2 / math.prod(size))
-        rows, columns = (math.floor(scale * side / cell) for side in size)
-        if not rows or not columns:
-            length = min(max(size) // min(size), self.budget)
-            rows, columns = (length, 1) if rows else (1, length)
-        return Grid(rows * self.pooling, columns * self.pooling, rows * columns)
-
-
-class Square(NamedTuple):
-    """Gemma 3's rule: every image becomes the same square."""
-
-    side: int  # in patches
-    tokens: int
-
-    def grid(self, size: Size) -> Grid:
-        return Grid(self.side, self.side, self.tokens)
-
-
 @dataclass(frozen=True)
 class OneByOne(Model):
     """vLLM runs the checkpoint's processor on each image alone. Only its own arguments can make the sides differ."""
 
     tokens: Tokens
-    generator_rule: PixelRange | TokenBudget | Square
-    learner_rule: PixelRange | TokenBudget | Square
+    generator_rule: ResizeRule
+    learner_rule: ResizeRule
 
     def generator(self, sizes: Sequence[Size]) -> list[Grid]:
-        return list(map(self.generator_rule.grid, sizes))
+        return [Grid(*self.generator_rule(size)) for size in sizes]
 
     def learner(self, sizes: Sequence[Size]) -> list[Grid]:
-        return list(map(self.learner_rule.grid, sizes))
-
-
-def _qwen(config: Mapping[str, Any], processor: Mapping[str, Any], overrides: Mapping[str, Any]) -> Model:
-    family = QwenVL.of_config(config)
-    defaults = {"min_pixels": 56 * 56, "max_pixels": 28 * 28 * 1280}  # transformers' own
-    if not processor:
-        raise UnknownForm("it has no preprocessor_config.json, which holds the limits of an image's size")
-
-    def rule(*sections: Mapping[str, Any]) -> PixelRange:
-        limits = [
-            _first(sections, name, f"size.{name}", f"size.{edge}_edge") or defaults[name]
-            for name, edge in (("min_pixels", "shortest"), ("max_pixels", "longest"))
-        ]
-        return PixelRange(family.patch, family.merge, *limits)
-
-    return OneByOne(family.tokens["image"], rule(overrides, processor), rule(processor))
-
-
-def _gemma4(config: Mapping[str, Any], processor: Mapping[str, Any], overrides: Mapping[str, Any]) -> Model:
-    family = Gemma4.of_config(config)
-
-    def rule(*sections: Mapping[str, Any]) -> TokenBudget:
-        return TokenBudget(family.patch, family.pooling, _first(sections, "max_soft_tokens") or 280)
-
-    return OneByOne(family.tokens["image"], rule(overrides, processor), rule(processor))
-
-
-def _gemma3(config: Mapping[str, Any], processor: Mapping[str, Any]) -> Model:
-    if processor.get("do_pan_and_scan"):
-        raise UnknownForm("`do_pan_and_scan` adds crops, which are not counted")
-    tokens = Tokens(*(number(config, f"{name}_token_index", f"{name}_token_id") for name in ("image", "boi", "eoi")))
-    side = number(config, "vision_config.image_size") // number(config, "vision_config.patch_size")
-    rule = Square(side, number(config, "mm_tokens_per_image"))
-    return OneByOne(tokens, rule, rule)
-
-
-def _first(sections: Sequence[Mapping[str, Any]], *paths: str) -> int | None:
-    for section in sections:
-        try:
-            return number(section, *paths)
-        except UnknownForm:
-            continue
-    return None
+        return [Grid(*self.learner_rule(size)) for size in sizes]

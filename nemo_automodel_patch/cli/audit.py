@@ -189,7 +189,7 @@ def _job(recipe: Recipe, arguments: argparse.Namespace) -> AuditedJob:
     max_prompt = max_model_len if recipe.max_prompt and recipe.max_prompt == recipe.max_model_len else recipe.max_prompt
     checkpoint = _checkpoint(arguments.model or recipe.model or "", arguments.offline)
     model = models.of_checkpoint(checkpoint, max_model_len, recipe.processor_kwargs)
-    is_omni = isinstance(model, models.Omni)
+    is_omni = isinstance(model, models.SharedContext)
     recordings = Recordings.of_omni(checkpoint, recipe.sampling, recipe.learner_video) if is_omni else Recordings()
     return AuditedJob(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background, recordings)
 

@@ -114,7 +114,7 @@ def _prove_family(patch: Patch, absent: str) -> dict[str, Any]:
             refused, outcome = run_mismatch(patch)
         except Exception as error:
             outcome = _describe(error)
-    return {"name": patch.name, "family": patch.family_name or None, "refused": refused, "outcome": outcome}
+    return {"name": patch.name, "family": patch.family or None, "refused": refused, "outcome": outcome}
 
 
 def _describe(error: Exception) -> str:

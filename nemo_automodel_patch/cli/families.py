@@ -5,7 +5,6 @@ The check comes before `forward`, so the models need a config and no weights, an
 
 import copy
 import importlib
-import pkgutil
 from typing import Any
 
 import torch
@@ -13,15 +12,17 @@ import transformers
 
 from ..activation.table import Patch
 from ..errors import AlignmentError
-from ..families.qwen_vl import QwenVL
+from ..families.registry import family_of_class
+
+_LOADED_CLASS = "Qwen2_5_VLForConditionalGeneration"  # one that AutoModel's loader takes from transformers
 
 
 def run_mismatch(patch: Patch) -> tuple[bool, str]:
     """Whether the model that a lenient `patch` covers refuses the mismatch, and what happened."""
-    family = pkgutil.resolve_name(patch.checks) if patch.checks else QwenVL
+    family = family_of_class(patch.model or _LOADED_CLASS)
     options, image = copy.deepcopy(family.example)
     module = importlib.import_module(patch.target)
-    model = _hollow(module, patch.model, options) if patch.checks else _loaded(module)
+    model = _hollow(module, patch.model, options) if patch.model else _loaded(module)
     placeholder, start, end = family.of_model(model).tokens["image"]
     arguments = {"pixel_values": torch.zeros(1, 3, 64, 64)} | {name: torch.tensor(each) for name, each in image.items()}
     ids = torch.tensor([[1, start, placeholder, placeholder, end, 1]])
@@ -35,6 +36,7 @@ def run_mismatch(patch: Patch) -> tuple[bool, str]:
 
 
 def _hollow(module: Any, name: str, options: dict[str, Any]) -> Any:
+    """An instance of the model class `name` that has a config and nothing else."""
     cls, config = getattr(module, name), name.replace("ForConditionalGeneration", "Config")
     config_class = getattr(cls, "config_class", None) or getattr(module, config, None) or getattr(transformers, config)
     model = cls.__new__(cls)
@@ -44,7 +46,7 @@ def _hollow(module: Any, name: str, options: dict[str, Any]) -> Any:
 
 
 def _loaded(loader: Any) -> Any:
-    """Qwen2.5-VL, which AutoModel's loader takes from transformers. The public entry would need a GPU."""
+    """Builds `_LOADED_CLASS` without weights through AutoModel's loader, whose public entry would need a GPU."""
     config = transformers.Qwen2_5_VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
     auto = importlib.import_module("nemo_automodel").NeMoAutoModelForImageTextToText
     with torch.device("meta"):

@@ -9,7 +9,7 @@ from typing import Any
 from .. import settings
 from ..activation import hook
 from ..errors import printable
-from ..families.family import CheckedFamily, UnknownForm
+from ..families.family import Family, UnknownForm
 from ..integrations.nemo_rl.advice import advice
 from ..integrations.nemo_rl.checked.route import CheckedRoute
 from ..integrations.nemo_rl.checked.start import family_named
@@ -53,7 +53,7 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     return report | {"set": to_set}, f"{heading}\n{route.summary(to_set)}"
 
 
-def _checked_family(model: str) -> type[CheckedFamily] | None:
+def _checked_family(model: str) -> type[Family] | None:
     """By the checkpoint's config, or else by its name, spelled as a model type."""
     if checkpoint_config(model):
         return family_named("", checkpoint_config(model))
@@ -61,7 +61,7 @@ def _checked_family(model: str) -> type[CheckedFamily] | None:
     return None if _OMNI_NAME.search(model) else family_named(re.sub(r"[.-]", "_", name), {})
 
 
-def _checked_route(path: Path, config: Any, family: type[CheckedFamily]) -> Route:
+def _checked_route(path: Path, config: Any, family: type[Family]) -> Route:
     route = CheckedRoute.beside(_route(path, config), config["policy"])
     if family.name in settings.families_off():
         return dataclasses.replace(route, obstacle=f"{settings.FAMILIES_OFF} has {family.name}")

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.runs import NOWHERE, Tokens, find_runs
-from ..families.placeholders import RELEASED, Placeholder
+from ..families.family import Placeholder
+from ..families.registry import FAMILIES
 
 PATTERN = "train_data_step*.jsonl"
 # NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
@@ -159,7 +160,8 @@ class MediaRun(NamedTuple):
 
 def placeholders(ids: Iterable[int]) -> Sequence[Placeholder]:
     """These ids as images' placeholders, or without any, those of the released models."""
-    return [Placeholder(_GIVEN, "image", Tokens(each, NOWHERE, NOWHERE)) for each in set(ids)] or RELEASED
+    given = [Placeholder(_GIVEN, "image", Tokens(each, NOWHERE, NOWHERE)) for each in set(ids)]
+    return given or [each for family in FAMILIES for each in family.released]
 
 
 def media_runs(row: DumpRow, known: Sequence[Placeholder]) -> list[MediaRun]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import count
-from ..families.placeholders import Placeholder
+from ..families.family import Placeholder
 from ..workers import cores, parallel_map
 from . import dump, verdict
 from .evidence import Collector, GapEvidence, Measure

@@ -1,76 +1,115 @@
-"""All that the package needs to know about one family of models.
-
-A `Family` has its media inserted by us. A `CheckedFamily` keeps its own insertion, and is only checked before it.
-"""
+"""`Family`: all that the package knows about one family of models, and helpers for reading its config and batches."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate
 from types import ModuleType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from .. import settings
 from ..core.fit import Item, Media, fit
 from ..core.runs import Run, Tokens, find_runs
 
+# From an image's (height, width) in pixels to its (patches down, patches across, tokens). Raises `ValueError` for an
+# image that the processor refuses.
+ResizeRule = Callable[[tuple[int, int]], tuple[int, int, int]]
+
 
 class UnknownForm(Exception):
-    """A config or a batch of a `CheckedFamily` that we cannot read. The job is warned, and runs unchecked."""
+    """A config or a batch that a family cannot read. A family that is not strict then warns, and runs unchecked."""
 
 
-class BaseFamily(ABC):
-    """How to recognise a family's models and count their features. An instance holds one model's geometry.
+class Placeholder(NamedTuple):
+    """A placeholder in a released model's vocabulary, for reading token ids where there is no model to ask."""
+
+    family: str  # as reports name it
+    kind: str  # "image", "video" or "sound"
+    tokens: Tokens
+    vocabulary: int | None = None  # a row with a larger id belongs to another model
+
+
+class Family:
+    """How to recognise a family's models and count their features. An instance holds one model's tokens and geometry.
 
     Attributes:
-        pattern: a regular expression that its model type, architectures or processor's class name match.
+        name: what settings and reports call it.
+        pattern: a regular expression that matches its model types, model classes and processor classes.
+        released: the placeholders of its released models.
         media_arguments: the arguments of `forward` that carry media, with the pixels first.
         small_arguments: those of them that hold a few integers, which `items` gets on the host.
+        in_nemo_rl: whether NeMo-RL's batches for it are known, so that the driver checks them.
+        strict: whether this package inserts its media, with `encode`, and refuses whatever it cannot verify.
+            Otherwise the model inserts them, and only a certain misfit raises.
+        model_classes: for a strict family, the names of its model classes.
+        tower: for a strict family, the model's attribute for its vision tower, if the feature cache may replace it.
+        example: for any other, what `doctor` gives the config class, and one image's arguments for `forward`.
         tokens: the placeholder and its frame, for each kind of item.
+        fills_by_type: whether AutoModel's class finds its slots by `mm_token_type_ids`, and not by the ids.
     """
 
+    name: ClassVar[str]
     pattern: ClassVar[str]
+    released: ClassVar[tuple[Placeholder, ...]] = ()
     media_arguments: ClassVar[tuple[str, ...]]
     small_arguments: ClassVar[tuple[str, ...]] = ()
+    in_nemo_rl: ClassVar[bool] = False
+    strict: ClassVar[bool] = False
+    model_classes: ClassVar[tuple[str, ...]] = ()
+    tower: ClassVar[str | None] = None
+    example: ClassVar[tuple[dict[str, Any], dict[str, Any]]]
     tokens: Mapping[str, Tokens]
-
-    @abstractmethod
-    def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        """The batch's items by kind, from the `given` media arguments. Never reads a tensor's values."""
+    fills_by_type: bool = False
 
     @classmethod
-    def is_named(cls, processor_class: str, config: Mapping[str, Any]) -> bool:
-        """Whether a processor's class name, or its checkpoint's `config`, is this family's."""
-        names = f"{processor_class} {config.get('model_type')} {config.get('architectures')}"
+    def is_named(cls, class_name: str, config: Mapping[str, Any]) -> bool:
+        """Whether the name of a model's or a processor's class, or a checkpoint's `config`, is this family's."""
+        names = f"{class_name} {config.get('model_type')} {config.get('architectures')}"
         return re.search(cls.pattern, names, re.IGNORECASE) is not None
 
     @classmethod
-    def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
-        """The family from a processor and its checkpoint's `config`, or None if they are another model's."""
-        return None
-
-
-class Family(BaseFamily):
-    """A family under strict insertion: its media never reach the model's own. Name it in `activation/table.py`.
-
-    Attributes:
-        model_classes: the names of its model classes. The first is the one that is patched.
-        tower: the model's attribute for its vision tower, if the feature cache may stand in for it.
-    """
-
-    model_classes: ClassVar[tuple[str, ...]]
-    tower: ClassVar[str | None] = None
-
-    @abstractmethod
-    def encode(self, model: Any, media: Media, embeds: Any) -> list[Any]:
-        """The features of all of `media`'s entries in order, as tensors of [..., hidden], for the text's `embeds`."""
+    def of_config(cls, config: Any) -> Self:
+        """The family with the values of a config object or a config.json. Raises `UnknownForm` if one is missing."""
+        return cls()
 
     @classmethod
     def of_model(cls, model: Any) -> Self:
         """The family with this model's token ids and geometry."""
-        return cls()
+        return cls.of_config(getattr(model, "config", None))
+
+    @classmethod
+    def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
+        """The family with this processor's token ids, or None if the processor does not show that it is this one's."""
+        return None
+
+    def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
+        """The batch's items, as one `Media` for each kind that it has. Never reads a tensor's values.
+
+        Args:
+            given: the `media_arguments` that are not empty.
+            host: the `small_arguments` among them, as arrays.
+
+        Raises:
+            UnknownForm, AlignmentError: the arguments cannot be counted, or contradict each other.
+        """
+        raise UnknownForm("its batches are not known")
+
+    def runs(self, ids: np.ndarray, slots: np.ndarray | None = None) -> list[Run]:
+        """One run for each image in `ids`, [rows, length]. If `slots` is given, it says which placeholders count."""
+        return find_runs(ids, self.tokens["image"], has_media=True, valid=slots)
+
+    def fit(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
+        """Raises `AlignmentError` if the model's own insertion is certain to misplace an image."""
+        if not hold_whole_items(runs, [item.features or 0 for item in items]):
+            fit(runs, items)
+
+    def resize_rule(self, processor: Mapping[str, Any], overrides: Mapping[str, Any]) -> ResizeRule:
+        """How a `processor` config with these `overrides` sizes one image. Optional. May raise `UnknownForm`."""
+        raise NotImplementedError
+
+    def encode(self, model: Any, media: Media, embeds: Any) -> list[Any]:
+        """The features of all of `media`'s entries in order, as tensors of [..., hidden], for the text's `embeds`."""
+        raise NotImplementedError
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:
@@ -86,49 +125,10 @@ class Family(BaseFamily):
         return {}
 
 
-class CheckedFamily(BaseFamily):
-    """A family whose images are checked, and then inserted by the model itself.
-
-    `items` returns no `Media` for a batch without pixels, and raises `UnknownForm` for a form that it cannot count.
-
-    Attributes:
-        name: what the setting that turns families off calls it. It is its file's name, with hyphens.
-        example: for `doctor`, what the config class needs beside its defaults, and one image's arguments.
-        fills_by_type: whether the model finds its slots by `mm_token_type_ids`, where it has them, and not by the ids.
-    """
-
-    name: ClassVar[str]
-    example: ClassVar[tuple[dict[str, Any], dict[str, Any]]]
-    fills_by_type: bool = False
-
-    @classmethod
-    @abstractmethod
-    def of_config(cls, config: Any) -> Self:
-        """The family of a config, or of the mapping in a config.json. Raises `UnknownForm` if a value is missing."""
-
-    @classmethod
-    def of_model(cls, model: Any) -> Self:
-        """The same from a model."""
-        return cls.of_config(getattr(model, "config", None))
-
-    @classmethod
-    def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
-        """The config alone decides, so a job without one, or with one that we cannot read, is not ours."""
-        if cls.name in settings.families_off() or not cls.is_named(type(processor).__name__, config):
-            return None
-        try:
-            return cls.of_config(config)
-        except UnknownForm:
-            return None
-
-    def runs(self, ids: np.ndarray, slots: np.ndarray | None = None) -> list[Run]:
-        """One run for each image in `ids`, [rows, length]. `slots` is as `valid` is for `find_runs`."""
-        return find_runs(ids, self.tokens["image"], has_media=True, valid=slots)
-
-    def fit(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
-        """Raises `AlignmentError` if the model's own insertion is certain to misplace an image."""
-        if not hold_whole_items(runs, [item.features or 0 for item in items]):
-            fit(runs, items)
+def whole_images(counts: list[int], sizes: Iterable[Sequence[int]], pixels: Any) -> list[Media]:
+    """What `items` returns for images of one entry each, with these feature `counts` and (height, width) `sizes`."""
+    items = [Item(counts[index], tuple(size), (index,)) for index, size in enumerate(sizes)]
+    return [Media("image", items, counts, pixels)]
 
 
 def hold_whole_items(runs: Sequence[Run], features: Sequence[int]) -> bool:
@@ -144,16 +144,16 @@ def value_at(config: Any, path: str) -> Any:
     return config
 
 
-def number(config: Any, *paths: str) -> int:
-    """The whole number at the first of `paths` that has one."""
-    for path in paths:
-        if isinstance(value := value_at(config, path), int):
+def number(config: Any, *paths: str, default: int | None = None) -> int:
+    """The whole number at the first of `paths` that has one, or else `default`. Raises `UnknownForm` without either."""
+    for value in (*(value_at(config, path) for path in paths), default):
+        if isinstance(value, int):
             return value
     raise UnknownForm(f"its config has no `{paths[0]}`")
 
 
 def shaped(arguments: Mapping[str, Any], name: str, *shape: int | None) -> Any:
-    """The argument `name`, if it is an array or a tensor of `shape`, where None stands for any length."""
+    """The array or tensor `name`. Raises `UnknownForm` unless it has `shape`, in which None stands for any length."""
     value = arguments.get(name)
     if value is None:
         raise UnknownForm(f"its pixels came without `{name}`")

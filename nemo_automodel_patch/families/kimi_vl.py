@@ -8,11 +8,11 @@ import numpy as np
 
 from ..core.fit import Item, Media
 from ..core.runs import Run, Tokens
-from .family import CheckedFamily, UnknownForm, number, shaped, value_at
+from .family import Family, UnknownForm, number, shaped, value_at, whole_images
 
 
 @dataclass(frozen=True)
-class KimiVL(CheckedFamily):
+class KimiVL(Family):
     name = "kimi-vl"
     pattern = r"kimi_?vl"
     media_arguments = ("pixel_values", "image_grid_hws")
@@ -40,8 +40,7 @@ class KimiVL(CheckedFamily):
             raise UnknownForm(f"`{self.small_arguments[0]}` has neither two nor three columns")
         grids = grids[:, -2:]  # frames, where they are given, are averaged
         counts, sizes = (grids // self.merge).prod(axis=1).tolist(), (grids * self.patch).tolist()
-        items = [Item(counts[index], tuple(size), (index,)) for index, size in enumerate(sizes)]
-        return [Media("image", items, counts, given["pixel_values"])]
+        return whole_images(counts, sizes, given["pixel_values"])
 
 
 class KimiK25(KimiVL):
@@ -51,6 +50,6 @@ class KimiK25(KimiVL):
     example = {}, {"grid_thws": [[1, 4, 4]]}
 
     def fit(self, runs: Sequence[Run], items: Sequence[Item]) -> None:
-        """Given one placeholder for each image, the model expands them itself."""
+        """Also accepts a single placeholder for each image, which this model expands itself."""
         if sum(run.length for run in runs) != len(items):
             super().fit(runs, items)

@@ -8,13 +8,13 @@ import numpy as np
 
 from ..core.fit import Item, Media, group_tiles
 from ..core.runs import NOWHERE, Tokens
-from .family import CheckedFamily, UnknownForm, number, shaped, value_at
+from .family import Family, UnknownForm, number, shaped, value_at
 
 _LANGUAGE = {"architectures": ["LlamaBidirectionalModel"]}
 
 
 @dataclass(frozen=True)
-class LlamaNemotronVL(CheckedFamily):
+class LlamaNemotronVL(Family):
     name = "llama-nemotron-vl"
     pattern = r"llama_?nemotron_?vl"
     media_arguments = ("pixel_values", "image_flags", "num_patches_list")
@@ -35,7 +35,7 @@ class LlamaNemotronVL(CheckedFamily):
 
     @classmethod
     def of_model(cls, model: Any) -> Self:
-        """The config does not name the frame, but the model holds its tokenizer."""
+        """Takes the frame's tokens from the model's tokenizer, because the config does not name them."""
         if "extract_feature" in vars(model):
             raise UnknownForm("its `extract_feature` was replaced, so its config may not count its features")
         family = super().of_model(model)

@@ -10,7 +10,7 @@ from ..core import causes
 from ..core.fit import Item, Media, fit
 from ..core.runs import Run, Tokens, find_runs
 from ..errors import AlignmentError, Misfit, count
-from .family import CheckedFamily, hold_whole_items, number, shaped
+from .family import Family, hold_whole_items, number, shaped, whole_images
 
 
 class _Lines(Run):
@@ -24,7 +24,7 @@ class _Lines(Run):
 
 
 @dataclass(frozen=True)
-class Mistral(CheckedFamily):
+class Mistral(Family):
     name = "mistral"
     pattern = r"mistral3"
     media_arguments = ("pixel_values", "image_sizes")
@@ -45,8 +45,7 @@ class Mistral(CheckedFamily):
             return []
         sizes = shaped(host, "image_sizes", None, 2).tolist()
         counts = [(height // self.cell) * (width // self.cell) for height, width in sizes]
-        items = [Item(counts[index], tuple(size), (index,)) for index, size in enumerate(sizes)]
-        return [Media("image", items, counts, given["pixel_values"])]
+        return whole_images(counts, sizes, given["pixel_values"])
 
     def runs(self, ids: np.ndarray, slots: np.ndarray | None = None) -> list[Run]:
         images: list[list[Run]] = []
@@ -82,7 +81,10 @@ class Mistral(CheckedFamily):
 
 
 def _joined(lines: list[Run], *, ends_row: bool) -> Run:
-    """Nothing opens an image. Its end, a second line or the end of the row tells it from loose placeholders."""
+    """One run for an image's lines.
+
+    Mistral has no image-start token, so a run counts as opened if it has an end or a second line, or ends its row.
+    """
     closed = lines[-1].closed
     length = sum(line.length for line in lines)
     run = _Lines(lines[0].row, lines[0].start, length, closed or len(lines) > 1 or ends_row, closed)

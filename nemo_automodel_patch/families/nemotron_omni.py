@@ -16,7 +16,7 @@ from ..core.runs import Tokens
 from ..core.sounds import CLIP_SECONDS, clip_items, subsampled
 from ..core.videos import Videos, separate
 from ..errors import count, refusal
-from .family import Family
+from .family import Family, Placeholder
 
 MODULE = "nemo_automodel.components.models.nemotron_omni.model"
 SUPER, NANO = "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3"
@@ -25,22 +25,29 @@ _NAMED = ("pixel_values", "image_flags", "imgs_sizes", "pixel_values_videos", "s
 # Each encoder method, and the number of arguments that we pass to it.
 _ENCODERS = {"extract_feature": 1, "extract_feature_dynamic": 2, "extract_video_feature": 1, "extract_sound_feature": 2}
 _CLIP_FRAMES = CLIP_SECONDS * 100  # Parakeet's mel frames are 10 ms apart
+_VOCABULARY = 131_072  # ids 18 to 20 are digits in Qwen's vocabulary, whose chat template always brings a larger id
 
 
 def framing(placeholder: int) -> Tokens:
-    """Configs name the placeholder only. In Nemotron's vocabularies its frame follows it: 18, 19, 20."""
+    """A placeholder with its frame, which configs do not name. In Nemotron's vocabularies the frame's ids follow it."""
     return Tokens(placeholder, placeholder + 1, placeholder + 2)
 
 
 def _stated_tubelet(config: Mapping[str, Any]) -> int:
-    """The frames in one, by a checkpoint's config. The released ones have 2."""
+    """The number of frames in a tubelet, from a checkpoint's config. The released checkpoints have 2."""
     key = "video_temporal_patch_size"
     return config.get(key) or (config.get("vision_config") or {}).get(key) or 2
 
 
 @dataclass(frozen=True)
 class NemotronOmni(Family):
+    name = "nemotron-omni"
     pattern = r"nemotron\w*omni"
+    released = (
+        Placeholder("Nemotron Omni", "image", framing(18), _VOCABULARY),  # video too, with a run for each tubelet
+        Placeholder("Nemotron Omni", "sound", framing(27), _VOCABULARY),
+    )
+    strict = in_nemo_rl = True
     model_classes = ("NemotronOmniForConditionalGeneration", "NemotronHOmniForCausalLM")
     media_arguments = (*_NAMED, "num_patches", "num_frames")
     small_arguments = ("imgs_sizes", "image_flags", "num_patches", "num_frames", "sound_attention_mask")
@@ -68,12 +75,12 @@ class NemotronOmni(Family):
 
     @classmethod
     def of_config(cls, config: Mapping[str, Any]) -> Self:
-        """From a checkpoint's config.json, in either spelling. It knows the image tokens alone."""
+        """The family with the image tokens of a config.json in either spelling, and without geometry."""
         return cls({"image": framing(config.get("img_context_token_id") or config.get("image_token_id") or 18)})
 
     @classmethod
     def of_processor(cls, processor: Any, config: Mapping[str, Any]) -> Self | None:
-        """The processor's class is checkpoint code, which may have any name, so the config or the tokens decide too."""
+        """Recognises the processor by its class name, the config or its tokens: checkpoint code may have any name."""
         named = cls.is_named(type(processor).__name__, config)
         sees = hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")
         if not named and (config or not sees or "VL" in type(processor).__name__):  # Nemotron VL has the same tokens
@@ -133,7 +140,7 @@ class NemotronOmni(Family):
         return media
 
     def encode(self, model: Any, media: Media, embeds: Any) -> list[Any]:
-        """AutoModel's own encoder calls, made exactly as its `forward` makes them, so that no bit changes."""
+        """Calls the encoders exactly as AutoModel's `forward` does, so that no bit changes."""
         if media.kind == "clip":
             features, mask = media.data
             return [model.extract_sound_feature(features.to(embeds), mask if mask is None else mask.to(embeds.device))]

@@ -13,7 +13,7 @@ from ..core.causes import malformed
 from ..core.fit import Item, fit
 from ..core.runs import Run
 from ..errors import AlignmentError, Cause
-from ..families.family import CheckedFamily, UnknownForm
+from ..families.family import Family, UnknownForm
 from .check import MASK
 from .text import IGNORE, without_text
 
@@ -27,8 +27,8 @@ _PROCESSORS = {
 _TEXT = -2  # neither a token nor a frame that is not known
 
 
-def check(family: CheckedFamily, given: Mapping[str, Any], host: Mapping[str, np.ndarray], other: str = "") -> None:
-    """Returns if the batch's images fit, or if no row that trains would notice that they do not.
+def check(family: Family, given: Mapping[str, Any], host: Mapping[str, np.ndarray], other: str = "") -> None:
+    """Checks that a batch's images fit their placeholders in every row that trains.
 
     Args:
         given: the family's media arguments that are not empty.
@@ -62,7 +62,7 @@ def check(family: CheckedFamily, given: Mapping[str, Any], host: Mapping[str, np
         raise error
 
 
-def _misfit(family: CheckedFamily, runs: Sequence[Run], items: Sequence[Item]) -> AlignmentError | None:
+def _misfit(family: Family, runs: Sequence[Run], items: Sequence[Item]) -> AlignmentError | None:
     try:
         family.fit(runs, items)
     except AlignmentError as error:
@@ -78,8 +78,11 @@ def with_processors_remedy(error: AlignmentError) -> AlignmentError:
     return AlignmentError(error.summary, error.misfits, Cause(error.code, _PROCESSORS[error.code], remedy))
 
 
-def _check_without_images(family: CheckedFamily, host: Mapping[str, np.ndarray], other: str) -> None:
-    """Only a framed run of several is certain to have had an image. Nothing that trains follows a cut one."""
+def _check_without_images(family: Family, host: Mapping[str, np.ndarray], other: str) -> None:
+    """Raises `AlignmentError` for a complete, framed run of two or more placeholders in a batch without pixels.
+
+    Any other run may be text. A run that truncation has cut does no harm, because nothing that trains follows it.
+    """
     runs = family.runs(_without_text(family, host, has_media=False))
     untyped = TYPES in host and not host[TYPES].any()  # nothing was an image, or the types were lost with the pixels
     whole = [run for run in runs if run.opened and run.closed]
@@ -91,7 +94,8 @@ def _check_without_images(family: CheckedFamily, host: Mapping[str, np.ndarray],
         raise UnknownForm("its placeholders came without pixels, and were taken for text")
 
 
-def _without_text(family: CheckedFamily, host: Mapping[str, np.ndarray], *, has_media: bool) -> np.ndarray:
+def _without_text(family: Family, host: Mapping[str, np.ndarray], *, has_media: bool) -> np.ndarray:
+    """The ids with `_TEXT` in place of each placeholder that the batch's `EVIDENCE` shows to be no slot."""
     ids, tokens = host["ids"], family.tokens["image"]
     kept = without_text(ids, {tokens: has_media}, host.get("attention_mask"), host.get("labels")) == ids
     if MASK in host:
@@ -114,7 +118,7 @@ def _masked_rows(host: Mapping[str, np.ndarray], slots: np.ndarray) -> np.ndarra
 
 
 def _spares_the_rows_that_train(runs: Sequence[Run], items: Sequence[Item], masked: np.ndarray) -> bool:
-    """Whether each run of those rows gets exactly one image, and what is left over can be a later, masked row's."""
+    """True if the mismatch affects only `masked` rows: each run of the other rows still gets exactly one image."""
     ends = list(accumulate((item.features or 0 for item in items), initial=0))
     spans = list(pairwise(accumulate((run.length for run in runs), initial=0)))
     live = [(run.row, span) for run, span in zip(runs, spans, strict=True) if not masked[run.row]]

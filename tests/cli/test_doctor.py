@@ -41,7 +41,7 @@ def test_each_installed_family_is_proved_with_a_mismatch(capsys):
 
     homes = {entry[0] for entry in MODEL_ARCH_MAPPING.values()}
     proofs = family_proofs(capsys)
-    assert proofs.keys() == {patch.name for patch in PATCHES if patch.checks and patch.target in homes} | {LOADED}
+    assert proofs.keys() == {patch.name for patch in PATCHES if patch.lenient and patch.target in homes} | {LOADED}
     assert all(each["refused"] and "2 placeholders at 2..3, but" in each["outcome"] for each in proofs.values())
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nemo_automodel_patch
-from nemo_automodel_patch.activation import control
+from nemo_automodel_patch.activation import installing
 from tests.support import drift
 from tests.support.omni import SOUND, framed, noise, padded, rows, sound_as_in_vllm
 from tests.support.stand_in import MODULE
@@ -61,7 +61,7 @@ def stock_and_patched(name, source):
             return None
         with sound_as_in_vllm(SimpleNamespace(sound_encoder=encoder, training=False)) if encoder else nullcontext():
             before = results(model, name)
-        control.module_loaded(module)
+        installing.install_patches(module)
         return None if before[0] is None else (before, results(model, name))
 
 

@@ -11,9 +11,10 @@ import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.activation import control
+from nemo_automodel_patch.activation import installing
 from nemo_automodel_patch.activation.table import PATCHES
 from nemo_automodel_patch.cli.main import main
+from nemo_automodel_patch.families.registry import FAMILIES
 from tests.support import drift, vision_models
 from tests.support.omni import stock
 from tests.support.vision_models import batch_of, media_of, module_of, run, shared, text_of
@@ -29,7 +30,7 @@ def renamed():
     def load(name):
         module = sys.modules[real.__name__] = importlib.util.module_from_spec(ModuleSpec(real.__name__, None))
         exec(compile(drift.renamed(Path(real.__file__).read_text(), name), real.__name__, "exec"), vars(module))
-        control.module_loaded(module)
+        installing.install_patches(module)
         with mock.patch("torch.cuda.current_device", return_value="cpu"):
             config = module.KimiVLConfig.from_dict(
                 {drift.renamed(key, name): value for key, value in toy.config.to_dict().items()}
@@ -86,6 +87,7 @@ def test_a_checkpoints_own_code_is_left_alone_with_a_warning(warnings):
     assert "OwnKimi is the checkpoint's own code, and is NOT checked" in warnings()
 
 
-def test_the_table_knows_each_family_by_its_own_name_and_keeps_it_from_omnis_integrations():
-    assert {patch.family_name for patch in PATCHES if patch.checks} == {f.name for f in control.checked_families()}
-    assert not set(control.checked_families()) & set(control.families().values())
+def test_the_table_and_the_registry_agree_on_each_models_family():
+    for patch in (patch for patch in PATCHES if patch.model):
+        (family,) = (each for each in FAMILIES if each.is_named(patch.model, {}))
+        assert (family.name, family.strict) == (patch.family, not patch.lenient)

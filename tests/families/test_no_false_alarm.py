@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from nemo_automodel_patch.activation.control import checked_families
 from nemo_automodel_patch.errors import AlignmentError
+from nemo_automodel_patch.families.registry import FAMILIES
 from nemo_automodel_patch.insertion import certain
 from tests.support import vision_processors
 from tests.support.vision_models import TOYS, batch_of, media_of, module_of, text_of
@@ -20,7 +20,7 @@ def family_of(name):
     model = SimpleNamespace(config=TOYS[name].config())
     if name == "llama-nemotron-vl":
         model.processor = vision_processors.retrieval_processor()
-    (family,) = (each for each in checked_families() if each.is_named("", {"model_type": model.config.model_type}))
+    (family,) = (each for each in FAMILIES if each.is_named("", {"model_type": model.config.model_type}))
     return family.of_model(model)
 
 

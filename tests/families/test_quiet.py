@@ -10,7 +10,7 @@ import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.activation import control
+from nemo_automodel_patch.activation import installing
 from tests.support import vision_models, vision_processors
 from tests.support.omni import stock
 from tests.support.vision_models import TOYS, batch_of, build, media_of, run, shared, text_of
@@ -210,7 +210,7 @@ def test_an_unknown_form_warns_once_and_shows_in_status(warnings):
 
 def test_the_first_batch_says_once_that_the_check_is_live(caplog, monkeypatch):
     model, batch = shared("gemma4"), batch_of("gemma4", [])
-    monkeypatch.setattr(control._progress["gemma4"], "logged", False)
+    monkeypatch.setattr(installing.PROGRESS["gemma4"], "logged", False)
     with caplog.at_level("INFO", "nemo_automodel_patch"):
         for _ in range(2):
             run(model, batch)
@@ -288,12 +288,11 @@ def test_automodels_retrieval_encoder_still_finds_the_arguments_of_forward():
 def test_a_whole_run_that_a_policy_may_have_sampled_gets_a_warning(warnings, fresh_job):
     from tests.support import nemo_rl_job as job
 
-    text = {name: value for name, value in text_of(batch_of("qwen2.5-vl", [SMALL])).items() if "type" not in name}
-    with pytest.raises(AlignmentError, match="0 images for 1 run"):
-        run(shared("qwen2.5-vl"), text)
-    job.model_forward(lambda **_: None, job.train_data([[job.message([2, 3]), job.message([6], "assistant")]]))
-    assert runs_as_on_stock("qwen2.5-vl", text)
+    model, ids = shared("qwen2.5-vl"), batch_of("qwen2.5-vl", [SMALL])["input_ids"]
+    job.model_forward(model, job.train_data([[job.message([2]), job.message(ids[0].tolist(), "assistant")]]))
     assert "the policy may have sampled them" in warnings()
+    with pytest.raises(AlignmentError, match="0 images for 1 run"):  # the same process, outside of NeMo-RL
+        run(model, {"input_ids": ids})
 
 
 def test_the_remedy_names_nothing_that_only_omni_has():

@@ -1,4 +1,4 @@
-"""A new family is one short class and one entry in the table of patches."""
+"""A new family is one short class, an entry in the registry and one in the table of patches."""
 
 import importlib
 import inspect
@@ -13,6 +13,7 @@ from nemo_automodel_patch.activation.table import PATCHES, Patch
 from nemo_automodel_patch.core.fit import Item, Media
 from nemo_automodel_patch.core.runs import Tokens
 from nemo_automodel_patch.families.family import Family
+from nemo_automodel_patch.families.registry import FAMILIES
 from tests.support.omni import stock
 
 # Somebody else's model, which makes one feature of each column of a strip and cuts them to fit.
@@ -37,7 +38,8 @@ class StripModel(torch.nn.Module):
 
 
 class Strips(Family):
-    pattern = "strip"
+    name = pattern = "strip"
+    strict = True
     model_classes = ("StripModel",)
     media_arguments = ("strips", "widths")
     small_arguments = ("widths",)
@@ -58,10 +60,11 @@ class Strips(Family):
 def model(tmp_path, monkeypatch):
     (tmp_path / "strip_model.py").write_text(UPSTREAM)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(sys.modules, "strip_family", sys.modules[__name__])
-    PATCHES.append(Patch("strips", target="strip_model", family="strip_family:Strips", reason="", retire=""))
+    FAMILIES.append(Strips)
+    PATCHES.append(Patch("strips", target="strip_model", family="strip", model="StripModel", reason="", retire=""))
     yield importlib.import_module("strip_model").StripModel()
     PATCHES.pop()
+    FAMILIES.pop()
     del sys.modules["strip_model"]
 
 

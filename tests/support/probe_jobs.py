@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from nemo_automodel_patch.families.registry import family_of_model
 from nemo_automodel_patch.integrations.automodel.probe import encode_probe
-from nemo_automodel_patch.integrations.models import family_of_model
 from nemo_automodel_patch.rollout import ImageSettings
 from tests.support import fsdp_jobs
 from tests.support.ranks import Collectives

@@ -84,7 +84,10 @@ class CheckedCollator:
         return masked
 
     def _misfit(self, batch: Batch) -> AlignmentError | None:
-        """What `forward` would raise. Where only the labels, which it never sees, show the slots, a mask is added."""
+        """The error that `forward` would raise for this batch, or None.
+
+        `forward` never sees the labels. If the batch fits only once they tell text from slots, it gets a mask of slots.
+        """
         ids, labels = batch["input_ids"], batch["labels"]
         try:
             check(self.family, ids, dict(batch, labels=None))

@@ -5,8 +5,6 @@ transformers' classes without changing them, and outlives the `forward` that Lig
 """
 
 import inspect
-import pkgutil
-import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from types import ModuleType
@@ -16,17 +14,19 @@ import torch
 from torch import Tensor
 
 from ... import settings
-from ...activation import control
+from ...activation import control, installing
 from ...activation.edits import Edits
-from ...activation.table import PATCHES
+from ...activation.table import CHECKED_FAMILIES, forward_patch
 from ...activation.wrapping import Call, required, wrap
 from ...errors import AlignmentError
-from ...families.family import CheckedFamily, UnknownForm, value_at
+from ...families.family import Family, UnknownForm, value_at
+from ...families.registry import family_named, family_of_class
 from ...insertion import certain
 from ...insertion.check import MASK
 from ...readback import Reading
 
 LOADED = "loaded-models"
+SAMPLED_IDS = "_sampled_ids"  # an argument for the check alone: even a whole framed run may be a policy's own text
 _WRAPPED = "_nemo_automodel_patch_edits"  # on our wrapper, and so on any that is made of it with `functools.wraps`
 # Arguments that are as large as pixels, and hold no images.
 _NO_IMAGES = {
@@ -34,20 +34,20 @@ _NO_IMAGES = {
     *("pixel_values_videos", "second_per_grid_ts", "video_second_per_grid", "input_features", "position_ids"),
 }
 
-_sampling = threading.Event()
-
 # Given the model, its arguments and the one reading of the device, returns a step to take once the check has passed.
 Amendment = Callable[[Any, MutableMapping[str, Any], Reading], Callable[[], None] | None]
 
 
-def expect_sampled_ids() -> None:
-    """Says that this process trains on rollouts, where even a whole framed run may be the policy's own text."""
-    _sampling.set()
+def is_checked(model: Any) -> bool:
+    """Whether a call of this model passes through the check, which takes `SAMPLED_IDS` out of its arguments."""
+    hooks = getattr(model, "_forward_pre_hooks", {}).values()
+    watched = any(getattr(hook, "func", None) is _hook for hook in hooks)
+    return _is_wrapped(model) or (watched and control.is_live(LOADED))
 
 
 def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) -> None:
-    patch = next(patch for patch in PATCHES if patch.checks and patch.target == module.__name__)
-    cls, family = required(module, patch.model), pkgutil.resolve_name(patch.checks)
+    patch = forward_patch(module.__name__)
+    cls, family = required(module, patch.model), family_of_class(patch.model)
 
     def forward(call: Call) -> Any:
         _before_forward(patch.name, family, call["self"], call, amend)
@@ -71,9 +71,9 @@ def install_loader(module: ModuleType, edits: Edits) -> None:
 
 
 def _watch(model: torch.nn.Module) -> None:
-    config = {"model_type": value_at(model, "config.model_type")}
-    family = next((each for each in control.checked_families() if each.is_named("", config)), None)
-    if family is None:
+    """Hooks the check onto one model that a loader has built, if it is a vision model of a checked family."""
+    family = family_named("", {"model_type": value_at(model, "config.model_type")})
+    if family is None or family.name not in CHECKED_FAMILIES:
         return
     composite = type(model).__name__.endswith("ForConditionalGeneration")  # some take their pixels as `**kwargs`
     if not composite and "pixel_values" not in inspect.signature(model.forward).parameters:
@@ -81,13 +81,17 @@ def _watch(model: torch.nn.Module) -> None:
     if not any(cls.__module__.startswith("transformers_modules") for cls in type(model).__mro__):
         model.register_forward_pre_hook(partial(_hook, family), with_kwargs=True)
     elif family.name not in settings.families_off():
-        control.note_unchecked(LOADED, f"{type(model).__name__} is the checkpoint's own code, and is NOT checked")
+        installing.note_unchecked(LOADED, f"{type(model).__name__} is the checkpoint's own code, and is NOT checked")
+
+
+def _is_wrapped(model: Any) -> bool:
+    edits = getattr(getattr(model, "forward", None), _WRAPPED, None)
+    return edits is not None and edits.active
 
 
 @torch.compiler.disable
-def _hook(family: type[CheckedFamily], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    wrapped = getattr(model.forward, _WRAPPED, None)
-    if (wrapped and wrapped.active) or not control.is_live(LOADED):
+def _hook(family: type[Family], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _is_wrapped(model) or not control.is_live(LOADED):
         return None
     arguments = Call(model.forward, inspect.signature(model.forward), args, kwargs)
     _before_forward(LOADED, family, model, arguments)
@@ -95,25 +99,24 @@ def _hook(family: type[CheckedFamily], model: Any, args: tuple[Any, ...], kwargs
 
 
 @torch.compiler.disable  # host work on values: nothing to compile, and tracing numpy fails
-def _before_forward(
-    patch: str, family: type[CheckedFamily], model: Any, call: Call, amend: Amendment | None = None
-) -> None:
+def _before_forward(patch: str, family: type[Family], model: Any, call: Call, amend: Amendment | None = None) -> None:
     arguments = dict(call)
+    call.pop(SAMPLED_IDS, None)
     if MASK not in call.parameters:
         call.pop(MASK, None)
     if family.name in settings.families_off():
         return
-    control.announce(patch)
+    installing.announce(patch)
     reading = Reading()
     finish = amend(model, call, reading) if amend else None
     for step in filter(None, [partial(_check, family, model, arguments, reading), finish]):
         try:
             step()
         except UnknownForm as form:
-            control.note_unchecked(patch, f"A batch of {type(model).__name__} ran as on stock, NOT checked: {form}")
+            installing.note_unchecked(patch, f"A batch of {type(model).__name__} ran as on stock, NOT checked: {form}")
 
 
-def _check(family: type[CheckedFamily], model: Any, arguments: Mapping[str, Any], reading: Reading) -> None:
+def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], reading: Reading) -> None:
     ids: Any = arguments.get("input_ids")
     given = _not_empty({name: arguments.get(name) for name in family.media_arguments})
     if not are_token_ids(ids):  # embeddings, or what a pipeline's earlier stage made
@@ -135,7 +138,7 @@ def _check(family: type[CheckedFamily], model: Any, arguments: Mapping[str, Any]
     try:
         certain.check(instance, given, host, _other_carrier(arguments, family, ids))
     except AlignmentError:
-        if _sampling.is_set() and "pixel_values" not in given:
+        if arguments.get(SAMPLED_IDS) and "pixel_values" not in given:
             raise UnknownForm("its placeholders came without pixels, and the policy may have sampled them") from None
         raise
 
@@ -150,7 +153,7 @@ def is_plain(value: Any) -> bool:
 
 
 def is_like(value: Any, ids: Tensor) -> bool:
-    """Whether it has a value for each token. Packing may have flattened only one of the two."""
+    """Whether `value` is a tensor with one element for each of the `ids`. Packing may have flattened either."""
     return is_plain(value) and value.dim() <= 2 and value.numel() == ids.numel()
 
 
@@ -168,8 +171,8 @@ def _as_tensor(name: str, value: Any) -> Tensor:
     return tensor
 
 
-def _staged(family: type[CheckedFamily], model: Any) -> dict[str, Any]:
-    """A pipeline leaves each microbatch's pixels and grids on the first stage, whose `forward` takes the next."""
+def _staged(family: type[Family], model: Any) -> dict[str, Any]:
+    """This microbatch's pixels and grids, where a pipeline has left them on its first stage for `forward` to take."""
     index = getattr(model, "_vlm_chunk_idx", None) or 0
     lists = (getattr(model, f"_vlm_{name}_chunks", None) or () for name in ("pixel_values", "image_grid_hws"))
     chunks = [each[index] if index < len(each) else None for each in lists]
@@ -184,7 +187,7 @@ def _need_no_pixels(ids: Tensor, arguments: Mapping[str, Any]) -> bool:
     return cached is not None and bool(cached())
 
 
-def _other_carrier(arguments: Mapping[str, Any], family: type[CheckedFamily], ids: Tensor) -> str:
+def _other_carrier(arguments: Mapping[str, Any], family: type[Family], ids: Tensor) -> str:
     """The name of an argument that we do not know, and that could hold pixels or their features."""
     for name, value in arguments.items():
         floats = isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1

@@ -17,12 +17,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ... import settings
-from ...activation.control import families
 from ...activation.edits import Edits
+from ...activation.table import forward_patch
 from ...activation.wrapping import Call, wrap
 from ...core.fit import Media
 from ...errors import UnsupportedUpstreamError, refusal
 from ...families.family import Family
+from ...families.registry import family_of_class
 from ...fsdp.opt_in import register
 from ...insertion.check import GLOBAL_IDS, check
 from ...insertion.scatter import insert
@@ -39,7 +40,7 @@ _inserting: ContextVar[nn.Module | None] = ContextVar("inserting", default=None)
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    family = families()[module.__name__]
+    family = family_of_class(forward_patch(module.__name__).model)
     cls: Any = getattr(module, family.model_classes[0], None)
     if not isinstance(cls, type):
         raise UnsupportedUpstreamError(f"it has no class {family.model_classes[0]}")

@@ -11,7 +11,7 @@ from ...checkpoint.catalogue import PEFT_PREFIX, is_lora
 from ...checkpoint.layouts import HF, Layout
 from ...checkpoint.lora import modules_of
 from ...checkpoint.state import rearrange, unwrapped
-from ..models import family_of_model
+from ...families.registry import family_of_model
 
 _OWN = layouts.automodel(tower="legacy", fp32_holder=True)  # the only tower of the releases that need this
 _HAS_ITS_OWN = "map_peft_target_module_to_hf"

@@ -51,7 +51,7 @@ def _give_positions(model: Any, arguments: MutableMapping[str, Any], reading: Re
 
 
 def _split_up() -> None:
-    """Later stages never see the ids, and each context-parallel rank needs the positions of its own shard."""
+    """Raises `UnknownForm`: a pipeline's later stages lack the ids, and a context-parallel rank has only a shard."""
     raise UnknownForm("its images get the positions of text; pass `position_ids` to a pipeline or a sharded context")
 
 

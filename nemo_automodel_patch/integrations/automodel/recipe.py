@@ -11,8 +11,8 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...core.causes import TOO_MANY_MASKED
 from ...errors import AlignmentError, count
+from ...families.registry import family_of_model
 from ...insertion.check import SKIPPED
-from ..models import family_of_model
 from .bad_rows import CheckedCollator, NumberedDataset
 
 _LOADERS = {"dataloader": "dataset", "val_dataloader": "validation dataset"}

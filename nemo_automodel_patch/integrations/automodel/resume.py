@@ -10,7 +10,7 @@ from ...activation.wrapping import Call, required, wrap
 from ...checkpoint import dcp
 from ...checkpoint.state import unwrapped
 from ...errors import CheckpointError
-from ..models import family_of_model
+from ...families.registry import family_of_model
 
 # The parameter's name, or its number where AutoModel saves the optimiser's own state dict.
 _STATE_OF = re.compile(r"optim\.state\.(.+)\.[^.]+")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import settings
 from ...errors import AlignmentError, count, listed, restated, warn_once
-from ...families.family import BaseFamily
+from ...families.family import Family
 from ...record.record import Level
 from .job import logger
 from .learners import megatron
@@ -17,7 +17,7 @@ from .rows import Row, check_rows
 class Gate:
     """One policy's decisions. A step shows it the same rows several times: for log-probs, and then to train."""
 
-    def __init__(self, family: BaseFamily, route: Route, *, trains: bool) -> None:
+    def __init__(self, family: Family, route: Route, *, trains: bool) -> None:
         self._family, self.route, self._trains, self._max_masked = family, route, trains, settings.max_masked()
         self.tokens = family.tokens["image"]
         self.frames = list(dict.fromkeys(family.tokens.values()))  # of images, and of sounds

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ... import settings
-from ...activation.control import families, require
+from ...activation.control import require
 from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
+from ...families.registry import FAMILIES
 from ...record.image_settings import ImageSettings
 from ...record.sound_settings import SoundSettings
 from ...record.video_settings import VideoSettings
@@ -57,7 +58,7 @@ class Job:
     route: Route = Route(AUTOMODEL, "vllm", 0)  # noqa: RUF009 (frozen). Until the driver says, images are protected.
     vision: Vision | None = None
     engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
-    checked: bool = False  # whether its model is of a `CheckedFamily`
+    checked: bool = False  # whether its model is of a `Family`
 
     @staticmethod
     def current() -> "Job":
@@ -107,7 +108,10 @@ def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
 def family_of(processor: Any) -> Family | None:
     """The family of the processor's model, if we know it."""
     config = checkpoint_config(_checkpoint_of(processor))
-    return next(filter(None, (family.of_processor(processor, config) for family in families().values())), None)
+    return next(
+        filter(None, (family.of_processor(processor, config) for family in (each for each in FAMILIES if each.strict))),
+        None,
+    )
 
 
 def _checkpoint_of(processor: Any) -> str:
@@ -116,7 +120,10 @@ def _checkpoint_of(processor: Any) -> str:
 
 def is_ours(processor_class: str, checkpoint: str) -> bool:
     """Whether a processor's class name, or a checkpoint's config, is that of a family which we protect."""
-    return any(each.is_named(processor_class, checkpoint_config(checkpoint)) for each in families().values())
+    return any(
+        each.is_named(processor_class, checkpoint_config(checkpoint))
+        for each in (each for each in FAMILIES if each.strict)
+    )
 
 
 def protected_family(processor: Any) -> Family | None:

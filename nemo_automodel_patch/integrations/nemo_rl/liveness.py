@@ -95,7 +95,9 @@ def _fault(report: Mapping[str, Any], needed: Sequence[str]) -> str | None:
         return "the package is missing, or its start-up hook did not run"
     if report["version"] != __version__:
         return f"it has version {report['version']}, and the driver {__version__}"
-    relied_on = [patch.name for patch in PATCHES if patch.target.startswith("nemo_rl.") or patch.family]
+    relied_on = [
+        patch.name for patch in PATCHES if patch.target.startswith("nemo_rl.") or (patch.model and not patch.lenient)
+    ]
     for name, (state, detail) in report["patches"].items():
         if (state != "live" and name in needed) or (state == "failed" and name in relied_on):
             return f"{name} is {state} ({detail})"

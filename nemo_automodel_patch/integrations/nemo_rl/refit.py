@@ -9,10 +9,10 @@ import torch
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
 from ...errors import warn_once
+from ...families.registry import family_of_model
 from ...record.image_settings import ImageSettings
 from ...rollout.probe import gap, limit, require_same_encoder
 from ..automodel.probe import Probe, encode_probe
-from ..models import family_of_model
 from ..vllm.encoder import probe_features
 from .actors import run_in
 from .checked.gate import CheckedGate

@@ -13,7 +13,7 @@ from ...core.fit import Item, Media, fit
 from ...core.runs import Run, find_runs
 from ...core.videos import Videos
 from ...errors import AlignmentError, Misfit, listed, restated
-from ...families.family import BaseFamily
+from ...families.family import Family
 from ...insertion.check import COUNTS, RECORD
 from ...insertion.pairing import Paired, pair_all
 from ...readback import read
@@ -49,7 +49,7 @@ class Row:
     problem: AlignmentError | None = None  # its misfits name the turn and the image
 
 
-def check_rows(batch: Mapping[str, Any], family: BaseFamily) -> list[Row]:
+def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
     """Each row with its images, or with the reason why they do not fit. Reads the device once, unless it has `HOST`."""
     rows, width = [], batch["input_ids"].shape[-1]
     copies = batch.get(HOST)
@@ -95,7 +95,7 @@ def host_copies(batch: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
     ]
 
 
-def _fit(row: Row, family: BaseFamily, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:
+def _fit(row: Row, family: Family, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:
     try:
         if not pixels and row.sizes is not None and len(row.sizes):
             fit(row.runs, [])

@@ -1,4 +1,4 @@
-"""Jobs of a `CheckedFamily`, such as Qwen VL. They also run without this package, so only a certain misfit stops one.
+"""Jobs of a `Family` that is not strict. They also run without this package, so only a certain misfit stops one.
 
 vLLM sizes their images with the learner's own processor, so no pixels are reproduced and no record travels.
 `pictures` gives both sides the same picture, `rows` and `gate` check each row on the driver, and `route` says so.

@@ -1,11 +1,11 @@
-"""The driver's decisions for a job of a `CheckedFamily`."""
+"""The driver's decisions for a job of a `Family`."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from ....core import causes
 from ....errors import AlignmentError, warn_once
-from ....families.family import CheckedFamily
+from ....families.family import Family
 from ....insertion.certain import TYPES
 from ..gate import Gate
 from ..job import logger
@@ -18,7 +18,7 @@ from .rows import check_rows, has_strays
 class CheckedGate(Gate):
     """`by_type` says that the model finds its slots by their token type, so that other placeholders do it no harm."""
 
-    def __init__(self, family: CheckedFamily, route: Route, *, trains: bool, by_type: bool) -> None:
+    def __init__(self, family: Family, route: Route, *, trains: bool, by_type: bool) -> None:
         super().__init__(family, route, trains=trains)
         self.family, self._by_type = family, by_type
         self._strays: dict[int, Row] = {}  # as `_masked`, but under no limit: these never stop a run

@@ -1,4 +1,4 @@
-"""What protects the images of a `CheckedFamily` on a job's route. `doctor` and every job say so."""
+"""What protects the images of a `Family` on a job's route. `doctor` and every job say so."""
 
 import dataclasses
 from collections.abc import Mapping

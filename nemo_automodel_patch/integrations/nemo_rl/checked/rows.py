@@ -10,14 +10,14 @@ import torch
 from ....core.fit import Item, fit
 from ....core.runs import Tokens, find_runs
 from ....errors import AlignmentError, warn_once
-from ....families.family import CheckedFamily, UnknownForm
+from ....families.family import Family, UnknownForm
 from ....insertion.certain import TYPES, with_processors_remedy
 from ....readback import read
 from ..rows import SAMPLED, Row, host_copies, located
 from ..transport import FIELDS, NOTES, part_of, row_index, take_out
 
 
-def check_rows(batch: Mapping[str, Any], family: CheckedFamily) -> list[Row]:
+def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
     """Each row with its images, or with the reason why they certainly do not fit. A row of unknown form has neither."""
     rows = []
     for index, own in enumerate(host_copies(batch)):
@@ -44,7 +44,7 @@ def has_strays(row: Row, tokens: Tokens) -> bool:
     return bool(row.items) and (row.ids == tokens.placeholder).sum() > sum(item.features or 0 for item in row.items)
 
 
-def harmless(batch: Any, broken: Sequence[int], family: CheckedFamily) -> Any:
+def harmless(batch: Any, broken: Sequence[int], family: Family) -> Any:
     """The batch for the workers: without our fields, and with nothing in a `broken` row that could shift a feature.
 
     A broken row with images becomes a masked copy of a sound one, because a rank that skipped a sharded vision tower
@@ -65,7 +65,7 @@ def harmless(batch: Any, broken: Sequence[int], family: CheckedFamily) -> Any:
     return batch
 
 
-def _items(batch: Mapping[str, Any], row: int, family: CheckedFamily) -> list[Item]:
+def _items(batch: Mapping[str, Any], row: int, family: Family) -> list[Item]:
     pixels = family.media_arguments[0]
     packed = [name for name, value in batch.items() if hasattr(value, "iter_logical_segments")]
     if batch.get(pixels) is not None and pixels not in packed:
@@ -78,7 +78,7 @@ def _items(batch: Mapping[str, Any], row: int, family: CheckedFamily) -> list[It
     return [item for media in family.items(given, host) for item in media.items]
 
 
-def _fit(row: Row, items: list[Item], family: CheckedFamily) -> None:
+def _fit(row: Row, items: list[Item], family: Family) -> None:
     tokens = family.tokens["image"]
     if not items:  # a single placeholder is text that spells one out, and was text for the generator too
         row.runs = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
@@ -92,7 +92,7 @@ def _fit(row: Row, items: list[Item], family: CheckedFamily) -> None:
     row.items = items
 
 
-def _make_text(batch: Any, rows: list[int], family: CheckedFamily) -> None:
+def _make_text(batch: Any, rows: list[int], family: Family) -> None:
     take_out(batch, rows, family.tokens["image"], family.media_arguments)
     if TYPES in batch:
         types = batch[TYPES]

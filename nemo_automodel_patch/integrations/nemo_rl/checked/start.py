@@ -1,4 +1,4 @@
-"""Recognises a job of a `CheckedFamily` when its policy starts. Whatever is amiss gets a warning, and stops nothing."""
+"""Recognises a job of a `Family` when its policy starts. Whatever is amiss gets a warning, and stops nothing."""
 
 import logging
 from collections.abc import Mapping
@@ -8,21 +8,20 @@ from .... import settings
 from ....activation.control import require
 from ....activation.wrapping import Call
 from ....errors import UnsupportedUpstreamError, warn_once
-from ....families.family import CheckedFamily, UnknownForm, value_at
-from ....families.gemma4 import Gemma4
-from ....families.qwen_vl import QwenVL
+from ....families.family import Family, UnknownForm, value_at
+from ....families.registry import FAMILIES
 from .. import liveness
 from ..job import Job, checkpoint_config, logger, route_of
 from ..route import AUTOMODEL
 from .gate import CheckedGate
 from .route import CheckedRoute
 
-FAMILIES: tuple[type[CheckedFamily], ...] = (QwenVL, Gemma4)  # those whose batches have been seen in NeMo-RL
 
-
-def family_named(name: str, config: Mapping[str, Any]) -> type[CheckedFamily] | None:
+def family_named(name: str, config: Mapping[str, Any]) -> type[Family] | None:
     """The family of a processor's class name, or of its checkpoint's config."""
-    return next((each for each in FAMILIES if each.is_named(name, config)), None)
+    return next(
+        (each for each in FAMILIES if each.in_nemo_rl and not each.strict and each.is_named(name, config)), None
+    )
 
 
 def knows(model: str) -> bool:
@@ -55,7 +54,7 @@ def start(call: Call) -> CheckedGate | None:
         logger.log(level, "nemo-automodel-patch, %s, %s", kind.name, checked.summary({}))
     if route.learner == AUTOMODEL:
         _ask_workers(policy.worker_group.workers)
-    by_type = route.learner == AUTOMODEL and bool(value_at(checkpoint, "text_config.enable_moe_block"))  # Gemma's MoE
+    by_type = route.learner == AUTOMODEL and bool(value_at(checkpoint, "text_config.enable_moe_block"))
     return CheckedGate(family, checked, trains=call["init_optimizer"], by_type=by_type)
 
 

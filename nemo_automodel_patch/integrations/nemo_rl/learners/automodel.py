@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,12 +17,12 @@ from ....activation.edits import Edits
 from ....activation.wrapping import Call, wrap
 from ....core.images import grid_items
 from ....errors import listed, restated, warn_once
+from ....families.registry import family_of_model
 from ....insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
 from ....readback import upload
 from ....record.record import Record, unrecorded
 from ....record.video_and_sound import unrecorded_video
 from ...automodel import checked
-from ...models import family_of_model
 from ..rows import Row, check_rows
 from ..transport import FIELDS, SOUND, part_of, segments
 
@@ -31,7 +32,6 @@ _BATCH = "_nemo_automodel_patch_batch"
 def install_data(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
         inputs = call()
-        checked.expect_sampled_ids()  # the driver, which has the loss masks, looks for lost images
         for name in FIELDS:
             inputs.vlm_kwargs.pop(name, None)
         setattr(inputs, _BATCH, call["mb"])  # the rows are known here, and the model only later
@@ -42,20 +42,20 @@ def install_data(module: ModuleType, edits: Edits) -> None:
 
 def install_forward(module: ModuleType, edits: Edits) -> None:
     def forward(call: Call) -> Any:
-        model, inputs = call["model"], call["processed_inputs"]
-        family = _family_of(model, inputs)
-        if family is None:
+        model = call["model"]
+        amend = _amendment(model, call["processed_inputs"])
+        if amend is None:
             return call()
 
         def hook(model: Any, args: Any, arguments: dict[str, Any]) -> Any:
-            return args, _amended(arguments, family, inputs)
+            return args, amend(arguments)
 
         with model.register_forward_pre_hook(hook, with_kwargs=True, prepend=True):
             return call()
 
     def build(call: Call) -> Any:
-        family = _family_of(call["model"], call["processed_inputs"])
-        return call() if family is None else _amended(call(), family, call["processed_inputs"])
+        amend = _amendment(call["model"], call["processed_inputs"])
+        return amend(call()) if amend else call()
 
     if hasattr(module, "_build_model_batch"):  # later releases build the arguments first, and shard them
         wrap(edits, module, "_build_model_batch", build, "model processed_inputs")
@@ -63,8 +63,10 @@ def install_forward(module: ModuleType, edits: Edits) -> None:
         wrap(edits, module, "model_forward", forward, "model processed_inputs")
 
 
-def _family_of(model: Any, inputs: Any) -> Any:
-    """The model's family, if its `forward` is strict and the microbatch passed through `install_data`."""
+def _amendment(model: Any, inputs: Any) -> Callable[[Mapping[str, Any]], dict[str, Any]] | None:
+    """A function that completes `forward`'s arguments for this microbatch, or None if they need nothing."""
+    if checked.is_checked(model):  # the driver, which has the loss masks, looks for lost images
+        return lambda arguments: {**arguments, checked.SAMPLED_IDS: True}
     family, batch = family_of_model(model), getattr(inputs, _BATCH, {})
     if family is None and RECORD in batch:
         warn_once(f"{type(model).__name__} has no strict insertion, so only the driver checks this job's images.")
@@ -77,7 +79,7 @@ def _family_of(model: Any, inputs: Any) -> Any:
                 "The driver does not protect this job, so its images are only counted, and neither repaired nor "
                 "verified. Install this package in the driver's environment too."
             )
-    return family
+    return partial(_amended, family=family, inputs=inputs)
 
 
 def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str, Any]:
