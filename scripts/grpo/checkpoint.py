@@ -12,9 +12,10 @@ from tests.support.vllm_checkpoints import TOY_SOUND, TOY_VIDEO, word_tokenizer,
 LIMITS = {"min_num_patches": 16, "max_num_patches": 64}  # of one picture; four patches make a token
 
 
-def write(folder: Path, hears: bool) -> None:
+def write(folder: Path, dtype: str, hears: bool) -> None:
     """Saves a config, a tokenizer and random weights. The model has a sound encoder if it `hears`."""
     tokenizer = word_tokenizer()
+    tokenizer.add_tokens([f"w{number}" for number in range(len(tokenizer), task.SOUND)])  # up to sound's released ids
     tokenizer.add_tokens(["<so_embedding>", "<so_start>", "<so_end>"], special_tokens=True)
 
     config = toy_config("super") | {"projector_hidden_size": 64}
@@ -27,4 +28,4 @@ def write(folder: Path, hears: bool) -> None:
 
     fields = copy.deepcopy({name: value for name, value in config.items() if name != "model_type"})
     NemotronH_Omni_Reasoning_V3(NemotronH_Omni_Reasoning_V3_Config(**fields)).save_pretrained(folder)
-    write_config(folder, config, tokenizer)
+    write_config(folder, config, tokenizer, dtype=dtype)  # vLLM casts the pixels to the config's dtype

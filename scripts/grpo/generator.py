@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import checkpoint
-import cpu_gaps
+import routing
 import safetensors.torch
 import task
 import torch
@@ -37,8 +37,8 @@ class Generator:
 
     def __init__(self, options: Options) -> None:
         torch.manual_seed(options.seed)
-        checkpoint.write(options.checkpoint, hears=options.task == "sound")
-        cpu_gaps.report_experts()
+        checkpoint.write(options.checkpoint, options.dtype, hears=options.task == "sound")
+        routing.report_experts()
         gc.freeze()  # vLLM collects three times as it starts, and would visit all that the imports made
         self._kind, self._version = options.task, -1
         self._llm, _ = vllm_engine.start(
@@ -54,7 +54,6 @@ class Generator:
             logprobs_mode="processed_logprobs",  # after the temperature and top-k
             enable_return_routed_experts=True,
         )
-        cpu_gaps.encode_videos_singly(self._llm)
 
     def settings(self) -> Any:
         """How this engine processes the task's files."""

@@ -8,7 +8,7 @@ import recordings
 from PIL import Image, ImageDraw
 
 QUESTION = "w2"  # a word of the toy tokenizer
-END, IMAGE, SOUND = 3, 18, 22
+END, IMAGE, SOUND = 3, 18, 27
 COLOURS = {4: "red", 5: "green", 6: "blue", 7: "yellow"}  # by the token that names each
 
 # A request without pictures asks for any colours. A token that is certain could not show a fault in the weights.

@@ -7,7 +7,7 @@ import torch
 
 from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
-from tests.support import vllm_checkpoints, vllm_engine
+from tests.support import cpu_engine, vllm_checkpoints, vllm_engine
 from tests.support.reference import IMAGE, SOUND
 from tests.support.vllm_media import counts
 
@@ -33,8 +33,9 @@ class Request(NamedTuple):
 def start(kind, *, caches=True, **options):
     """An `LLM` with the toy "nano" or "super". Its blocks are short, so that the prefix cache holds parts of images."""
     defaults = {"max_model_len": CONTEXT, "block_size": 32, "weight_transfer_config": {"backend": "file"}}
-    defaults |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"} if caches else {}
-    defaults |= {} if caches else {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
+    defaults |= {"enable_prefix_caching": caches} | ({} if caches else {"mm_processor_cache_gb": 0})
+    if caches and cpu_engine.release() < (0, 36):  # which has only this mode
+        defaults["mamba_cache_mode"] = "align"
     return vllm_engine.start(vllm_checkpoints.toy(kind), **defaults | options)[0]
 
 

@@ -195,12 +195,17 @@ def test_a_tensor_that_a_loader_accepts_and_does_not_write_is_an_error(name):
 def test_a_layerwise_refit_that_clears_a_tensor_by_leaving_it_out_is_an_error(monkeypatch):
     allocate = torch.empty_strided  # new memory may hold anything, even the old values
     monkeypatch.setattr(torch, "empty_strided", lambda *args, **kwargs: allocate(*args, **kwargs).fill_(3))
-    tensors = without(weights("nano"), rf"{BLOCK}mlp.fc1.bias")
+    whole = weights("nano") | {f"{BLOCK}mlp.fc1.bias": torch.ones(128).bfloat16()}  # 0.36 clears to the toy's zeros
+
+    def cleared():
+        refit(llm := engine("nano", dummy=False), whole)
+        refit(llm, without(whole, rf"{BLOCK}mlp.fc1.bias"), "layerwise")
+        return features_of(model_of(llm), "image", item())
+
     with stock():
-        refit(llm := engine("nano", dummy=False), tensors, "layerwise")
-        assert not torch.equal(features_of(model_of(llm), "image", item()), features("nano", tensors, dummy=False))
+        assert not torch.equal(cleared(), features("nano", whole, dummy=False))
     with pytest.raises(CheckpointError, match=r"never given 1 of its .*\.1\.mlp\.fc1\.bias"):
-        refit(engine("nano", dummy=False), tensors, "layerwise")
+        cleared()
 
 
 def test_a_refit_that_writes_straight_into_the_parameters_counts():

@@ -1,4 +1,4 @@
-"""Supplies two things that vLLM's CPU backend leaves out. Neither is part of using this package."""
+"""Makes vLLM's CPU backend report its routed experts, as its GPU backend does. This is no part of using the package."""
 
 from typing import Any
 
@@ -21,11 +21,3 @@ def report_experts() -> None:
 
     CPUUnquantizedExperts._select_experts = select_and_report
     CPUUnquantizedExperts.supports_routing_replay_capture = lambda self: True
-
-
-def encode_videos_singly(llm: Any) -> None:
-    """Makes the CPU's model runner encode one video at a time, as the model asks it to.
-
-    It would batch them, and videos of different shapes would silently get wrong features.
-    """
-    llm.llm_engine.model_executor.driver_worker.model_runner.requires_sequential_video_encoding = True
