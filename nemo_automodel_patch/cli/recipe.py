@@ -11,9 +11,7 @@ from ..activation import hook
 from ..errors import printable
 from ..families.family import Family, UnknownForm
 from ..integrations.nemo_rl.advice import advice
-from ..integrations.nemo_rl.checked.route import CheckedRoute
-from ..integrations.nemo_rl.checked.start import family_named
-from ..integrations.nemo_rl.job import checkpoint_config, is_ours
+from ..integrations.nemo_rl.job import checked_family, checkpoint_config, is_strict
 from ..integrations.nemo_rl.route import Route
 from .recipe_file import opened_recipe
 
@@ -46,7 +44,7 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
         report |= {"protected": False, "route": None, "protections": [], "set": {}}
         return report, f"{heading}\n{_TEXT_RECIPE if checked else _OTHER_MODEL}"
 
-    route = _checked_route(path, config, checked) if checked else _route(path, config)
+    route = _checked_route(path, config, checked) if checked else _route(path, config, strict=True)
     to_set = {} if checked else advice(route, policy, _learner_gpus(config))
     protections = [each._asdict() for each in route.protections()]
     report |= {"protected": route.protected, "route": dataclasses.asdict(route), "protections": protections}
@@ -56,13 +54,13 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
 def _checked_family(model: str) -> type[Family] | None:
     """By the checkpoint's config, or else by its name, spelled as a model type."""
     if checkpoint_config(model):
-        return family_named("", checkpoint_config(model))
+        return checked_family("", checkpoint_config(model))
     name = Path(model).name.lower().replace("gemma-", "gemma")
-    return None if _OMNI_NAME.search(model) else family_named(re.sub(r"[.-]", "_", name), {})
+    return None if _OMNI_NAME.search(model) else checked_family(re.sub(r"[.-]", "_", name), {})
 
 
 def _checked_route(path: Path, config: Any, family: type[Family]) -> Route:
-    route = CheckedRoute.beside(_route(path, config), config["policy"])
+    route = _route(path, config, strict=False)
     if family.name in settings.families_off():
         return dataclasses.replace(route, obstacle=f"{settings.FAMILIES_OFF} has {family.name}")
     checkpoint = checkpoint_config(str(config["policy"]["model_name"]))
@@ -85,7 +83,7 @@ def _may_have_images(config: Any) -> bool:
 def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
     """The checkpoint's config decides. A recipe is often read where its checkpoint is not, and then its name must."""
     if checkpoint_config(model):
-        return is_ours("", model)
+        return is_strict("", model)
     banned = (policy.get("generation") or {}).get("bad_words") or ()
     if _OMNI_NAME.search(model) or "<so_embedding>" in banned:
         return True
@@ -97,13 +95,14 @@ def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
     )
 
 
-def _route(path: Path, config: Any) -> Route:
+def _route(path: Path, config: Any, *, strict: bool) -> Route:
     policy, datasets = config["policy"], (config.get("data") or {}).get("default") or {}
     # A recipe that lies outside of its checkout is of the old kind if it knows `_v2`.
     has_first = any((folder / _FIRST_DTENSOR).exists() for folder in path.resolve().parents)
     route = Route.of(
         policy,
         has_first_dtensor=has_first or "_v2" in (policy.get("dtensor_cfg") or {}),
+        strict=strict,
         gym=bool((config.get("env") or {}).get("should_use_nemo_gym")),
         data_plane=bool((config.get("data_plane") or {}).get("enabled")),
     )

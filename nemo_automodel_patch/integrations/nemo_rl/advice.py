@@ -6,14 +6,14 @@ from typing import Any
 
 from ... import settings
 from ..automodel.fast_tower import loader_leaves_tower_eager
-from .route import AUTOMODEL, Route, learner_config
+from .route import Route, learner_config
 
 _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
 
 
 def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
     """Maps each assignment worth making, `NAME=VALUE`, to its reason. `gpus` is the number of the learner's."""
-    if route.learner != AUTOMODEL:
+    if not route.strict_forward:
         return {}
     found, learner = {}, learner_config(policy)
     if not settings.prefer_composite():

@@ -1,34 +1,27 @@
-"""On the driver: starts the protection with the policy, and passes each batch through it on its way to any workers."""
+"""On the driver: starts a job's protection with its policy, and passes each batch through that policy's `Gate`."""
 
-import copy
 import inspect
 import logging
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from ... import settings
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
-from ...core.runs import Tokens
-from ...errors import count, warn_once
+from ...errors import UnsupportedUpstreamError, count, warn_once
+from ...families.family import Family, UnknownForm
 from ..vllm.video_and_sound import refuse_pruning
 from . import liveness
 from .advice import advice
-from .checked import start as checked
-from .checked.gate import CheckedGate
-from .checked.rows import harmless
 from .gate import Gate
-from .job import Job, Vision, family_of, is_ours, logger, route_of
-from .learners import megatron
-from .route import AUTOMODEL, PRUNING
-from .rows import HOST, host_copies
+from .job import Job, Vision, checked_family, checkpoint_config, family_of, is_strict, logger, route_of
+from .learners import Learner, StockLearner, StrictLearner
+from .route import AUTOMODEL, PRUNING, Route
 from .transport import FIELDS, NOTES, part_of, row_refusal, segments
 
-_GATE = "_nemo_automodel_patch_gate"
+_GATE = "_nemo_automodel_patch_gate"  # on each policy that has a processor: its `Gate`, or None
 _CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
 
 
@@ -51,70 +44,104 @@ def install_value(module: ModuleType, edits: Edits) -> None:
 
 
 def _wrap_batch_methods(edits: Edits, cls: type, but: Collection[str] = ()) -> None:
+    """Sends each public method that takes a batch through `_pass_on`."""
     for name, method in list(vars(cls).items()):
         public = inspect.isfunction(method) and not name.startswith("_") and name not in but
         if public and "data" in inspect.signature(method).parameters:
             wrap(edits, cls, name, _pass_on, "self data")
 
 
+def gate_of(policy: Any) -> Gate | None:
+    """Returns the policy's gate, or None if we do not protect it."""
+    return getattr(policy, _GATE, None)
+
+
 def _start(call: Call) -> None:
+    """Wraps `Policy.__init__`, which starts the workers and fetches the model's config."""
     policy, processor = call["self"], call["processor"]
-    family = family_of(processor)
-    if family is None:
+    if processor is None:
+        return call()
+    setattr(policy, _GATE, None)
+    if family := family_of(processor):
+        route = _declare(call, family)  # first, so that the workers inherit the job
         call()
-        if processor is not None:
-            setattr(policy, _GATE, checked.start(call))
-        return None
-    settings.validate()
-    route = route_of(call["config"], gym=Job.current().route.gym, data_plane=hasattr(policy, "train_from_meta"))
-    if not route.obstacle:
-        require("nemo_rl")
-    if route.video:
-        refuse_pruning(route.pruning, PRUNING)
-    if call["init_optimizer"]:  # a teacher is a policy too, and has no say
-        Job(route, Vision.of(family, processor) if route.repairs else None).declare()
-        summary = route.summary(advice(route, call["config"], call["cluster"].world_size()))
-        logger.log(logging.INFO if route.protected else logging.WARNING, "nemo-automodel-patch, %s", summary)
-    call()
-    if route.obstacle:
-        return None
-    if route.learner == AUTOMODEL:
-        workers = policy.worker_group.workers
-        liveness.require_in("policy", workers, ["nemo-rl-microbatch", "nemo-rl-forward"])
-        logger.info("nemo-automodel-patch is live in the driver and in %s", count(len(workers), "policy worker"))
     else:
-        logger.info("nemo-automodel-patch is live in the driver; the policy workers do not need it")
-    setattr(policy, _GATE, Gate(family, route, trains=call["init_optimizer"]))
+        call()
+        if (family := _checked_family(call)) is None:
+            return None
+        route = _declare(call, family)
+    if not route.obstacle:
+        _ask_workers(policy, route)
+        setattr(policy, _GATE, Gate(family, route, trains=call["init_optimizer"]))
     return None
 
 
-def gate_of(policy: Any) -> Gate | None:
-    """None for a policy that we do not protect."""
-    return getattr(policy, _GATE, None)
+def _checked_family(call: Call) -> Family | None:
+    """Returns the policy's family if it is a checked one. Whatever is amiss gets a warning, and stops nothing."""
+    checkpoint_config.cache_clear()
+    config = checkpoint_config(call["config"].get("model_name", ""))
+    family = checked_family(type(call["processor"]).__name__, config)
+    if family is None or family.name in settings.families_off():
+        return None
+    try:
+        require("nemo_rl")
+        return family.of_config(config)
+    except (UnsupportedUpstreamError, UnknownForm) as error:
+        why = str(error).partition("\n")[0].rstrip(".")
+        warn_once(f"This {family.name} job is NOT PROTECTED, and runs as on stock: {why}.")
+        return None
+
+
+def _declare(call: Call, family: Family) -> Route:
+    """Returns the policy's route. If the policy is the one that trains, declares the job and logs its summary."""
+    settings.validate()
+    data_plane = hasattr(call["self"], "train_from_meta")
+    route = route_of(call["config"], strict=family.strict, gym=Job.current().route.gym, data_plane=data_plane)
+    if not route.obstacle:
+        require("nemo_rl")
+    if route.strict and route.video:
+        refuse_pruning(route.pruning, PRUNING)
+    if call["init_optimizer"]:  # a teacher is a policy too
+        Job(route, Vision.of(family, call["processor"]) if route.strict and route.repairs else None).declare()
+        summary = route.summary(advice(route, call["config"], call["cluster"].world_size()))
+        level = logging.INFO if route.protected else logging.WARNING
+        logger.log(level, "nemo-automodel-patch, %s", summary if route.strict else f"{family.name}, {summary}")
+    return route
+
+
+def _ask_workers(policy: Any, route: Route) -> None:
+    """Asks AutoModel's workers whether they have this package. Only a strict family's job stops without it."""
+    if route.strict_forward:
+        workers = policy.worker_group.workers
+        liveness.require_in("policy", workers, ["nemo-rl-microbatch", "nemo-rl-forward"])
+        logger.info("nemo-automodel-patch is live in the driver and in %s", count(len(workers), "policy worker"))
+    elif route.strict:
+        logger.info("nemo-automodel-patch is live in the driver; the policy workers do not need it")
+    elif route.learner == AUTOMODEL:
+        try:
+            liveness.require_in("policy", policy.worker_group.workers, [])
+        except UnsupportedUpstreamError as error:
+            warn_once(f"Only the driver checks this job's images, and AutoModel's model runs as on stock: {error}")
 
 
 def _infer(call: Call) -> Any:
     gate = gate_of(call["self"])
     if gate is None:
         return _pass_on(call)
-    _hand_over(call, [row.index for row in gate.admit(call["data"]) if row.problem])
+    call["data"] = gate.learner.prepare(call["data"], [row.index for row in gate.admit(call["data"]) if row.problem])
     return call()
 
 
 def _train(call: Call) -> Any:
-    gate, data = gate_of(call["self"]), call["data"]
+    gate, batch = gate_of(call["self"]), call["data"]
     if gate is None:
-        unseen = not settings.job() and segments(data.get("pixel_values"))
-        model = call["self"].cfg.get("model_name", "") if unseen else ""
-        if unseen and (is_ours("", model) or (not hasattr(call["self"], _GATE) and checked.knows(model))):
-            warn_once("This policy was built without a processor, so its images are NOT protected.")
+        _warn_if_unseen(call["self"], batch)
         return _pass_on(call)
-    rows = gate.admit(data, final=True)
-    _hand_over(call, [row.index for row in rows if row.problem])
+    rows = gate.admit(batch, final=True)
+    call["data"] = gate.learner.prepare(batch, [row.index for row in rows if row.problem])
     results = call()
     metrics = gate.close_step(rows)
-    compares = gate.route.learner == AUTOMODEL and not isinstance(gate, CheckedGate)
-    if "generation_logprobs" in data and compares and not gate.refitted:
+    if "generation_logprobs" in batch and gate.route.strict_forward and not gate.refitted:
         warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
     if not call["eval_mode"]:
         logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
@@ -122,32 +149,30 @@ def _train(call: Call) -> Any:
     return results
 
 
+def _warn_if_unseen(policy: Any, batch: Any) -> None:
+    """Warns if a policy without a gate trains on images, and its model is one that we would have protected."""
+    if Job.current().declared or not segments(batch.get("pixel_values")):
+        return
+    model = policy.cfg.get("model_name", "")
+    checked = None if hasattr(policy, _GATE) else checked_family("", checkpoint_config(model))
+    if is_strict("", model) or (checked and checked.name not in settings.families_off()):
+        warn_once("This policy was built without a processor, so its images are NOT protected.")
+
+
 def _pass_on(call: Call) -> Any:
-    """For a teacher, a value model or a calibration. The policy will raise for each refused row, or mask it."""
-    data = call["data"]
-    if any(name in data for name in FIELDS):
-        notes = (part_of(data, NOTES, row) for row in range(len(data["input_ids"])))
-        _hand_over(call, [row for row, note in enumerate(notes) if note and row_refusal(note[0].numpy())])
+    """Prepares a batch for a teacher, a value model or a calibration. The policy raises for a refused row later."""
+    batch = call["data"]
+    if any(name in batch for name in FIELDS):
+        notes = (part_of(batch, NOTES, row) for row in range(len(batch["input_ids"])))
+        refused = [row for row, note in enumerate(notes) if note and row_refusal(note[0].numpy())]
+        call["data"] = _learner_of(call["self"], Job.current()).prepare(batch, refused)
     return call()
 
 
-def _hand_over(call: Call, broken: list[int]) -> None:
-    """Gives the workers a batch in which the `broken` rows do no harm. Only AutoModel's policy gets our fields."""
-    owner, data, vision = call["self"], call["data"], Job.current().vision
-    gate, is_policy = gate_of(owner), hasattr(owner, "get_reference_policy_logprobs")
-    if isinstance(gate, CheckedGate):
-        call["data"] = harmless(data, broken, gate.family)
-        return
-    reads_our_fields = is_policy and (gate is not None or not Job.current().checked)
-    if not reads_our_fields or (gate.route if gate else route_of(owner.cfg)).learner != AUTOMODEL:
-        call["data"] = megatron.stock_batch(data, broken, gate.frames if gate else _frames(vision))
-        return
-    call["data"] = data = copy.copy(data)
-    if broken:
-        data["sample_mask"] = data.get("sample_mask", torch.ones(len(data["input_ids"]))).clone()
-        data["sample_mask"][broken] = 0
-    data[HOST] = host_copies(data)
-
-
-def _frames(vision: Vision | None) -> list[Tokens]:
-    return [tokens for tokens in (vision.tokens, vision.sound_tokens) if tokens] if vision else []
+def _learner_of(owner: Any, job: Job) -> Learner:
+    """Returns the learner behind a policy, a teacher or a value model. Only AutoModel's policy takes our fields."""
+    if gate := gate_of(owner):
+        return gate.learner
+    if hasattr(owner, "get_reference_policy_logprobs") and job.route.strict and route_of(owner.cfg).strict_forward:
+        return StrictLearner()
+    return StockLearner([each for each in (job.vision.tokens, job.vision.sound_tokens) if each] if job.vision else [])

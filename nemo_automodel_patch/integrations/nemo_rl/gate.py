@@ -1,4 +1,4 @@
-"""With a whole batch in hand and no collective begun: raise or mask, and count."""
+"""The driver's decision on each batch, taken before any worker starts a collective: raise or mask, and count."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,56 +9,57 @@ from ...errors import AlignmentError, count, listed, restated, warn_once
 from ...families.family import Family
 from ...record.record import Level
 from .job import logger
-from .learners import megatron
-from .route import AUTOMODEL, Route
+from .learners import learner_for
+from .route import Route
 from .rows import Row, check_rows
 
 
 class Gate:
-    """One policy's decisions. A step shows it the same rows several times: for log-probs, and then to train."""
+    """Checks one policy's batches. A step shows it the same rows several times: for log-probs, and then to train.
+
+    Attributes:
+        learner: the kind of model in the policy's workers.
+        refitted: whether a refit of this policy has passed through our wrapper.
+        encoder_gap: the difference between the generator's vision encoder and the learner's, when last compared.
+    """
 
     def __init__(self, family: Family, route: Route, *, trains: bool) -> None:
         self._family, self.route, self._trains, self._max_masked = family, route, trains, settings.max_masked()
-        self.tokens = family.tokens["image"]
-        self.frames = list(dict.fromkeys(family.tokens.values()))  # of images, and of sounds
-        self._masked: dict[int, Row] = {}  # the rows that this step has masked
-        self._modalities = {"images"}  # those that have metrics: the others from the step in which they first come
+        self.learner = learner_for(family, route)
         self.refitted = False
-        self.encoder_gap: float | None = None  # between the generator's encoder and the learner's, when last compared
+        self.encoder_gap: float | None = None
+        self._masked: dict[int, Row] = {}  # the rows that this step has masked, by index
+        self._modalities = {"images"}  # those that have metrics; any other joins in the step in which it first comes
 
-    def admit(self, data: Any, *, final: bool = False) -> list[Row]:
-        """Masks the rows whose images do not fit, or raises `AlignmentError` if that is not allowed.
+    def admit(self, batch: Any, *, final: bool = False) -> list[Row]:
+        """Checks every row, and zeroes the `sample_mask` of those whose media do not fit.
 
-        PPO asks for log-probs without its masks. What only they can decide then waits for the `final` call.
+        Args:
+            final: whether this is the step's call to train. PPO asks for log-probs without its loss masks, and a
+                verdict that depends on them waits for this call.
+
+        Raises:
+            AlignmentError: more rows would have to be masked than the setting allows.
         """
-        rows, strict = check_rows(data, self._family), self.route.learner == AUTOMODEL
-        if not strict:
-            megatron.check_in_its_place(rows, data, self.frames)
-        if "generation_logprobs" in data and self.route.repairs:
-            _warn_of_unrecorded([row for row in rows if row.problem is None and not row.masked])
-        broken = [row for row in rows if row.problem is not None and not row.masked]
-        if not final and "sample_mask" not in data:
-            # Without `token_mask`, a strict learner's row may only seem broken, and needs its real log-probs.
-            broken = [row for row in broken if strict and row.entries and not row.refused]
-        if broken:
-            self._mask(broken, data, len(rows))
+        rows = check_rows(batch, self._family)
+        self.learner.check(rows, batch)
+        if "generation_logprobs" in batch and self.route.repairs:
+            _warn_of_unrecorded([row for row in rows if not row.problem and not row.masked], self._family)
+        judged = rows if final or "sample_mask" in batch else self.learner.judge_without_masks(rows)
+        broken = [row for row in judged if row.problem and not row.masked]
+        if counted := [row for row in broken if not row.exempt]:
+            logger.warning("Masked out of the loss: %s", self._within_limit(counted, batch))
+        for row in broken if "sample_mask" in batch else ():
+            if row.exempt:
+                logger.warning("Masked out of the loss: %s", row.problem)
+            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
+            batch["sample_mask"][row.index], row.masked = 0, True
+            if self._trains:  # a teacher's steps are never closed
+                self._masked[row.index] = row
         return rows
 
-    def _mask(self, broken: Sequence[Row], data: Any, samples: int) -> None:
-        masked = self._masked | {row.index: row for row in broken}
-        error = self._error(broken, len(masked), samples)
-        if len(masked) / samples > self._max_masked or "sample_mask" not in data:
-            self._masked = {}
-            raise error
-        logger.warning("Masked out of the loss: %s", error)
-        self._masked = masked if self._trains else {}  # a teacher's steps are never closed
-        for row in broken:
-            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
-            data["sample_mask"][row.index] = 0
-            row.masked = True
-
     def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
-        """The step's metrics."""
+        """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
         trained, masked, self._masked = [row for row in rows if not row.masked], list(self._masked.values()), {}
         counted = Counter[str]()
         for row in trained:
@@ -66,6 +67,7 @@ class Gate:
                 counted.update(_metric(modality, entry.level) for entry in entries)
                 counted[_metric(modality, Level.COUNT)] += max(total - len(entries), 0)
                 counted[f"{modality}/repaired"] += sum(entry.repaired for entry in entries)
+            counted["images/repaired"] += (row.repaired or 0) if row.items else 0
         for row in masked:
             videos, sounds = sum(length > 1 for length in row.lengths), len(row.sound_runs)
             images = row.lengths.count(1) if videos else max(len(row.runs), not sounds)
@@ -76,7 +78,10 @@ class Gate:
         gap = {} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}
         return {name: counted[name] for name in names} | {"images/masked_samples": len(masked)} | gap
 
-    def _error(self, broken: Sequence[Row], masked: int, samples: int) -> AlignmentError:
+    def _within_limit(self, broken: Sequence[Row], batch: Any) -> AlignmentError:
+        """Returns one error for all the `broken` rows if they may be masked, and otherwise raises it."""
+        masked = len({row.index for row in (*self._masked.values(), *broken) if not row.exempt})
+        samples = len(batch["input_ids"])
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
         misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
         indices = [f"sample {row.index} is row {row.in_dataset}" for row in broken if row.in_dataset is not None]
@@ -84,7 +89,12 @@ class Gate:
         summary = f"{masked} of {count(samples, 'sample')} cannot be trained on {what}"
         if 0 < self._max_masked < masked / samples:
             summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
-        return restated(problems[0][1], misfits, f"{summary}. Sample {problems[0][0]}: {problems[0][1].summary}")
+        index, first = problems[0]
+        error = restated(first, misfits, f"{summary}. Sample {index}: {first.summary}")
+        if masked / samples > self._max_masked or "sample_mask" not in batch:
+            self._masked = {}
+            raise error
+        return error
 
 
 def _media_of(row: Row) -> dict[str, tuple[Sequence[Any], int]]:
@@ -97,7 +107,15 @@ def _metric(modality: str, what: object) -> str:
     return f"{modality}/{what}".replace(" ", "_")
 
 
-def _warn_of_unrecorded(rows: Sequence[Row]) -> None:
+def _warn_of_unrecorded(rows: Sequence[Row], family: Family) -> None:
+    """Warns once of each modality whose rollouts went around this package."""
+    if not family.strict:
+        if any(row.items and row.repaired is None for row in rows):
+            warn_once(
+                "Some prompts were made without this package, or not by `vlm_hf_data_processor`, so their images are "
+                "only counted, and neither turned nor flattened as vLLM does."
+            )
+        return
     unrecorded = {
         "images": any(row.items and not row.record for row in rows),
         "videos": any(video.source is None for row in rows for video in row.videos),

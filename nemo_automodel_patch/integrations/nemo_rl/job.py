@@ -1,4 +1,4 @@
-"""Recognises a job that we protect, and tells every actor. NeMo-RL copies the driver's environment into each."""
+"""Recognises a job that we protect, and describes it to every actor in an environment variable that they inherit."""
 
 import contextlib
 import dataclasses
@@ -55,17 +55,20 @@ class Vision:
 
 @dataclass(frozen=True)
 class Job:
+    """What the driver has found out about the job. Each hook reads it once, with `current`, and passes it on."""
+
     route: Route = Route(AUTOMODEL, "vllm", 0)  # noqa: RUF009 (frozen). Until the driver says, images are protected.
-    vision: Vision | None = None
+    vision: Vision | None = None  # None unless the job's media are repaired and sealed
     engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
-    checked: bool = False  # whether its model is of a `Family`
+    declared: bool = True  # False in a process that no driver has told of a job
 
     @staticmethod
     def current() -> "Job":
+        """Returns the job as it was last declared. Each declaration is parsed once in a process."""
         return _parsed(settings.job())
 
     def declare(self) -> None:
-        """Tells this process, the actors that it starts from now on, and those of `keep_informed`."""
+        """Tells this process, the actors that it starts from now on, and those given to `keep_informed`."""
         settings.set_job(json.dumps(dataclasses.asdict(self)))
         _inform([actor for each in _early_actors if (actor := each()) is not None])
 
@@ -73,14 +76,14 @@ class Job:
 @functools.lru_cache(maxsize=1)
 def _parsed(description: str) -> Job:
     if not description:
-        return Job()
+        return Job(declared=False)
     fields = json.loads(description)
     vision = fields["vision"] and Vision.from_fields(fields["vision"])
-    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]), fields.get("checked", False))
+    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]))
 
 
 def keep_informed(actor: Any) -> None:
-    """For an actor that makes pixels, and may start before the engines have been observed."""
+    """Sends each declaration to an actor that makes pixels, which may start before the engines have been observed."""
     _early_actors.append(weakref.ref(actor))
     _inform([actor])
 
@@ -95,6 +98,7 @@ def _take_job(actor: Any, description: str) -> None:
 
 
 def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
+    """Returns the route of a policy in the installed NeMo-RL. `known` is as for `Route.of`."""
     first = importlib.util.find_spec("nemo_rl.models.policy.workers.dtensor_policy_worker") is not None
     route = Route.of(policy_config, has_first_dtensor=first, **known)
     try:
@@ -106,28 +110,28 @@ def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
 
 
 def family_of(processor: Any) -> Family | None:
-    """The family of the processor's model, if we know it."""
+    """Returns the strict family of the processor's model, with its token ids, or None for any other model."""
     config = checkpoint_config(_checkpoint_of(processor))
-    return next(
-        filter(None, (family.of_processor(processor, config) for family in (each for each in FAMILIES if each.strict))),
-        None,
-    )
+    return next(filter(None, (each.of_processor(processor, config) for each in FAMILIES if each.strict)), None)
 
 
 def _checkpoint_of(processor: Any) -> str:
     return getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
 
 
-def is_ours(processor_class: str, checkpoint: str) -> bool:
-    """Whether a processor's class name, or a checkpoint's config, is that of a family which we protect."""
-    return any(
-        each.is_named(processor_class, checkpoint_config(checkpoint))
-        for each in (each for each in FAMILIES if each.strict)
-    )
+def is_strict(processor_class: str, checkpoint: str) -> bool:
+    """Whether a processor's class name, or a checkpoint's config, belongs to a strict family."""
+    return any(each.strict and each.is_named(processor_class, checkpoint_config(checkpoint)) for each in FAMILIES)
+
+
+def checked_family(class_name: str, config: Mapping[str, Any]) -> type[Family] | None:
+    """Returns the checked family of a class name or a checkpoint's config, if its NeMo-RL batches are known."""
+    checked = (each for each in FAMILIES if each.in_nemo_rl and not each.strict)
+    return next((each for each in checked if each.is_named(class_name, config)), None)
 
 
 def protected_family(processor: Any) -> Family | None:
-    """`family_of`, unless the generator is not vLLM. Stops the job if NeMo-RL has changed under any of our patches."""
+    """Returns `family_of(processor)` if the job's media are repaired. Raises if a patch of NeMo-RL does not fit."""
     family = family_of(processor) if Job.current().route.repairs else None
     if family is not None:
         require("nemo_rl")
@@ -136,7 +140,7 @@ def protected_family(processor: Any) -> Family | None:
 
 @functools.cache
 def checkpoint_config(name: str) -> Mapping[str, Any]:
-    """A checkpoint's config.json, from a folder or the hub's local cache. Empty if there is none."""
+    """Returns a checkpoint's config.json, from a folder or the hub's local cache, or {} if there is none."""
     if not name:
         return {}
     from transformers import PretrainedConfig

@@ -11,7 +11,7 @@ from ...activation.table import PATCHES
 from ...activation.wrapping import Proxy, required
 from ...errors import UnsupportedUpstreamError, count
 from ...settings import SWITCH
-from .job import Job, is_ours, keep_informed
+from .job import Job, is_strict, keep_informed
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
 _FIX = (
@@ -32,7 +32,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
     for rank, report in enumerate(ray.get(probes)):
         why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
-        matters = not by_processor or is_ours(report["processor"], report["model"])
+        matters = not by_processor or is_strict(report["processor"], report["model"])
         held |= matters
         if why and matters:
             faults[f"{report['python']}: {why}"].append(rank)

@@ -15,11 +15,9 @@ from ...rollout.probe import gap, limit, require_same_encoder
 from ..automodel.probe import Probe, encode_probe
 from ..vllm.encoder import probe_features
 from .actors import run_in
-from .checked.gate import CheckedGate
 from .driver import gate_of
 from .engines import engines_of
 from .job import Job, logger
-from .route import AUTOMODEL
 
 _FIRST = "_nemo_automodel_patch_first_probe"  # on the policy: the learner's first `Probe`, or None if it has none
 
@@ -31,7 +29,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 def _refit(call: Call) -> Any:
     policy, generation = call["policy"], call["policy_generation"]
     gate = gate_of(policy)
-    if gate is None or isinstance(gate, CheckedGate):
+    if gate is None or not gate.route.strict:
         return call()
     gate.refitted = True
     if not any(cls.__name__ == "VllmGeneration" for cls in type(generation).__mro__):
@@ -41,7 +39,7 @@ def _refit(call: Call) -> Any:
         return call()
     engines, vision = engines_of(generation), Job.current().vision
     first, is_first = getattr(policy, _FIRST, None), not hasattr(policy, _FIRST)
-    if gate.route.learner != AUTOMODEL:  # the summary has said so
+    if not gate.route.strict_forward:  # the summary has said so
         return call()
     if not engines or vision is None or not (is_first or (first and first.trains)):
         return call()

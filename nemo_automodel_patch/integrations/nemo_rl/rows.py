@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ...core.causes import malformed
 from ...core.fit import Item, Media, fit
 from ...core.runs import Run, find_runs
 from ...core.videos import Videos
-from ...errors import AlignmentError, Misfit, listed, restated
-from ...families.family import Family
+from ...errors import AlignmentError, Misfit, listed, restated, warn_once
+from ...families.family import Family, UnknownForm
+from ...insertion.certain import with_processors_remedy
 from ...insertion.check import COUNTS, RECORD
 from ...insertion.pairing import Paired, pair_all
 from ...readback import read
 from ...record.record import Record, from_rows
 from ...record.video_and_sound import SoundRecord, VideoRecord, unrecorded_video
 from ...rollout.sound_geometry import token_count
-from .transport import NOTES, SOUND, as_images, entries_in, part_of, row_index, row_refusal
+from .transport import FIELDS, NOTES, SOUND, as_images, entries_in, part_of, row_index, row_refusal, row_repairs
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
@@ -34,12 +34,14 @@ class Row:
     masked: bool
     ids: np.ndarray
     prompt: np.ndarray  # the ids, with SAMPLED for whatever the policy sampled
-    runs: list[Run]
     entries: int  # in `pixel_values`
     sizes: np.ndarray | None  # its `imgs_sizes`
+    runs: list[Run] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)  # its `num_frames`, if it has video
     sound_runs: list[Run] = field(default_factory=list)
     refused: bool = False  # whether its problem was noted during the rollout
+    exempt: bool = False  # whether it may be masked for its problem beyond the limit on masked rows
+    repaired: int | None = None  # how many pictures the data processor replaced; None if it did not say
     in_dataset: int | None = None  # a fine-tuning row's index there
     items: list[Item] = field(default_factory=list)  # its images, once they are known to fit
     paired: list[Paired] = field(default_factory=list)  # those, and its tubelets
@@ -50,30 +52,33 @@ class Row:
 
 
 def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
-    """Each row with its images, or with the reason why they do not fit. Reads the device once, unless it has `HOST`."""
+    """Returns each row of a batch with its media, or with the `problem` that keeps them from fitting.
+
+    Reads the device once for a strict family, and not at all if the batch has `HOST`.
+    """
     rows, width = [], batch["input_ids"].shape[-1]
     copies = batch.get(HOST)
     if copies is None or any(len(own["input_ids"]) < width for own in copies):
         copies = host_copies(batch)
     for index, own in enumerate(copies):
-        ids = own["input_ids"][:width]  # a microbatch may have lost some of its padding
-        pixels, sizes = part_of(batch, "pixel_values", index), own.get("imgs_sizes")
-        other = any(part_of(batch, name, index) for name in _OTHER_MEDIA)
+        ids, sizes = own["input_ids"][:width], own.get("imgs_sizes")  # a microbatch may have lost some of its padding
         prompt = np.where(own["token_mask"][:width], SAMPLED, ids) if "token_mask" in own else ids
-        runs = find_runs(prompt, family.tokens["image"], has_media=bool(pixels) or other)
-        masked = not own.get("sample_mask", True)
-        row = Row(index, masked, ids, prompt, runs, entries_in(pixels, sizes), sizes)
-        if "clip" in family.tokens:
-            row.sound_runs = find_runs(prompt, family.tokens["clip"], has_media=bool(part_of(batch, SOUND[0], index)))
-        if not other:
-            row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
-            row.problem = row_refusal(own[NOTES]) if NOTES in own else None
-            row.refused = row.problem is not None
-            row.problem = row.problem or _fit(row, family, pixels, own)
+        entries = entries_in(part_of(batch, family.media_arguments[0], index), sizes)
+        row = Row(index, not own.get("sample_mask", True), ids, prompt, entries, sizes)
         if NOTES in own:
-            row.in_dataset = row_index(own[NOTES])
-        if row.problem and row.in_dataset is not None and not (prompt == SAMPLED).any():
-            row.masked = True  # it has no labels, so it trains nothing
+            row.in_dataset, row.repaired = row_index(own[NOTES]), row_repairs(own[NOTES])
+        try:
+            if family.strict:
+                _fit_exactly(row, batch, family, own)
+            else:
+                _fit_if_certain(row, batch, family)
+        except UnknownForm as error:
+            warn_once(f"Some rows of this {family.name} job are not checked: {error}.")
+        except AlignmentError as error:
+            row.problem = located(row, error if family.strict else with_processors_remedy(error))
+        unlabelled = "token_mask" in own and not own["token_mask"].any()
+        if row.problem and unlabelled and (row.in_dataset is not None or not family.strict):
+            row.masked = True  # it trains nothing
         rows.append(row)
     return rows
 
@@ -95,29 +100,68 @@ def host_copies(batch: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
     ]
 
 
-def _fit(row: Row, family: Family, pixels: list[Tensor], own: Mapping[str, np.ndarray]) -> AlignmentError | None:
-    try:
-        if not pixels and row.sizes is not None and len(row.sizes):
-            fit(row.runs, [])
-            malformed("It has `imgs_sizes`, but no `pixel_values`.")
-        given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
-        record = from_rows(own[RECORD]) if RECORD in own else Record()
-        stills = row.lengths.count(1) if row.lengths else row.entries
-        if record and sum(image.grid.tiles for image in record) == stills:
-            row.record = record[:]
-        found = family.items(given, own) if pixels else [Media("image", [], [])]
-        paired = pair_all(row.runs, found, row.record, own.get(COUNTS))
-        if record.sounds:
-            fit(row.sound_runs, [Item(token_count(each.clips, each.settings)) for each in record.sounds], "clip")
-    except AlignmentError as error:
-        return located(row, error)
+def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mapping[str, np.ndarray]) -> None:
+    """Pairs a strict family's media with the row's runs and its record. Raises `AlignmentError` for any misfit."""
+    pixels = part_of(batch, "pixel_values", row.index)
+    other = any(part_of(batch, name, row.index) for name in _OTHER_MEDIA)
+    row.runs = find_runs(row.prompt, family.tokens["image"], has_media=bool(pixels) or other)
+    if "clip" in family.tokens:
+        row.sound_runs = find_runs(
+            row.prompt, family.tokens["clip"], has_media=bool(part_of(batch, SOUND[0], row.index))
+        )
+    if other:
+        return
+    row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
+    if NOTES in own and (refusal := row_refusal(own[NOTES])):
+        row.problem, row.refused = refusal, True
+        return
+    if not pixels and row.sizes is not None and len(row.sizes):
+        fit(row.runs, [])
+        malformed("It has `imgs_sizes`, but no `pixel_values`.")
+    given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
+    record = from_rows(own[RECORD]) if RECORD in own else Record()
+    stills = row.lengths.count(1) if row.lengths else row.entries
+    if record and sum(image.grid.tiles for image in record) == stills:
+        row.record = record[:]
+    found = family.items(given, own) if pixels else [Media("image", [], [])]
+    paired = pair_all(row.runs, found, row.record, own.get(COUNTS))
+    if record.sounds:
+        fit(row.sound_runs, [Item(token_count(each.clips, each.settings)) for each in record.sounds], "clip")
     row.paired, row.sounds = paired, record.sounds
     for media, _, items in paired:
         if media.kind == "image":
             row.items = items
         else:
             row.videos = record.videos if len(record.videos) == len(media.data.lengths) else _counted(media.data)
-    return None
+
+
+def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
+    """Pairs a checked family's images with the row's runs.
+
+    Raises:
+        AlignmentError: the model is certain to misplace an image.
+        UnknownForm: the row's media cannot be counted.
+    """
+    pixels, tokens = family.media_arguments[0], family.tokens["image"]
+    packed = [name for name, value in batch.items() if hasattr(value, "iter_logical_segments")]
+    if batch.get(pixels) is not None and pixels not in packed:
+        raise UnknownForm(f"`{pixels}` is a {type(batch[pixels]).__name__}")
+    given = {name: found for name in packed if name not in FIELDS and (found := part_of(batch, name, row.index))}
+    others = sorted(given.keys() - set(family.media_arguments))
+    if others and pixels not in given:
+        raise UnknownForm(f"only images are, and they hold {', '.join(others)}")
+    host = read({name: torch.cat(given[name]) for name in family.small_arguments if name in given})
+    items = [item for media in family.items(given, host) for item in media.items]
+    if not items:  # a single placeholder is text that spells one out, and was text for the generator too
+        row.runs = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
+        fit(row.runs, [])
+        return
+    try:  # the model takes an image wherever it stands, even among the labels
+        family.fit(family.runs(row.ids, row.ids == tokens.placeholder), items)
+    except AlignmentError:
+        row.runs = family.runs(row.prompt)
+        family.fit(row.runs, items)
+    row.items = items
 
 
 def _counted(videos: Videos) -> list[VideoRecord]:

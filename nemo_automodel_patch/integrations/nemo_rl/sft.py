@@ -3,7 +3,6 @@
 from types import ModuleType
 from typing import Any
 
-from ... import settings
 from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call
 from .job import Job, family_of
@@ -20,7 +19,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 def _process(call: Call) -> Any:
     datum = call()
     job = Job.current()
-    gated = settings.job() and not job.route.obstacle  # otherwise nothing would take the note out again
-    if gated and (job.checked or family_of(call.get("tokenizer")) is not None) and "idx" in datum:
+    gated = job.declared and not job.route.obstacle  # otherwise nothing would take the note out again
+    if gated and (not job.route.strict or family_of(call.get("tokenizer")) is not None) and "idx" in datum:
         datum["message_log"][0][NOTES] = note_of_index(datum["idx"])
     return datum

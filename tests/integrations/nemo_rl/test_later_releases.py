@@ -14,8 +14,8 @@ from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.nemo_rl import driver, generator
+from nemo_automodel_patch.integrations.nemo_rl import policy_worker as learner
 from nemo_automodel_patch.integrations.nemo_rl.job import Vision, family_of
-from nemo_automodel_patch.integrations.nemo_rl.learners import automodel as learner
 from nemo_automodel_patch.integrations.nemo_rl.rollouts import gym, prompts
 from nemo_automodel_patch.integrations.nemo_rl.route import Route
 from nemo_automodel_patch.integrations.nemo_rl.transport import record_of

@@ -17,9 +17,9 @@ from ....record.batch import padded
 from ....record.image_settings import Grid
 from ....rollout import sources
 from ....rollout.geometry import plan
-from ..checked import pictures
 from ..job import Job, Vision, protected_family
 from ..processors import wrap_processor
+from . import pictures
 
 _LIMIT = "_nemo_automodel_patch_limit"
 _NO_CONTEXT = 2**30
@@ -49,7 +49,7 @@ def _upright_size(source: Any) -> tuple[int, int]:
 def install(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
         job = Job.current()
-        if job.checked and job.route.generator == "vllm":
+        if not job.route.strict and job.route.generator == "vllm":
             return pictures.process(call)
         if protected_family(call["processor"]) is not None:
             call["processor"] = processor = copy.copy(call["processor"])

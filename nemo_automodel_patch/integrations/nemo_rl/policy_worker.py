@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from .... import settings
-from ....activation.control import require
-from ....activation.edits import Edits
-from ....activation.wrapping import Call, wrap
-from ....core.images import grid_items
-from ....errors import listed, restated, warn_once
-from ....families.registry import family_of_model
-from ....insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
-from ....readback import upload
-from ....record.record import Record, unrecorded
-from ....record.video_and_sound import unrecorded_video
-from ...automodel import checked
-from ..rows import Row, check_rows
-from ..transport import FIELDS, SOUND, part_of, segments
+from ...activation.control import require
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, wrap
+from ...core.images import grid_items
+from ...errors import listed, restated, warn_once
+from ...families.registry import family_of_model
+from ...insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
+from ...readback import upload
+from ...record.record import Record, unrecorded
+from ...record.video_and_sound import unrecorded_video
+from ..automodel import checked
+from .job import Job
+from .rows import Row, check_rows
+from .transport import FIELDS, SOUND, part_of, segments
 
 _BATCH = "_nemo_automodel_patch_batch"
 
@@ -74,7 +74,7 @@ def _amendment(model: Any, inputs: Any) -> Callable[[Mapping[str, Any]], dict[st
         return None
     if "generation_logprobs" in batch and segments(batch.get("pixel_values")):
         require("nemo_rl")
-        if not settings.job() and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        if not Job.current().declared and "ray" in sys.modules and sys.modules["ray"].is_initialized():
             warn_once(
                 "The driver does not protect this job, so its images are only counted, and neither repaired nor "
                 "verified. Install this package in the driver's environment too."

@@ -1,0 +1,197 @@
+"""`Learner`: what the model in a policy's workers accepts, and how the driver makes a bad row harmless to it."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
+
+from ...core import causes
+from ...core.runs import Run, Tokens
+from ...errors import AlignmentError, Misfit, count
+from ...families.family import Family
+from ...insertion.certain import TYPES
+from ...insertion.check import COUNTS, MASK
+from ...insertion.pairing import hold_to_record
+from ...record.compare import compare_evidence
+from ...record.measure import measure
+from ...record.record import Record
+from ...rollout.sounds import clip_entries, measure_sounds
+from .route import AUTOMODEL, Route
+from .rows import HOST, Row, host_copies, located
+from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
+
+_IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS)
+
+# Measurements of rows, by their first tensor. A step shows each row three times, and a prompt's rollouts may share one.
+_measured = WeakIdKeyDictionary()
+
+
+class Learner(ABC):
+    """The driver's view of the model that a batch goes to."""
+
+    def check(self, rows: Sequence[Row], batch: Any) -> None:  # noqa: B027 (a model may need no further check)
+        """Sets the `problem` of each row whose media fit, but which this model would still get wrong."""
+
+    def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
+        """Returns the rows whose verdict cannot wait for the loss masks, which PPO's call for log-probs lacks."""
+        return []
+
+    @abstractmethod
+    def prepare(self, batch: Any, broken: list[int]) -> Any:
+        """Returns the batch for the workers, in which the `broken` rows cannot stop the model or shift a feature.
+
+        The given batch and its tensors stay as they are.
+        """
+
+
+def learner_for(family: Family, route: Route) -> Learner:
+    """Returns the learner of a policy with this family and route."""
+    if not family.strict:
+        return CheckedLearner(family, by_type=family.fills_by_type and route.learner == AUTOMODEL)
+    return StrictLearner() if route.strict_forward else StockLearner(list(dict.fromkeys(family.tokens.values())))
+
+
+class StrictLearner(Learner):
+    """AutoModel with strict insertion. Its `forward` checks the seal, and `policy_worker` tells it the slots."""
+
+    def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
+        """A row that has media and only seems broken would train later, so it must not get a stand-in's log-probs."""
+        return [row for row in rows if row.entries and not row.refused]
+
+    def prepare(self, batch: Any, broken: list[int]) -> Any:
+        batch = copy.copy(batch)
+        if broken:
+            batch["sample_mask"] = batch.get("sample_mask", torch.ones(len(batch["input_ids"]))).clone()
+            batch["sample_mask"][broken] = 0
+        batch[HOST] = host_copies(batch)
+        return batch
+
+
+@dataclass(frozen=True)
+class StockLearner(Learner):
+    """A strict family's model that runs without this package: Megatron's, a checkpoint's own code, or a value model.
+
+    It takes every packed field as an argument and every placeholder for a slot, even in a masked row, and compares only
+    the totals. So the driver checks the seal in its place, and takes a broken row's media and placeholders out.
+
+    Attributes:
+        frames: the tokens of images, and then those of sounds if the model has any.
+    """
+
+    frames: Sequence[Tokens]
+
+    def check(self, rows: Sequence[Row], batch: Any) -> None:
+        for row in (row for row in rows if row.problem is None):
+            try:
+                if row.items or row.videos:
+                    _refuse_stray_placeholders(row, row.runs, self.frames[0], batch.get(MASK))
+                if row.sounds:
+                    _refuse_stray_placeholders(row, row.sound_runs, self.frames[1], batch.get(MASK))
+                if not row.masked:
+                    _check_seals(row, batch)
+            except AlignmentError as error:
+                row.problem = located(row, error)
+
+    def prepare(self, batch: Any, broken: list[int]) -> Any:
+        batch = _without_our_fields(batch)
+        pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
+        # A refused sound has placeholders and no clips, so for sound every broken row counts.
+        for tokens, names, rows in zip(self.frames, (_IMAGE_FIELDS, SOUND_FIELDS), (pictured, broken), strict=False):
+            if rows:
+                take_out(batch, rows, tokens, names)
+        return batch
+
+
+@dataclass(frozen=True)
+class CheckedLearner(Learner):
+    """A checked family's model, in any backend. It inserts its own images, and compares only the totals.
+
+    Attributes:
+        by_type: whether it finds its slots by their token type, so that other placeholders do it no harm.
+    """
+
+    family: Family
+    by_type: bool
+
+    def check(self, rows: Sequence[Row], batch: Any) -> None:
+        """Marks each row with a placeholder outside of its images. A policy may sample one, so no limit applies."""
+        for row in () if self.by_type and TYPES in batch else rows:
+            placeholders = (row.ids == self.family.tokens["image"].placeholder).sum()
+            if row.items and placeholders > sum(item.features or 0 for item in row.items):
+                what = "has a placeholder outside of its images, which the model would take for a slot"
+                row.problem = AlignmentError(f"Sample {row.index} {what}.", cause=causes.STRAY_PLACEHOLDER)
+                row.exempt = True
+
+    def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
+        """Clears the problem of each row without images: its placeholders may be text that the policy sampled."""
+        for row in (row for row in rows if not row.entries):
+            row.problem = None
+        return []
+
+    def prepare(self, batch: Any, broken: list[int]) -> Any:
+        """Replaces a broken row that has images by a masked copy of a healthy one, and makes text of any other.
+
+        Dropping the images would be simpler, but a rank that skips a sharded vision tower hangs the others.
+        """
+        batch, rows = _without_our_fields(batch), range(len(batch["input_ids"]))
+        if not broken:
+            return batch
+        pictured = [row for row in rows if part_of(batch, self.family.media_arguments[0], row)]
+        healthy = next((row for row in pictured if row not in broken), None)
+        copied = [] if healthy is None else [row for row in broken if row in pictured]
+        batch = batch.select_indices([healthy if row in copied else row for row in rows])  # its tensors are new
+        if "sample_mask" in batch:
+            batch["sample_mask"][broken] = 0
+        text = [row for row in broken if row not in copied]
+        take_out(batch, text, self.family.tokens["image"], self.family.media_arguments)
+        if TYPES in batch:
+            batch[TYPES][text] = batch[TYPES][text].masked_fill(batch[TYPES][text] == 1, 0)  # 1 marks an image's tokens
+        return batch
+
+
+def _without_our_fields(batch: Any) -> Any:
+    batch = copy.copy(batch)
+    for name in FIELDS:
+        batch.pop(name, None)
+    return batch
+
+
+def _check_seals(row: Row, batch: Any) -> None:
+    """Raises `AlignmentError` if the row's tensors are not those that its record was sealed with."""
+    record = Record(row.record or (), [video for video in row.videos if video.sealed])
+    for paired in row.paired:
+        if record.images if paired.media.kind == "image" else record.videos:
+            hold_to_record(record, paired, _measure(part_of(batch, "pixel_values", row.index), row.sizes))
+    features, lengths = (part_of(batch, name, row.index) for name in MEGATRON_SOUND)
+    if row.sounds and features:
+        mask = torch.arange(features[0].shape[1]) < torch.cat(lengths)[:, None]
+        compare_evidence(row.sounds, measure_sounds(torch.cat(features), mask, clip_entries(row.sounds)))
+
+
+def _refuse_stray_placeholders(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:
+    stray = row.ids == tokens.placeholder
+    if valid is not None:  # later releases tell the model which are slots
+        stray &= valid[row.index].numpy() != 0
+    for run in runs:
+        stray[run.start : run.start + run.length] = False
+    if stray.any():
+        detail = f"{count(int(stray.sum()), 'placeholder')} outside of any image, the first at {stray.argmax()}"
+        summary = "The learner would take a placeholder in the text for a slot."
+        raise AlignmentError(summary, [Misfit(detail=detail)], causes.STRAY_PLACEHOLDER)
+
+
+def _measure(parts: list[Tensor], sizes: np.ndarray | None) -> np.ndarray:
+    """Measures a row's pixels, unless these very tensors have been measured and not written to since."""
+    # An inference tensor does not count its writes. A weak reference equals no later tensor at the same address.
+    known = {} if any(part.is_inference() for part in parts) else _measured.setdefault(parts[0], {})
+    marks = tuple((WeakIdRef(part), part.is_inference() or part._version) for part in parts)
+    key = marks, str(np.asarray(sizes).tolist())
+    if key not in known:
+        known[key] = measure(as_images(parts, sizes), None if sizes is None else torch.from_numpy(sizes)).numpy()
+    return known[key]

@@ -1,1 +1,0 @@
-"""The policy worker's part, one file for each training backend."""
