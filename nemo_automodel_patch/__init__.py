@@ -1,4 +1,4 @@
-"""The learner conditions on the images that the generator saw, or it stops and says why.
+"""Makes an RL learner see the same media as the generator did, or stop and say why.
 
 Every interpreter in the environment imports this file at start-up, so it imports nothing itself.
 """

@@ -1,8 +1,8 @@
-"""Error types. An error is the product's main screen, so its text is built from fields that a program can read."""
+"""The package's error types, whose messages are built from fields that a program can read."""
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ logger = logging.getLogger("nemo_automodel_patch")
 
 @dataclass(frozen=True)
 class Cause:
-    """A likely reason for a mismatch. `code` is stable, and `remedy` must be usable without the docs."""
+    """A likely reason for a mismatch. `code` is stable across releases, and `remedy` needs no docs to follow."""
 
     code: str
     explanation: str
@@ -24,7 +24,7 @@ class Cause:
 
 @dataclass(frozen=True)
 class Misfit:
-    """One item that does not fit, or one run of placeholders that has no item. Unknown fields are None."""
+    """One image, tubelet or sound clip that does not fit its placeholders. Unknown fields are None."""
 
     kind: str = "image"  # or "tubelet", "clip"
     item: int | None = None
@@ -34,7 +34,7 @@ class Misfit:
     features: int | None = None
     size: tuple[int, ...] | None = None  # (height, width) in pixels; (frames,) for a clip
     tiles: int = 1  # `size` is then one tile's
-    detail: str = ""  # says what is wrong where the counts do not
+    detail: str = ""  # replaces the counts in the message, for a fault that they do not show
     sample: int | None = None
     turn: int | None = None
 
@@ -61,13 +61,13 @@ class Misfit:
 
 
 class AlignmentError(ValueError):
-    """The learner's media are not the ones that the token ids were made for.
+    """The learner's images, video or sound are not the ones that the token ids were made for.
 
     Attributes:
         summary: the first line of the message.
-        misfits: every item that does not fit; the message lists the first few.
-        code: the likely cause's stable code, such as "resized". (Ray takes the name `cause` for itself.)
-        likely_cause, remedy: the last two lines of the message.
+        misfits: a `Misfit` for every item that does not fit; the message lists the first few.
+        code: the likely cause's stable code, such as "resized", or None. (Ray takes the name `cause` for itself.)
+        likely_cause, remedy: the last two lines of the message, or None.
     """
 
     # Pickle and Ray rebuild an exception from its message and then restore its attributes,
@@ -88,26 +88,26 @@ class AlignmentError(ValueError):
 
 
 class UnsupportedUpstreamError(RuntimeError):
-    """An outside project has a shape that we do not recognise, so we cannot protect it."""
+    """AutoModel, vLLM or the trainer lacks something that a patch relies on, so the job cannot be protected."""
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, incomplete or not what it claims to be."""
+    """A checkpoint is damaged, incomplete or unsupported, or its destination cannot be written."""
 
 
 def listed(error: AlignmentError, **fields: Any) -> list[Misfit]:
-    """The error's misfits with `fields` replaced. Never empty, so that a sample or a turn can always be named."""
+    """Returns the error's misfits with `fields` replaced. An error without any gives one that holds its summary."""
     return [replace(misfit, **fields) for misfit in error.misfits or [Misfit(detail=error.summary)]]
 
 
 def restated(error: AlignmentError, misfits: Iterable[Misfit], summary: str | None = None) -> AlignmentError:
-    """An error of the same cause with other misfits, and perhaps another first line."""
+    """Returns a copy of `error` with the same cause, these misfits and, if given, a new first line."""
     cause = Cause(error.code, str(error.likely_cause), str(error.remedy)) if error.code else None
     return AlignmentError(summary or error.summary, misfits, cause)
 
 
 def refusal(what: str, why: str) -> UnsupportedUpstreamError:
-    """The error that stops a job which we cannot protect."""
+    """Returns the error that stops a job because `what` cannot be protected, for the reason `why`."""
     return UnsupportedUpstreamError(
         f"nemo-automodel-patch cannot protect {what}: {why}.\n"
         f"Install a supported release of it or a newer patch, or set {settings.SWITCH}=0 to run unprotected."
@@ -120,9 +120,20 @@ def warn_once(message: str) -> None:
 
 
 def count(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 image" or "2 images"."""
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def printable(text: object) -> str:
-    """Names come from other people's files, and must not drive a terminal."""
+    """Escapes control characters, so that a name from someone's file cannot drive the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
+def raise_faults(faults: Sequence[str], noun: str, verdict: str, remedy: str = "") -> None:
+    """Raises one `CheckpointError` that lists `faults` under a heading such as "2 tensors missing:", if any."""
+    if not faults:
+        return
+    lines = [f"{count(len(faults), noun)} {verdict}:", *(f"  {printable(fault)}" for fault in faults[:MAX_LISTED])]
+    if len(faults) > MAX_LISTED:
+        lines.append(f"  ... and {len(faults) - MAX_LISTED} more")
+    raise CheckpointError("\n".join([*lines, f"Fix: {remedy}"] if remedy else lines))

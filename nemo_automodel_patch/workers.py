@@ -1,4 +1,4 @@
-"""The process pool of `audit` and `diagnose`."""
+"""The process pool that `audit` and `diagnose` spread their work over."""
 
 import multiprocessing
 import os
@@ -48,7 +48,7 @@ def parallel_map(
 
 
 def _follow_parent() -> None:
-    """A worker ends quietly on Ctrl-C, and does not outlive a parent that was killed."""
+    """Makes this worker end quietly on Ctrl-C, and when its parent is killed."""
 
     def wait() -> None:
         parent = multiprocessing.parent_process()

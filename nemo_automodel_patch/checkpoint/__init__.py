@@ -2,7 +2,6 @@
 
 from ..errors import CheckpointError
 from .convert import Conversion, convert_checkpoint
-from .refit import refit_stream
-from .state import convert_state_dict
+from .state import convert_state_dict, refit_stream
 
 __all__ = ["CheckpointError", "Conversion", "convert_checkpoint", "convert_state_dict", "refit_stream"]

@@ -1,4 +1,4 @@
-"""A tensor that ranks saved in blocks, read as if it lay whole in one file."""
+"""Reads a tensor that several ranks saved in blocks, as if it were stored whole in one file."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .problems import refuse
+from ..errors import raise_faults
 from .shard import WIDTHS, Stored
 
 Shape = tuple[int, ...]
 
 
 class Block(NamedTuple):
-    """`stored`, whose first element stands at `corner` in the whole tensor."""
+    """One rank's part of a tensor. `corner` is the index of its first element in the whole tensor."""
 
     corner: Shape
     stored: Stored
-    axes: Shape | None = None  # for a view that was saved as it lay in memory: `stored.transpose(axes)` is the block
+    axes: Shape | None = None  # set if a transposed view was saved: the block is `stored.transpose(axes)`
 
     @property
     def shape(self) -> Shape:
@@ -30,6 +30,7 @@ class Block(NamedTuple):
         return tuple(start + size for start, size in zip(self.corner, self.shape, strict=True))
 
     def read_rows(self, top: int, bottom: int) -> np.ndarray:
+        """Returns the block's rows from `top` up to `bottom`, as unsigned integers with the same bits."""
         kind = f"u{WIDTHS[self.stored.dtype]}"
         if self.axes is not None:
             whole = self.stored.read_into(np.empty(self.stored.nbytes, np.uint8))
@@ -41,7 +42,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Assembled(Stored):
-    """`offset` counts from the start of the `whole` tensor, and `path` is the first block's."""
+    """A `Stored` tensor made of blocks. `offset` counts bytes within the whole tensor, whose shape is `whole`."""
 
     whole: Shape
     blocks: tuple[Block, ...]
@@ -54,7 +55,7 @@ class Assembled(Stored):
         row = math.prod(self.whole[1:]) * WIDTHS[self.dtype]
         first, stop = self.offset + start, self.offset + start + len(out)
         if all(block.axes is None and block.shape[1:] == self.whole[1:] for block in self.blocks):
-            for block in self.blocks:  # whole rows, as FSDP cuts them: straight from each file
+            for block in self.blocks:  # FSDP's blocks are whole rows, so they need no intermediate copy
                 at = block.corner[0] * row
                 low, high = max(first, at), min(stop, at + block.stored.nbytes)
                 if low < high:
@@ -74,7 +75,7 @@ class Assembled(Stored):
         return out
 
     def _fill(self, out: np.ndarray, top: int) -> np.ndarray:
-        """Fills `out` with whole rows from `top` on."""
+        """Fills the bytes `out` with whole rows of the tensor, starting at row `top`."""
         rows = out.view(f"u{WIDTHS[self.dtype]}").reshape(-1, *self.whole[1:])
         for block in self.blocks:
             low, high = max(top, block.corner[0]), min(top + len(rows), block.end[0])
@@ -85,7 +86,7 @@ class Assembled(Stored):
 
 
 def assemble(blocks: Mapping[str, Sequence[Block]], shapes: Mapping[str, Shape]) -> dict[str, Stored]:
-    """Each tensor from its blocks, which must cover it exactly once. Without a shape, it ends where they end."""
+    """Joins each tensor's blocks, which must cover it exactly once. A shape not in `shapes` is inferred from them."""
     tensors: dict[str, Stored] = {}
     faults = []
     for name, given in blocks.items():
@@ -101,17 +102,20 @@ def assemble(blocks: Mapping[str, Sequence[Block]], shapes: Mapping[str, Shape])
             faults.append(f"{name}: {fault}")
         else:
             tensors[name] = Assembled(first.path, 0, first.dtype, shape, shape, tuple(parts))
-    refuse(faults, "tensor", "not covered exactly by the shards", "keep every rank's file of one save, and no other.")
+    raise_faults(
+        faults, "tensor", "not covered exactly by the shards", "keep every rank's file of one save, and no other."
+    )
     return tensors
 
 
 def _coverage_fault(blocks: Sequence[Block], shape: Shape) -> str | None:
-    """Gives each cell of the grid that the blocks' edges make to the block over it."""
+    """Describes a block that lies outside `shape`, an overlap or a gap. Returns None if there is none."""
     boxes = [(block.corner, block.end) for block in blocks]
     for block, (corner, end) in zip(blocks, boxes, strict=True):
         inside = all(0 <= a <= b <= size for a, b, size in zip(corner, end, shape, strict=False))
         if len(end) != len(shape) or not inside:
             return f"the block in {_files([block])} lies outside {list(shape)}"
+    # The blocks' edges cut the tensor into a grid, and each cell must belong to exactly one block.
     edges = [sorted({0, size, *(point[axis] for box in boxes for point in box)}) for axis, size in enumerate(shape)]
     owners = np.full([len(cuts) - 1 for cuts in edges], -1)
     for number, (corner, end) in enumerate(boxes):

@@ -1,6 +1,7 @@
-"""Every tensor that a Nemotron Omni checkpoint may hold, under its released name, with its shape.
+"""Lists every tensor that a Nemotron Omni checkpoint may hold, with its shape.
 
-A *family* is such a name with `*` for the expert's number. In this table `#` stands for a layer's number as well.
+A *pattern* is a tensor's name in the released checkpoints, with `*` in place of an expert's number. A *row* of the
+table also has `#` in place of the layer's number.
 """
 
 import itertools
@@ -23,7 +24,7 @@ _LAYER = "language_model.{backbone,mtp}.layers.#"
 _SOUND = "sound_encoder.encoder"
 
 # section -> name -> shape. A dimension is a number, a name, a multiple of a name, or `?` for any size.
-# A section is present as a whole, but for names that start with `~`. Any weight may have a bias and a LoRA.
+# A checkpoint that has a section has all of it; `~` marks what is optional. Any weight may have a bias and a LoRA.
 _TABLE = {
     "core": {
         "language_model.{backbone.embeddings,lm_head}.weight": "vocab hidden",
@@ -103,52 +104,53 @@ _TABLE = {
 }
 
 _NUMBER = re.compile(r"(?<=\.(?:layers|blocks)\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
-_COMPANION = re.compile(r"(.+?)\.(bias|lora_magnitude(?:_vector)?|lora_[AB](?=(?:\.\w+)?\.weight$))(?:\.\w+){0,2}")
-_ROUNDING_HURTS = (".mixer.A_log", ".mixer.D", ".mixer.dt_bias", ".e_score_correction_bias")
+_BIAS_OR_LORA = re.compile(r"(.+?)\.(bias|lora_magnitude(?:_vector)?|lora_[AB](?=(?:\.\w+)?\.weight$))(?:\.\w+){0,2}")
+_FLOAT32_ONLY = (".mixer.A_log", ".mixer.D", ".mixer.dt_bias", ".e_score_correction_bias")
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorSpec:
     section: str
     shape: tuple[str, ...]
     required: bool = False
 
 
-def _expand(pattern: str) -> Iterator[str]:
-    """Shell-style braces."""
-    return map("".join, itertools.product(*(chunk.split(",") for chunk in re.split("[{}]", pattern))))
+def _expand(line: str) -> Iterator[str]:
+    """Expands braces as a shell does: "a{1,2}" gives "a1" and "a2"."""
+    return map("".join, itertools.product(*(chunk.split(",") for chunk in re.split("[{}]", line))))
 
 
-ENTRIES = {
-    name: Entry(section, tuple(shape.split()), required=not pattern.startswith("~"))
+SPECS = {
+    name: TensorSpec(section, tuple(shape.split()), required=not line.startswith("~"))
     for section, rows in _TABLE.items()
-    for pattern, shape in rows.items()
-    for name in _expand(pattern.removeprefix("~"))
+    for line, shape in rows.items()
+    for name in _expand(line.removeprefix("~"))
 }
 
 
-def row(family: str) -> str:
-    """A family as the table spells it."""
-    return _NUMBER.sub("#", family.removeprefix(PEFT_PREFIX))
+def row(pattern: str) -> str:
+    """Returns the table's name for a pattern: without PEFT's prefix, and with `#` for the layer's number."""
+    return _NUMBER.sub("#", pattern.removeprefix(PEFT_PREFIX))
 
 
-def layer_number(family: str) -> int | None:
-    found = _NUMBER.search(family)
+def layer_number(pattern: str) -> int | None:
+    found = _NUMBER.search(pattern)
     return int(found[0]) if found else None
 
 
-def look_up(family: str) -> Entry | None:
-    if "#" in family:
+def look_up(pattern: str) -> TensorSpec | None:
+    """Returns a pattern's section and shape, or None if it is unknown. A bias or a LoRA follows its weight."""
+    if "#" in pattern:
         return None
-    name = row(family)
-    if name in ENTRIES:
-        return ENTRIES[name]
-    companion = _COMPANION.fullmatch(name)
-    weight = companion and ENTRIES.get(f"{companion[1]}.weight")
-    if not companion or not weight or (companion[2] == "bias" and not name.endswith(".bias")):
+    name = row(pattern)
+    if name in SPECS:
+        return SPECS[name]
+    extra = _BIAS_OR_LORA.fullmatch(name)
+    weight = extra and SPECS.get(f"{extra[1]}.weight")
+    if not extra or not weight or (extra[2] == "bias" and not name.endswith(".bias")):
         return None
     rows, *columns = weight.shape
-    return Entry(weight.section, {"lora_A": ("?", *columns), "lora_B": (rows, "?")}.get(companion[2], (rows,)))
+    return TensorSpec(weight.section, {"lora_A": ("?", *columns), "lora_B": (rows, "?")}.get(extra[2], (rows,)))
 
 
 def is_lora(name: str) -> bool:
@@ -156,5 +158,5 @@ def is_lora(name: str) -> bool:
 
 
 def stays_float32(hf_name: str) -> bool:
-    """Rounding the router's bias changes which experts run, and Mamba's decay compounds along the sequence."""
-    return hf_name.endswith(_ROUNDING_HURTS)
+    """True for the router's bias and Mamba's decay: rounding would change the experts, or compound over tokens."""
+    return hf_name.endswith(_FLOAT32_ONLY)

@@ -1,4 +1,4 @@
-"""Conversion of a checkpoint folder, in a few tens of megabytes of memory whatever its size."""
+"""Converts a checkpoint folder to another layout, in a few tens of megabytes of memory whatever its size."""
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import CheckpointError, printable
-from . import companions, lora, plan, prime, saves, validate, write
+from . import companions, lora, plan, saves, validate, write
 from .catalogue import is_lora
 from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint, require_file
 from .installed import TOWER_CODE, layout_named
 from .layouts import HF, TRANSFORMERS, Layout
-from .shard import read_header
+from .shard import read_shard
 from .staging import check_destination, flush, staged
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What a conversion did, or would do.
+    """The report of `convert_checkpoint`: what it wrote, or in a dry run would write.
 
     Attributes:
-        tensors, nbytes: how many tensors are written, and their size, with those set aside.
-        shards: the weight files that a trainer reads.
-        set_aside: the HF names of the tensors in the side file.
-        copied, left_behind: the source's other files.
-        to_do: what is left to do before the target's trainer will load the folder.
+        tensors, nbytes: the number and total size of the written tensors, including those set aside.
+        shards: the names of the weight files that a trainer reads.
+        set_aside: the HF names of tensors that the target layout has no place for, which are kept in a side file.
+        copied, left_behind: the names of the source's other files that were copied, and that were not.
+        to_do: the steps that remain before the target's trainer will load the folder.
     """
 
     source_layout: str
@@ -50,12 +50,14 @@ def convert_checkpoint(
     shard_bytes: int = write.SHARD_BYTES,
     progress: Callable[[int, int], object] | None = None,
 ) -> Conversion:
-    """Converts a checkpoint of any layout, or a training step's save. `destination` appears whole or not at all.
+    """Converts a checkpoint folder to another layout, and returns a report of what was written.
 
     Args:
+        source: a checkpoint of any layout, a LoRA, or a training step's save. It is never changed.
+        destination: the folder to create. It appears whole or not at all.
         to: "hf", "prime", "automodel" (as the installed release builds this checkpoint) or "automodel:TOWER".
-            For a LoRA also "transformers", which is for PEFT over transformers' built-in class.
-        base: the checkpoint that a run started from, for the files that its saves lack. By default, its recipe's.
+            A LoRA may also go to "transformers", for PEFT to load over transformers' built-in class.
+        base: the checkpoint that a run started from, which has the files that a save lacks (default: the recipe's).
         overwrite: replaces a checkpoint at `destination` once the new one is complete, if nothing else is there.
         verify: flushes the output to the disk and compares it with the source before it appears.
         dry_run: makes every check and writes nothing.
@@ -63,7 +65,8 @@ def convert_checkpoint(
         progress: called with the bytes done and the bytes in all, from worker threads, one call at a time.
 
     Raises:
-        CheckpointError: before anything is written, if the source is unsound or the destination is taken.
+        CheckpointError: the source is damaged, the destination is taken, the disk is full, or verification fails.
+        ValueError: `to` is unknown, or `shard_bytes` is not positive.
     """
     if shard_bytes <= 0:
         raise ValueError(f"the shard size must be positive, not {shard_bytes}")
@@ -77,7 +80,7 @@ def convert_checkpoint(
     placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
     shards = {lora.WEIGHTS: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
     folder, for_prime = Path(destination).resolve(), target.name == "prime"
-    to_do = list(prime.obstacles(checkpoint.config, list(map(str, copied)), folder)) if for_prime else []
+    to_do = companions.obstacles_for_prime(checkpoint.config, list(map(str, copied)), folder) if for_prime else []
     if saves.is_save(checkpoint.folder) and checkpoint.base is None:
         to_do.append("copy the processor's files from the checkpoint that the run started from, or name it with --base")
     report = Conversion(
@@ -99,13 +102,13 @@ def convert_checkpoint(
 
     advance = _counter(progress, report.nbytes * (2 if verify else 1))
     with staged(folder, overwrite=overwrite, incoming=copied) as new:
-        _check_room(new, report.nbytes)  # only now: what a killed run left has just been cleared
+        _check_room(new, report.nbytes)  # not earlier, because `staged` frees what a killed run left
         companions.copy_files(copied, new)
         if target is TRANSFORMERS:
             lora.list_targets(new, planned)
         else:
             lora.rename_targets(new, checkpoint.layout, target, [o for o in outputs if is_lora(o.name)])
-        if for_prime and (config := prime.completed_config(checkpoint.config)):
+        if for_prime and (config := companions.config_for_prime(checkpoint.config)):
             write.write_json(new / "config.json", config)
         files = shards | ({SIDE_FILE: aside} if aside else {})
         for name, members in files.items():
@@ -113,16 +116,16 @@ def convert_checkpoint(
         if not checkpoint.is_adapter:
             weight_map = {output.name: name for name, members in shards.items() for output in members}
             write.write_index(new, weight_map, sum(sizes[name] for name in weight_map))
-        if target not in (HF, TRANSFORMERS):  # those stay plain folders
+        if target not in (HF, TRANSFORMERS):  # their readers expect no file of ours
             manifest = {"layout": target.name, "set_aside": report.set_aside, "hf_spellings": checkpoint.like}
             write.write_json(new / MANIFEST, {"format_version": FORMAT_VERSION} | manifest)
         if verify:
             flush(new)
-            if target is TRANSFORMERS:  # only PEFT opens that layout
-                written = {name: tensor for file in files for name, tensor in read_header(new / file).items()}
+            if target is TRANSFORMERS:  # `open_checkpoint` does not detect that layout
+                written = {name: tensor for file in files for name, tensor in read_shard(new / file)[0].items()}
             else:
                 written = open_checkpoint(new).tensors
-            write.verify(outputs, checkpoint.tensors, written, advance)
+            write.check_written(outputs, checkpoint.tensors, written, advance)
     return report
 
 
@@ -141,7 +144,7 @@ def _checked_plan(checkpoint: Checkpoint, target: Layout) -> list[plan.Output]:
     if not checkpoint.is_adapter:
         validate.check_complete(checkpoint.groups, checkpoint.config)
     plan.check_values(checkpoint.groups, target, lambda name: checkpoint.tensors[name].values())
-    return plan.plan(checkpoint.groups, target, checkpoint.like)
+    return plan.outputs(checkpoint.groups, target, checkpoint.like)
 
 
 def _into_shards(outputs: Sequence[plan.Output], sizes: Mapping[str, int], limit: int) -> dict[str, list[plan.Output]]:

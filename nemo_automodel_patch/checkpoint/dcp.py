@@ -1,4 +1,4 @@
-"""PyTorch's distributed checkpoint, as byte ranges.
+"""Locates the tensors in a PyTorch distributed checkpoint (DCP), without importing torch.
 
 Its `.metadata` and each block's description are pickles. They are read with inert stand-ins for the few classes that
 belong in them, so nothing is imported, and nothing that a file names is ever called.
@@ -12,16 +12,14 @@ import zipfile
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import CheckpointError, printable
+from ..errors import CheckpointError, printable, raise_faults
 from .blocks import Block, Shape, assemble
 from .plan import UNQUANTISED
-from .problems import refuse
-from .shard import Stored
+from .shard import TORCH_NAMES, Stored
 
 METADATA = ".metadata"
 _STORAGES = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32"}
 _STORAGES |= {"Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL"}
-_DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool"
 _CLASSES = {
     "torch.distributed.checkpoint.metadata": (
         "Metadata MetadataIndex StorageMeta TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata "
@@ -43,7 +41,7 @@ _DAMAGE = (
 
 
 class _Inert:
-    """Keeps what a pickle passes to a class or a function, and what it sets on the result."""
+    """Stands in for any class or function in a pickle, and only records the arguments and state that it gets."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -59,7 +57,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in _CLASSES.get(module, "").split():
             return type(name, (_Inert,), {})  # a new class each time, since a pickle can set its attributes
-        if module == "torch" and (name in _DTYPES.split() or name.removesuffix("Storage") in _STORAGES):
+        if module == "torch" and (name in TORCH_NAMES.values() or name.removesuffix("Storage") in _STORAGES):
             return name
         if module == "torch" and name.startswith("float8"):
             raise pickle.UnpicklingError(f"it holds quantised tensors ({name}); {UNQUANTISED}")
@@ -70,7 +68,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Window(io.RawIOBase):
-    """`size` bytes of a file from `start`, as a file of their own."""
+    """A read-only file over `size` bytes of `file`, beginning at `start`."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self._file, self._start, self._size, self._at = file, start, size, 0
@@ -91,26 +89,33 @@ class _Window(io.RawIOBase):
 
 
 def saved_names(folder: Path) -> list[str]:
-    """The name of everything in the checkpoint, tensor or not."""
+    """Returns the name of every entry in the checkpoint, tensor or not."""
     return list(_read_metadata(folder)[0])
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
+    """Returns where each tensor is stored. Raises `CheckpointError` if a file is missing or damaged."""
     shapes, places = _read_metadata(folder)
     tensors = {name: shape for name, shape in shapes.items() if shape is not None and not name.endswith("_extra_state")}
     files = sorted({file for _, _, file, _, _ in places})
-    refuse([file for file in files if Path(file).name != file], "file", f"outside the folder, named by {METADATA}")
-    refuse([file for file in files if not (folder / file).is_file()], "shard", f"missing from {printable(folder)}")
+    raise_faults(
+        [file for file in files if Path(file).name != file], "file", f"outside the folder, named by {METADATA}"
+    )
+    raise_faults(
+        [file for file in files if not (folder / file).is_file()], "shard", f"missing from {printable(folder)}"
+    )
     blocks: dict[str, list[Block]] = {}
     for name, corner, file, start, size in places:
         if name in tensors:
             blocks.setdefault(name, []).append(_read_block(folder / file, start, size, corner))
-    refuse([name for name in tensors if name not in blocks], "tensor", f"that {METADATA} lists, but places in no file")
+    raise_faults(
+        [name for name in tensors if name not in blocks], "tensor", f"that {METADATA} lists, but places in no file"
+    )
     return assemble(blocks, tensors)
 
 
 def _read_metadata(folder: Path) -> tuple[dict[str, Shape | None], list[tuple[str, Shape, str, int, int]]]:
-    """Each entry's shape, which is None unless it is a tensor. And each block's name, corner, file, start and size."""
+    """Returns each entry's shape (None unless a tensor), and each block's name, corner, file, start and size."""
     try:
         with open(folder / METADATA, "rb") as file:
             fields = _Unpickler(file).load().state
@@ -133,7 +138,7 @@ def _shape(size: Any) -> Shape:
 
 
 def _read_block(path: Path, start: int, size: int, corner: Shape) -> Block:
-    """A block is the output of `torch.save`: an uncompressed zip of one description and one storage."""
+    """Locates a block's data. A block is `torch.save` output: an uncompressed zip of a pickle and a storage."""
     if path.stat().st_size < start + size:
         raise CheckpointError(f"{printable(path)} is truncated: {METADATA} places a block up to byte {start + size:,}")
     try:
@@ -144,7 +149,7 @@ def _read_block(path: Path, start: int, size: int, corner: Shape) -> Block:
             description = _Unpickler(io.BytesIO(archive.read(members["data.pkl"]))).load()
             (_, kind, key, *_), skipped, shape, strides, *_ = description.arguments
             data = members[f"data/{key}"]
-            file.seek(start + data.header_offset + 26)  # the lengths of the name and the padding end its 30 bytes
+            file.seek(start + data.header_offset + 26)  # a 30-byte zip header ends in two field lengths
             offset = start + data.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
         order = _memory_order(shape, strides)
         stored = Stored(
@@ -160,7 +165,7 @@ def _read_block(path: Path, start: int, size: int, corner: Shape) -> Block:
 
 
 def _memory_order(shape: Shape, strides: Shape) -> list[int]:
-    """The axes from the outermost in memory. `torch.save` keeps a transposed view transposed."""
+    """Returns the axes from outermost to innermost in memory. `torch.save` keeps a transposed view transposed."""
     axes = list(range(len(shape)))
     for order in (axes, sorted(axes, key=lambda axis: -strides[axis])):
         dense = {axis: math.prod(shape[inner] for inner in order[place + 1 :]) for place, axis in enumerate(order)}

@@ -1,4 +1,4 @@
-"""A checkpoint folder, opened and checked from its headers. Nothing here writes or reads weights."""
+"""Opens a checkpoint folder, and checks it from its headers alone. No weights are read, and nothing is written."""
 
 import contextlib
 import os
@@ -8,28 +8,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError, printable
+from ..errors import CheckpointError, printable, raise_faults
 from . import plan, saves, validate
 from .catalogue import SPELLINGS, is_lora
 from .layouts import AUTOMODELS, HF, Layout
-from .problems import refuse
-from .shard import MAX_JSON_BYTES, Stored, parse_json, read_header
+from .shard import MAX_JSON_BYTES, Stored, parse_json, read_shard
 
 StrPath = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
 MANIFEST = "conversion.json"
-SIDE_FILE = "set-aside.tensors"  # safetensors inside; the trainers load every file that is named so
+SIDE_FILE = "set-aside.tensors"  # a safetensors file; with that suffix, the trainers would load it
 INDEX = "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".distcp")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder's weights, with those of its side file.
+    """An opened checkpoint: its config, and where each tensor is stored, including those in the side file.
 
     Attributes:
-        like: the HF names that were spelled unlike the released ones.
+        like: the HF names that this checkpoint spells differently from the released ones.
         base: for a training save, the checkpoint that the run started from, if it is known.
     """
 
@@ -51,7 +50,7 @@ class Checkpoint:
 
 
 def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
-    """`base` supplies what a trainer leaves out of its saves. By default a save's own recipe says where that is."""
+    """Opens a checkpoint or a training save. `base` supplies what a save lacks, and defaults to its recipe's."""
     folder = Path(path)
     if not folder.is_dir():
         state = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
@@ -73,7 +72,7 @@ def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
     tensors, manifest = saves.read_tensors(folder) if is_save else _read_shards(folder), _read_manifest(folder)
     if aside := manifest.get("set_aside"):
         side = _read_listed(folder, SIDE_FILE, aside, MANIFEST)
-        refuse(sorted(side.keys() & tensors.keys()), "tensor", f"both in a shard and in {SIDE_FILE}")
+        raise_faults(sorted(side.keys() & tensors.keys()), "tensor", f"both in a shard and in {SIDE_FILE}")
         tensors |= side
     if not tensors:
         raise CheckpointError(f"{printable(folder)} holds no tensors")
@@ -85,20 +84,20 @@ def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
 
 
 def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
-    """The constants in `base` that AutoModel neither holds nor saves, such as the tower's input conditioner."""
-    if saves.is_save(saves.weights_in(base)):  # it has none either
+    """Returns the constants in `base` that AutoModel never saves, such as the input conditioner, except `but`."""
+    if saves.is_save(saves.weights_in(base)):  # a save lacks them too
         return {}
     found, present = {}, {SPELLINGS.get(name, name) for name in but}
     with contextlib.suppress(CheckpointError):  # a base may have only its small files here, and no loader needs these
         for name, tensor in open_checkpoint(base).tensors.items():
             key = HF.parse(name)
-            if key and not AUTOMODELS[0].holds(key.family) and key.family not in present:
+            if key and not AUTOMODELS[0].holds(key.pattern) and key.pattern not in present:
                 found[name] = tensor
     return found
 
 
 def spellings_in(path: StrPath | None) -> list[str]:
-    """How the checkpoint that a model came from spells HF names. Nothing, for a Hub name or a folder of no weights."""
+    """Returns the checkpoint's unusual spellings of HF names, or none for a Hub name or a folder without weights."""
     if not path or not any(Path(path).glob("*.safetensors")):
         return []
     folder = Path(path)
@@ -107,7 +106,7 @@ def spellings_in(path: StrPath | None) -> list[str]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty when there is no such file."""
+    """Returns the JSON object in a file, or {} if there is no such file. Raises `CheckpointError` if it is damaged."""
     if not os.path.lexists(path):
         return {}
     require_file(path)
@@ -124,7 +123,7 @@ def require_file(path: Path) -> None:
 
 
 def _like_its_config(config: dict[str, Any]) -> list[str]:
-    """A config in transformers' own spelling belongs to its own class, which knows the final norm by one name only."""
+    """Returns transformers' names for the final norm if the config is transformers' own, whose class needs them."""
     own = "text_config" in config and "llm_config" not in config
     return ["vision_final_layernorm.weight", "vision_final_layernorm.bias"] if own else []
 
@@ -150,7 +149,7 @@ def _read_shards(folder: Path) -> dict[str, Stored]:
     found = sorted(path.name for path in folder.glob("*.safetensors") if not path.name.startswith("."))
     if os.path.lexists(folder / INDEX):
         shards = _read_index(folder / INDEX)
-        refuse(
+        raise_faults(
             [name for name in found if name not in shards],
             "safetensors file",
             f"in {printable(folder)} that {INDEX} does not list",
@@ -159,11 +158,11 @@ def _read_shards(folder: Path) -> dict[str, Stored]:
         headers = [_read_listed(folder, shard, names, INDEX) for shard, names in shards.items()]
     else:
         _check_unindexed(folder, found)
-        headers = [read_header(folder / name) for name in found]
+        headers = [read_shard(folder / name)[0] for name in found]
     tensors: dict[str, Stored] = {}
     for header in headers:
         twice = [f"{n} in {tensors[n].path.name} and {header[n].path.name}" for n in header if n in tensors]
-        refuse(twice, "tensor", "stored twice")
+        raise_faults(twice, "tensor", "stored twice")
         tensors |= header
     return tensors
 
@@ -177,17 +176,18 @@ def _read_index(path: Path) -> dict[str, list[str]]:
         shards.setdefault(shard.removeprefix("./"), []).append(name)
     # Judged by the name, not by where it resolves: every file of a Hub cache is a link out of its folder.
     outside = [shard for shard in shards if Path(shard).is_absolute() or ".." in Path(shard).parts]
-    refuse(outside, "file", f"outside the folder, named by {printable(path)}")
+    raise_faults(outside, "file", f"outside the folder, named by {printable(path)}")
     _refuse_pickles([shard for shard in shards if shard.endswith(PICKLES)])
     return shards
 
 
 def _read_listed(folder: Path, shard: str, names: list[str], lister: str) -> dict[str, Stored]:
+    """Reads a shard's header, which must hold exactly the `names` that the file `lister` gives for it."""
     require_file(folder / shard)
-    header, listed = read_header(folder / shard), set(names)
+    header, listed = read_shard(folder / shard)[0], set(names)
     faults = [f"{name} is listed, but is not in the file" for name in names if name not in header]
     faults += [f"{name} is in the file, but is not listed for it" for name in header if name not in listed]
-    refuse(faults, "tensor", f"on which {lister} and {printable(shard)} disagree")
+    raise_faults(faults, "tensor", f"on which {lister} and {printable(shard)} disagree")
     return header
 
 
@@ -203,4 +203,4 @@ def _check_unindexed(folder: Path, found: list[str]) -> None:
 
 def _refuse_pickles(names: list[str]) -> None:
     remedy = "if you trust the checkpoint, load it with its own tools and save it as safetensors."
-    refuse(names, "pickle file", "in place of safetensors (loading a pickle can run code)", remedy)
+    raise_faults(names, "pickle file", "in place of safetensors (loading a pickle can run code)", remedy)

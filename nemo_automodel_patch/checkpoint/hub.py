@@ -1,11 +1,17 @@
-"""The hub's local cache. Nothing is downloaded."""
+"""Finds the local folder of a checkpoint that is named by its repository on the Hugging Face Hub.
+
+The Hub's client is imported on use, because most conversions do without it.
+"""
 
 from pathlib import Path
+from typing import Any
+
+from ..errors import CheckpointError
 
 
 def cached_folder(name: str, revision: str | None = None) -> Path | None:
-    """The cached copy of a repository that has its config.json there. None for a name that is no repository's."""
-    from huggingface_hub import try_to_load_from_cache  # not at the top: most conversions do without it
+    """Returns the cached copy of a repository if its config.json is there, or else None. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
@@ -13,3 +19,14 @@ def cached_folder(name: str, revision: str | None = None) -> Path | None:
     except HFValidationError:
         return None
     return Path(file).parent if isinstance(file, str) else None
+
+
+def download(name: str, patterns: list[str], **options: Any) -> Path:
+    """Downloads a repository's files that match `patterns`, and returns their folder. Raises `CheckpointError`."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, **options))
+    except (HFValidationError, OSError) as error:
+        raise CheckpointError(f"{name!r} is not a folder, and the hub cannot provide it: {error}") from error

@@ -1,4 +1,4 @@
-"""Which variant of the `automodel` layout the installed AutoModel would build for a checkpoint.
+"""Works out which variant of the `automodel` layout the installed AutoModel uses for a checkpoint.
 
 It reads source files as text: importing AutoModel takes more memory than a conversion, and a checkpoint's own code
 must not run.
@@ -17,10 +17,10 @@ TOWER_CODE = "modeling_radio.py"
 
 
 def layout_named(name: str, folder: Path | None = None, config: Mapping[str, Any] | None = None) -> Layout:
-    """Takes "hf", "prime", "automodel" or "automodel:TOWER". Without AutoModel, it follows 0.6."""
+    """Returns the layout "hf", "prime", "automodel" or "automodel:TOWER". Without AutoModel, 0.6 is assumed."""
     if name in ("hf", "prime"):
         return layouts.HF if name == "hf" else layouts.PRIME
-    backbone = _source("nemo_automodel", "components/models/nemotron_v3/layers.py")
+    backbone = installed_source("nemo_automodel", "components/models/nemotron_v3/layers.py")
     holder = not backbone or "_fp32_params" in backbone
     if name == "automodel":
         return layouts.automodel(tower=_built_tower(folder, config or {}), fp32_holder=holder)
@@ -32,20 +32,20 @@ def layout_named(name: str, folder: Path | None = None, config: Mapping[str, Any
 
 
 def tower_in(code: str) -> Tower:
-    """The module tree that a `modeling_radio.py` builds."""
+    """Returns which tower's names the source of a `modeling_radio.py` uses."""
     return "transformers" if "self.q_proj" in code else "remote"
 
 
 def transformers_tower_code() -> str:
-    return _source("transformers", f"models/radio/{TOWER_CODE}")
+    return installed_source("transformers", f"models/radio/{TOWER_CODE}")
 
 
 def _built_tower(folder: Path | None, config: Mapping[str, Any]) -> Tower:
-    """Follows AutoModel 0.7: the checkpoint's own RadioModel, else the class that its vision config leads to."""
-    adapter = _source("nemo_automodel", "components/models/nemotron_omni/state_dict_adapter.py")
+    """Returns the tower that AutoModel builds. 0.7 prefers the checkpoint's own code, then transformers' RADIO."""
+    adapter = installed_source("nemo_automodel", "components/models/nemotron_omni/state_dict_adapter.py")
     if folder is None or "vision_uses_native_radio" not in adapter or settings.prefer_composite():
         return "legacy"
-    if code := _read(folder / TOWER_CODE):
+    if code := read_code(folder / TOWER_CODE):
         return tower_in(code)
     vision = config.get("vision_config")
     if isinstance(vision, Mapping) and vision.get("model_type") == "radio" and not vision.get("auto_map"):
@@ -53,10 +53,11 @@ def _built_tower(folder: Path | None, config: Mapping[str, Any]) -> Tower:
     return "legacy"
 
 
-def _source(package: str, path: str) -> str:
+def installed_source(package: str, path: str) -> str:
+    """Returns the text of a file in an installed package without importing it, or "" if it is absent."""
     spec = importlib.util.find_spec(package)
-    return _read(Path(spec.origin).parent / path) if spec and spec.origin else ""
+    return read_code(Path(spec.origin).parent / path) if spec and spec.origin else ""
 
 
-def _read(path: Path) -> str:
+def read_code(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""

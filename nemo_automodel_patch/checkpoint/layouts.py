@@ -1,4 +1,4 @@
-"""Each layout, once: rules that lead from a family's released name to its name and form there, and back."""
+"""Defines each layout as a table of rules, which map a tensor's released name to its name and form, and back."""
 
 import enum
 import functools
@@ -12,7 +12,7 @@ Tower = Literal["legacy", "remote", "transformers"]
 
 
 class Form(enum.Enum):
-    """How a layout stores a family. `*` in a name stands for the expert's number, or for the label of q, k or v."""
+    """How a layout stores the tensors of one pattern. `*` in a name stands for an expert's number, or q, k or v."""
 
     WHOLE = enum.auto()
     EXPERTS = enum.auto()  # one [out, in] tensor for each expert
@@ -23,14 +23,16 @@ class Form(enum.Enum):
 
 
 class Place(NamedTuple):
+    """Where a layout keeps a pattern: its name there, and its form."""
+
     name: str
     form: Form
 
 
 class Key(NamedTuple):
-    """What a stored name means. `part` is the expert, or 0 to 2 for q, k and v."""
+    """A parsed tensor name. `part` is the expert's number, or 0 to 2 for q, k and v."""
 
-    family: str
+    pattern: str
     form: Form
     part: int | None
 
@@ -47,13 +49,13 @@ _EXPERT = re.compile(r"(?<=\.experts\.)(?:0|[1-9][0-9]{0,5})(?=\.)")
 
 
 @functools.cache
-def _pattern(template: str) -> re.Pattern[str]:
+def _regex(template: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"\\{(\w+)\\}", lambda m: f"(?P<{m[1]}>{_WILDCARDS[m[1]]})", re.escape(template)))
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Two templates with the same wildcards. Without a `form`, the tensors are only renamed."""
+    """Maps an HF name template to the layout's own, with the same wildcards. Without a `form`, it only renames."""
 
     hf: str
     own: str
@@ -61,26 +63,28 @@ class Rule:
 
 
 class Layout:
-    """The first rule that fits decides. `aside` lists what the layout's model has no place for."""
+    """A naming scheme: `rules`, of which the first match wins, and in `aside` the tensors its model lacks."""
 
     def __init__(self, name: str, rules: list[Rule], aside: tuple[str, ...] = (), qkv: tuple[str, ...] = ()) -> None:
         self.name, self.rules, self.aside, self.qkv = name, rules, aside, qkv
         self._label = re.compile(rf"(?<=\.attention\.)(?:{'|'.join(qkv) or '(?!)'})(?=\.)")
-        self._families: dict[str, tuple[str, Form] | None] = {}  # Super has 43,000 names, but 1,200 families
+        self._patterns: dict[str, tuple[str, Form] | None] = {}  # Super has 43,000 names, but 1,200 patterns
 
-    def holds(self, family: str) -> bool:
-        return not any(_pattern(template).fullmatch(family.removeprefix(PEFT_PREFIX)) for template in self.aside)
+    def holds(self, pattern: str) -> bool:
+        """True if this layout's model has a parameter or buffer for the pattern."""
+        return not any(_regex(template).fullmatch(pattern.removeprefix(PEFT_PREFIX)) for template in self.aside)
 
-    def place(self, family: str) -> Place | None:
-        prefix, bare = _split_prefix(family)
+    def place(self, pattern: str) -> Place | None:
+        """Returns the pattern's name and form in this layout, or None if no rule matches."""
+        prefix, bare = _split_prefix(pattern)
         for rule in self.rules:
-            if found := _pattern(rule.hf).fullmatch(bare):
-                form = rule.form or (Form.EXPERTS if "*" in family else Form.WHOLE)
+            if found := _regex(rule.hf).fullmatch(bare):
+                form = rule.form or (Form.EXPERTS if "*" in pattern else Form.WHOLE)
                 return Place(prefix + rule.own.format(**found.groupdict()), form)
         return None
 
     def parse(self, name: str) -> Key | None:
-        """None for a name that this layout would never write. What it sets aside may come under its HF name."""
+        """Parses a name of this layout, or the HF name of a tensor that it sets aside. Returns None for any other."""
         if "*" in name:
             return None
         stem, part = name, None
@@ -90,23 +94,23 @@ class Layout:
             found := self._label.search(name)
         ):
             stem, part = self._label.sub("*", name), self.qkv.index(found[0])
-        if stem not in self._families:
-            self._families[stem] = self._family(stem)
-        if known := self._families[stem]:
+        if stem not in self._patterns:
+            self._patterns[stem] = self._pattern_of(stem)
+        if known := self._patterns[stem]:
             return Key(*known, part)
         key = None if self is HF else HF.parse(name)
-        return key if key and not self.holds(key.family) else None
+        return key if key and not self.holds(key.pattern) else None
 
-    def _family(self, stem: str) -> tuple[str, Form] | None:
+    def _pattern_of(self, stem: str) -> tuple[str, Form] | None:
         prefix, bare = _split_prefix(stem)
         if self is HF:
             bare = SPELLINGS.get(bare, bare)
         for rule in self.rules:
-            if found := _pattern(rule.own).fullmatch(bare):
-                family = prefix + rule.hf.format(**found.groupdict())
+            if found := _regex(rule.own).fullmatch(bare):
+                pattern = prefix + rule.hf.format(**found.groupdict())
                 # A name counts only if the rules lead back to it. That makes every table invertible.
-                if look_up(family) and (place := self.place(family)) and place.name == prefix + bare:
-                    return family, place.form
+                if look_up(pattern) and (place := self.place(pattern)) and place.name == prefix + bare:
+                    return pattern, place.form
         return None
 
 
@@ -116,11 +120,12 @@ def _split_prefix(name: str) -> tuple[str, str]:
 
 
 def _under(hf: str, own: str, *rules: Rule) -> list[Rule]:
-    """Rules below a pair of prefixes. Whatever they leave keeps the rest of its name."""
+    """Prefixes `rules` with `hf` and `own`, and adds a last rule that swaps only the prefix."""
     return [Rule(hf + rule.hf, own + rule.own, rule.form) for rule in (*rules, _UNCHANGED)]
 
 
 def _split_tower(prefix: str, qkv: str, output: str) -> list[Rule]:
+    """Returns the rules for a vision tower that stores q, k and v as three tensors."""
     return [
         *_under(
             f"{VIT}.blocks.{{n}}.",
@@ -178,7 +183,7 @@ PRIME = Layout(
     qkv=_REMOTE_QKV,
 )
 
-# The modules of transformers' built-in class. It renames a checkpoint's weights as it loads them; PEFT does not.
+# For LoRAs only: transformers renames a checkpoint's weights as it loads them, but PEFT does not rename an adapter's.
 TRANSFORMERS = Layout(
     "transformers",
     [
@@ -208,7 +213,7 @@ TOWERS = tuple(_TOWERS)
 
 @functools.cache
 def automodel(*, tower: Tower, fp32_holder: bool) -> Layout:
-    """`fp32_holder`: whether Mamba's float32 parameters stand in a module of their own, as they do from 0.6 on."""
+    """Returns a variant of AutoModel's layout. From 0.6 on, a module holds Mamba's float32 parameters."""
     layer = [
         Rule("mixer.experts.*.up_proj.weight", "mixer.experts.gate_and_up_projs", Form.TRANSPOSED),
         Rule("mixer.experts.*.down_proj.weight", "mixer.experts.down_projs", Form.TRANSPOSED),

@@ -1,4 +1,4 @@
-"""A LoRA names its modules twice, in its weights and in adapter_config.json. PEFT needs both in its model's names."""
+"""Converts what is particular to a LoRA: the module names in adapter_config.json, and PEFT's stacked experts."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,12 +18,12 @@ WEIGHTS = "adapter_model.safetensors"  # PEFT reads this one file, and no index
 
 
 def modules_of(names: Iterable[str]) -> list[str]:
-    """The modules that these adapter weights belong to."""
+    """Returns the sorted names of the modules that these LoRA tensors adapt."""
     return sorted({name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in names})
 
 
 def rename_targets(folder: Path, source: Layout, target: Layout, written: Iterable[Output]) -> None:
-    """Gives the full paths in a converted adapter's config the names that its weights now have."""
+    """Renames the `target_modules` in a converted adapter's config to match its weights."""
     settings = read_json(folder / CONFIG)
     if isinstance(modules := settings.get("target_modules"), list):
         renamed = list(dict.fromkeys(new for old in modules for new in _module(str(old), source, target)))
@@ -37,11 +37,11 @@ def rename_targets(folder: Path, source: Layout, target: Layout, written: Iterab
 
 
 def _module(name: str, source: Layout, target: Layout) -> list[str]:
-    """Short names such as "q_proj", and experts that get stacked, stay as they are."""
+    """Returns a module's names in `target`. Short names such as "q_proj", and stacked experts, stay as they are."""
     leaf = ".lora_B.weight"
     # Stock AutoModel before 0.7 lists its own names, whatever the weights are called.
     key = source.parse(name + leaf) or layouts.AUTOMODELS[0].parse(name + leaf)
-    place = key and target.holds(key.family) and target.place(key.family)
+    place = key and target.holds(key.pattern) and target.place(key.pattern)
     if not key or not place or not place.name.endswith(leaf):
         return [name]
     labels = target.qkv if place.form is Form.THIRDS else [str(key.part)]
@@ -49,7 +49,7 @@ def _module(name: str, source: Layout, target: Layout) -> list[str]:
 
 
 def for_stacked_experts(outputs: list[Output], tensors: dict[str, Stored]) -> list[Output]:
-    """transformers holds a layer's experts in one parameter, which PEFT adapts with two flat matrices.
+    """Reshapes the experts' LoRAs into the two matrices with which PEFT adapts transformers' stack of experts.
 
     A is [experts x rank, in], and B is [out, rank x experts]. B's sources are added to `tensors`.
     """
@@ -72,7 +72,7 @@ def for_stacked_experts(outputs: list[Output], tensors: dict[str, Stored]) -> li
 
 
 def _stack(output: Output, tensors: Mapping[str, Stored]) -> Stored:
-    """[experts, rows x columns], from each expert's matrix."""
+    """Returns the experts' matrices as one stored tensor, [experts, rows x columns]."""
     parts = sources(output, tensors)
     blocks = tuple(
         Block((expert, 0, 0), replace(part, shape=(1, *part.shape)), (0, 2, 1) if piece.flip else None)
@@ -83,7 +83,7 @@ def _stack(output: Output, tensors: Mapping[str, Stored]) -> Stored:
 
 
 def list_targets(folder: Path, planned: Iterable[Output]) -> None:
-    """Lists the modules and the stacked parameters of `planned`, an adapter in transformers' names, in its config."""
+    """Writes `target_modules` and `target_parameters` into the config of an adapter in transformers' names."""
     modules = modules_of(output.name for output in planned if not output.aside)
     stacks = [module for module in modules if ".experts." in module]
     targets = {"target_modules": [module for module in modules if module not in stacks], "target_parameters": stacks}

@@ -1,4 +1,4 @@
-"""What AutoModel's checkpointer writes, in its own recipes and in NeMo-RL: one file of blocks for each rank."""
+"""Reads training saves, in which AutoModel's checkpointer has written one file of blocks for each rank."""
 
 import contextlib
 import re
@@ -9,7 +9,7 @@ from ..errors import CheckpointError, printable
 from . import dcp
 from .blocks import Block, assemble
 from .hub import cached_folder
-from .shard import Stored, parse_json, read_header_and_notes
+from .shard import Stored, parse_json, read_shard
 
 COMPANIONS = ".hf_metadata"
 _WITHIN_A_STEP = ("", "model", "weights/model", "policy/weights/model")
@@ -17,7 +17,7 @@ _RANK_FILE = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
 
 
 def weights_in(folder: Path) -> Path:
-    """The folder that holds the weights, which in a training step's folder lies further down."""
+    """Returns the folder that holds the weights: `folder` itself, or a subfolder of a training step's folder."""
     for inner in (*_WITHIN_A_STEP, *(f"{each}/consolidated".lstrip("/") for each in _WITHIN_A_STEP)):
         if is_save(folder / inner) or any((folder / inner).glob("*.safetensors*")):
             return folder / inner
@@ -25,6 +25,7 @@ def weights_in(folder: Path) -> Path:
 
 
 def is_save(folder: Path) -> bool:
+    """True if `folder` holds a training save's per-rank files, and not an ordinary checkpoint."""
     if any(folder.glob("*.safetensors")):
         return bool(_rank_files(folder))
     return (folder / dcp.METADATA).exists() or any(folder.glob("*.distcp"))
@@ -38,7 +39,7 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
         return dcp.read_tensors(folder)
     blocks: dict[str, list[Block]] = {}
     for path in files:
-        tensors, notes = read_header_and_notes(path)
+        tensors, notes = read_shard(path)
         text = notes.get("DCP_SHARDING_INFO", "{}") if isinstance(notes, dict) else "{}"
         corners = parse_json(str(text).encode(), f"the list of offsets in {printable(path)}")
         for name, tensor in tensors.items():
@@ -52,7 +53,7 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
 
 @contextlib.contextmanager
 def naming_lost_shards(folder: Path) -> Iterator[None]:
-    """Rank files record neither how many they are nor whole shapes, so a lost one shows only as short tensors."""
+    """Adds the probably lost rank files to an error about short tensors, which is how such a loss shows."""
     try:
         yield
     except CheckpointError as error:
@@ -65,7 +66,7 @@ def naming_lost_shards(folder: Path) -> Iterator[None]:
 
 
 def base_of(folder: Path) -> Path | None:
-    """The checkpoint that the run started from, if the step's config.yaml names one that is on this machine."""
+    """Returns the checkpoint that the run started from, if the step's config.yaml names one on this machine."""
     import yaml
 
     file = next(filter(Path.is_file, (step / "config.yaml" for step in folder.resolve().parents[:3])), None)
@@ -80,7 +81,7 @@ def base_of(folder: Path) -> Path | None:
 
 
 def _rank_files(folder: Path) -> dict[Path, int]:
-    """Each file's number, which is its rank and one. A folder with an index is an ordinary checkpoint."""
+    """Returns each rank's file with its number, which counts from 1. A folder with an index has none."""
     if any(folder.glob("*.safetensors.index.json")):
         return {}
     matches = {path: _RANK_FILE.fullmatch(path.name) for path in sorted(folder.glob("shard-*"))}

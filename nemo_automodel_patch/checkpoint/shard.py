@@ -1,4 +1,4 @@
-"""One safetensors file, as byte ranges.
+"""Reads and lays out safetensors files as byte ranges.
 
 The safetensors library gives no offsets and writes only whole files from memory, and importing torch alone would
 take half a gigabyte, so this reads and lays out the header itself.
@@ -19,13 +19,15 @@ from .plan import UNQUANTISED, Piece
 
 MAX_JSON_BYTES = 100_000_000  # safetensors' own limit for a header
 WIDTHS = {"F64": 8, "I64": 8, "F32": 4, "I32": 4, "F16": 2, "BF16": 2, "I16": 2, "I8": 1, "U8": 1, "BOOL": 1}
+TORCH_NAMES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
+TORCH_NAMES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 _PICKLES = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _STRIP_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Stored:
-    """A tensor, or some of its rows, in a file."""
+    """Where a tensor, or some of its rows, lies in a file. `dtype` is safetensors' name, such as "BF16"."""
 
     path: Path
     offset: int
@@ -50,7 +52,7 @@ class Stored:
         return replace(self, offset=self.offset + start * row, shape=(stop - start, *self.shape[1:]))
 
     def read_into(self, out: np.ndarray, start: int = 0) -> np.ndarray:
-        """Fills `out`, an array of bytes. Not by mmap, which kills the process if the file shrinks."""
+        """Fills the bytes `out` from byte `start` of the tensor. (mmap would kill the process if the file shrank.)"""
         with open(self.path, "rb", buffering=0) as file:
             file.seek(self.offset + start)
             done = 0
@@ -66,7 +68,7 @@ class Stored:
         kind, width = np.dtype(f"u{WIDTHS[self.dtype]}"), WIDTHS[self.dtype]
         transposed = out.view(kind).reshape(columns, rows)
         raw = np.empty(min(rows, _STRIP_ROWS) * columns * width, np.uint8)
-        # Strips stay in the cache. The padding keeps rows of 2^n bytes from sharing its sets: three times the speed.
+        # A strip fits the CPU's cache. Padding keeps rows of 2^n bytes in different cache sets, for triple the speed.
         padded = np.empty((min(rows, _STRIP_ROWS), columns + 64 // width), kind)[:, :columns]
         for top in range(0, rows, _STRIP_ROWS):
             strip = padded[: rows - top]
@@ -78,7 +80,7 @@ class Stored:
         return _floats(self.read_into(np.empty(self.nbytes, np.uint8)), self.dtype).tolist()
 
     def widened(self, dtype: str) -> "Stored":
-        """The same values in `dtype`, which is its own, or F32 or F64 and holds them exactly."""
+        """Returns a view that reads the same values in `dtype`: its own, or a wider F32 or F64."""
         return self if dtype == self.dtype else _Widened(self.path, 0, dtype, self.shape, self)
 
 
@@ -94,7 +96,7 @@ class _Widened(Stored):
 
 
 def common_dtype(dtypes: Collection[str]) -> str:
-    """The narrowest that holds the values of all these floating-point dtypes."""
+    """Returns the narrowest dtype that holds the values of all these floating-point dtypes exactly."""
     return next(iter(dtypes)) if len(set(dtypes)) == 1 else "F64" if "F64" in dtypes else "F32"
 
 
@@ -102,13 +104,8 @@ def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:
     return (raw.view("<u2").astype("<u4") << 16).view("<f4") if dtype == "BF16" else raw.view(f"<f{WIDTHS[dtype]}")
 
 
-def read_header(path: Path) -> dict[str, Stored]:
-    """The file's tensors, which must cover its data exactly."""
-    return read_header_and_notes(path)[0]
-
-
-def read_header_and_notes(path: Path) -> tuple[dict[str, Stored], Any]:
-    """The notes are whatever its writer put under `__metadata__`."""
+def read_shard(path: Path) -> tuple[dict[str, Stored], Any]:
+    """Returns a safetensors file's tensors and its `__metadata__`. Raises `CheckpointError` if it is damaged."""
     shown = printable(path)
     with open(path, "rb") as file:
         size, lead = os.fstat(file.fileno()).st_size, file.read(9)
@@ -133,7 +130,7 @@ def read_header_and_notes(path: Path) -> tuple[dict[str, Stored], Any]:
 
 
 def lay_out(path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> tuple[bytes, dict[str, Stored]]:
-    """The header for these dtypes and shapes, and where each tensor goes. Wider dtypes lead, so all are aligned."""
+    """Returns the header for these dtypes and shapes, and each tensor's place. Wide dtypes go first, to align all."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, (dtype, shape) in sorted(tensors.items(), key=lambda item: -WIDTHS[item[1][0]]):

@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""Writes a folder atomically: it appears whole or not at all, and a checkpoint that it replaces is never lost."""
 
 import contextlib
 import errno
@@ -8,9 +8,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ..errors import CheckpointError, printable
+from ..errors import CheckpointError, printable, raise_faults
 from .folder import INDEX, MANIFEST, SIDE_FILE, StrPath
-from .problems import refuse
 
 # The names of a checkpoint's own files. Replacing a checkpoint deletes nothing else.
 _OWN = (
@@ -22,7 +21,7 @@ _OWN = (
 
 
 def check_destination(destination: Path, overwrite: bool, incoming: Collection[Path] = ()) -> None:
-    """`incoming` names the new checkpoint's companion files, which may replace their namesakes."""
+    """Raises `CheckpointError` unless `destination` can be written. `incoming` files may replace their namesakes."""
     shown = printable(destination)
     above = next(path for path in destination.parents if path.exists())
     if not above.is_dir() or not os.access(above, os.W_OK | os.X_OK):
@@ -42,10 +41,11 @@ def check_destination(destination: Path, overwrite: bool, incoming: Collection[P
         raise CheckpointError(f"{shown} holds files but no checkpoint, so it is not replaced")
     strangers = sorted(_strangers(destination, Path(), incoming))
     verdict = f"in {shown} that may be no part of its checkpoint, and that replacing it would delete"
-    refuse(strangers, "item", verdict, "choose a new folder, or move these away.")
+    raise_faults(strangers, "item", verdict, "choose a new folder, or move these away.")
 
 
 def _strangers(root: Path, inner: Path, incoming: Collection[Path]) -> Iterator[str]:
+    """Yields what is under `root / inner` but is neither a checkpoint's own file nor in `incoming`."""
     for path in (root / inner).iterdir():
         name = inner / path.name
         if not path.is_dir():
@@ -59,9 +59,9 @@ def _strangers(root: Path, inner: Path, incoming: Collection[Path]) -> Iterator[
 
 @contextlib.contextmanager
 def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path] = ()) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `path` by a rename when the block ends well.
+    """Yields an empty folder, and renames it to `path` if the block ends without an error.
 
-    It stands in a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
+    It is inside a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
     """
     destination = Path(path).resolve()
     check_destination(destination, overwrite, incoming)
@@ -72,7 +72,7 @@ def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path]
         for leftover in (new, old):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
-            check_destination(destination, overwrite, incoming)  # one may just have been put back
+            check_destination(destination, overwrite, incoming)  # `_restore` may have put a checkpoint back
             new.mkdir()
             yield new
             check_destination(destination, overwrite, incoming)

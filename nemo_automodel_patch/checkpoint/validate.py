@@ -1,15 +1,14 @@
-"""Checks a checkpoint's families against the catalogue, its config and each other."""
+"""Checks a checkpoint's tensors against the catalogue, its config and each other. A fault raises `CheckpointError`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import CheckpointError, printable
+from ..errors import CheckpointError, printable, raise_faults
 from . import catalogue
-from .catalogue import ENTRIES, Entry
+from .catalogue import SPECS, TensorSpec
 from .layouts import Form
 from .plan import FLOATS, STACKS, UNQUANTISED, Group, absent_parts
-from .problems import refuse
 
 Config = Mapping[str, Any]
 
@@ -31,17 +30,17 @@ def check_unquantised(config: Config) -> None:
 
 
 def check_unquantised_dtypes(groups: Sequence[Group]) -> None:
-    narrow = [g for g in groups if str(g.dtype) not in FLOATS and not g.family.endswith(_COUNTERS)]
-    refuse([f"{g.name} is {g.dtype}" for g in narrow], "tensor", "quantised or not floating-point", UNQUANTISED)
+    narrow = [g for g in groups if str(g.dtype) not in FLOATS and not g.pattern.endswith(_COUNTERS)]
+    raise_faults([f"{g.name} is {g.dtype}" for g in narrow], "tensor", "quantised or not floating-point", UNQUANTISED)
 
 
 def check_shapes(groups: Sequence[Group], config: Config) -> None:
-    """A size that the config does not state is the one that most tensors agree on."""
+    """Checks every shape. A size that the config does not state is taken from the majority of the tensors."""
     check_unquantised_dtypes(groups)
     sizes = _agreed_sizes(groups) | _stated_sizes(config)
     faults = []
     for found in groups:
-        wanted = [_size(dimension, sizes) for dimension in _entry(found).shape]
+        wanted = [_size(dimension, sizes) for dimension in _spec(found).shape]
         fits = len(wanted) == len(found.shape) and all(w in (None, n) for w, n in zip(wanted, found.shape, strict=True))
         if not fits or 0 in found.shape:
             shown = ", ".join("any" if size is None else str(size) for size in wanted)
@@ -49,45 +48,45 @@ def check_shapes(groups: Sequence[Group], config: Config) -> None:
             faults.append(f"{found.name} is {list(found.shape)}{note}, not [{shown}]")
         elif found.experts > sizes["experts"] or (found.form in STACKS and found.experts < sizes["experts"]):
             faults.append(f"{found.name} is one of {found.experts} experts, not of {sizes['experts']}")
-    refuse(faults, "tensor", "of the wrong shape")
+    raise_faults(faults, "tensor", "of the wrong shape")
     # A LoRA may adapt only some experts; stacking it, which needs them all, has its own check.
-    whole = [found for found in groups if not catalogue.is_lora(found.family)]
-    refuse([name for found in whole for name in absent_parts(found, sizes["experts"])], "tensor", "missing")
+    whole = [found for found in groups if not catalogue.is_lora(found.pattern)]
+    raise_faults([name for found in whole for name in absent_parts(found, sizes["experts"])], "tensor", "missing")
 
 
 def check_complete(groups: Sequence[Group], config: Config) -> None:
-    """Every layer has all that its kind needs, and all that its siblings have. The MTP head may be left out."""
-    weights = [found for found in groups if not catalogue.is_lora(found.family)]
-    present = {found.family.removeprefix(catalogue.PEFT_PREFIX) for found in weights}
-    rows = {row: entry for row, entry in ENTRIES.items() if entry.required}
+    """Checks that each layer has the tensors of its kind and of its sibling layers. The MTP head may be absent."""
+    weights = [found for found in groups if not catalogue.is_lora(found.pattern)]
+    present = {found.pattern.removeprefix(catalogue.PEFT_PREFIX) for found in weights}
+    rows = {row: spec for row, spec in SPECS.items() if spec.required}
     numbers: dict[tuple[str, str], set[int]] = defaultdict(set)  # (path up to the number, section) -> layers
     for found in weights:
-        row, entry = catalogue.row(found.family), _entry(found)
-        if (number := catalogue.layer_number(found.family)) is not None:
-            numbers[row.partition("#")[0], entry.section].add(number)
-            if entry.section != "layer":  # only an MTP head's first and last layers have extras
-                rows[row] = entry
+        row, spec = catalogue.row(found.pattern), _spec(found)
+        if (number := catalogue.layer_number(found.pattern)) is not None:
+            numbers[row.partition("#")[0], spec.section].add(number)
+            if spec.section != "layer":  # only an MTP head's first and last layers have extras
+                rows[row] = spec
 
     expected = numbers | _stated_layers(config)
     strays = [
         found.name
         for found in weights
-        if (number := catalogue.layer_number(found.family)) is not None
-        and number not in expected[catalogue.row(found.family).partition("#")[0], _entry(found).section]
+        if (number := catalogue.layer_number(found.pattern)) is not None
+        and number not in expected[catalogue.row(found.pattern).partition("#")[0], _spec(found).section]
     ]
-    refuse(strays, "tensor", "in a layer that config.json does not have, or has as another kind")
+    raise_faults(strays, "tensor", "in a layer that config.json does not have, or has as another kind")
 
     sections = {"core"} | ({"sound"} if any(name.startswith("sound_") for name in present) else set())
-    needed = [row for row, entry in rows.items() if "#" not in row and entry.section in sections]
-    for row, entry in rows.items():
-        needed += [row.replace("#", str(n)) for n in sorted(expected.get((row.partition("#")[0], entry.section), ()))]
-    refuse([name for name in needed if name not in present], "tensor", "missing (under HF names)")
+    needed = [row for row, spec in rows.items() if "#" not in row and spec.section in sections]
+    for row, spec in rows.items():
+        needed += [row.replace("#", str(n)) for n in sorted(expected.get((row.partition("#")[0], spec.section), ()))]
+    raise_faults([name for name in needed if name not in present], "tensor", "missing (under HF names)")
 
 
-def _entry(found: Group) -> Entry:
-    entry = catalogue.look_up(found.family)
-    assert entry is not None
-    return entry
+def _spec(found: Group) -> TensorSpec:
+    spec = catalogue.look_up(found.pattern)
+    assert spec is not None
+    return spec
 
 
 def _size(dimension: str, sizes: Mapping[str, int]) -> int | None:
@@ -99,8 +98,8 @@ def _size(dimension: str, sizes: Mapping[str, int]) -> int | None:
 def _agreed_sizes(groups: Sequence[Group]) -> dict[str, int]:
     votes: dict[str, Counter[int]] = defaultdict(Counter)
     for found in groups:
-        if len(_entry(found).shape) == len(found.shape):
-            for dimension, size in zip(_entry(found).shape, found.shape, strict=True):
+        if len(_spec(found).shape) == len(found.shape):
+            for dimension, size in zip(_spec(found).shape, found.shape, strict=True):
                 if dimension.isidentifier():
                     votes[dimension][size] += 1
     most_experts = max((found.experts for found in groups), default=0)
@@ -108,9 +107,9 @@ def _agreed_sizes(groups: Sequence[Group]) -> dict[str, int]:
 
 
 def _stated_sizes(config: Config) -> dict[str, int]:
-    """Zero stands for "not stated", so that it spreads through products."""
-    lm, tower = _Numbers(config, "llm_config", "text_config"), _Numbers(config, "vision_config")
-    top, sound = _Numbers(config), _Numbers(config, "sound_config", "audio_config")
+    """Returns the catalogue's named sizes that the config states. A missing field is 0, and so drops its products."""
+    lm, tower = _numbers(config, "llm_config", "text_config"), _numbers(config, "vision_config")
+    top, sound = _numbers(config), _numbers(config, "sound_config", "audio_config")
     inner, state = lm["mamba_num_heads"] * lm["mamba_head_dim"], 2 * lm["n_groups"] * lm["ssm_state_size"]
     vit = tower["hidden_size"] or top["vit_hidden_size"] or top["vision_hidden_size"]
     patch = (tower["num_channels"] or 3) * tower["patch_size"] ** 2
@@ -146,15 +145,16 @@ def _stated_sizes(config: Config) -> dict[str, int]:
 
 
 def _stated_layers(config: Config) -> dict[tuple[str, str], set[int]]:
+    """Returns the layer numbers that the config states, by the name's prefix and the catalogue's section."""
     layers = {}
     lm = _section(config, "llm_config", "text_config")
-    if pattern := lm.get("layers_block_type") or lm.get("hybrid_override_pattern"):
-        if not isinstance(pattern, str | list) or any(str(kind) not in _KINDS for kind in pattern):
-            raise CheckpointError(f"config.json lists layers of unknown kinds: {printable(pattern)[:200]}")
-        layers[_BACKBONE, "layer"] = set(range(len(pattern)))
+    if kinds := lm.get("layers_block_type") or lm.get("hybrid_override_pattern"):
+        if not isinstance(kinds, str | list) or any(str(kind) not in _KINDS for kind in kinds):
+            raise CheckpointError(f"config.json lists layers of unknown kinds: {printable(kinds)[:200]}")
+        layers[_BACKBONE, "layer"] = set(range(len(kinds)))
         for section in set(_KINDS.values()):
-            layers[_BACKBONE, section] = {n for n, kind in enumerate(pattern) if _KINDS[kind] == section}
-    if blocks := _Numbers(config, "vision_config")["num_hidden_layers"]:
+            layers[_BACKBONE, section] = {n for n, kind in enumerate(kinds) if _KINDS[kind] == section}
+    if blocks := _numbers(config, "vision_config")["num_hidden_layers"]:
         layers[f"{catalogue.VIT}.blocks.", "block"] = set(range(min(blocks, MAX_COUNT)))
     return layers
 
@@ -163,12 +163,7 @@ def _section(config: Config, *names: str) -> Config:
     return next((config[name] for name in names if isinstance(config.get(name), Mapping)), {})
 
 
-class _Numbers:
-    """The positive whole numbers of a config, or of the first of its sections that is there; 0 for the rest."""
-
-    def __init__(self, config: Config, *names: str) -> None:
-        self._fields = _section(config, *names) if names else config
-
-    def __getitem__(self, name: str) -> int:
-        value = self._fields.get(name)
-        return value if type(value) is int and value > 0 else 0
+def _numbers(config: Config, *names: str) -> Counter[str]:
+    """Returns the positive whole numbers of a config, or of its first section in `names`. Any other field gives 0."""
+    fields = _section(config, *names) if names else config
+    return Counter({name: value for name, value in fields.items() if type(value) is int and value > 0})

@@ -1,10 +1,10 @@
-"""Moves a plan's bytes from file to file, a few megabytes at a time, on a few threads."""
+"""Copies planned tensors from file to file, a few megabytes at a time, on a few threads."""
 
 import json
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ Advance = Callable[[int], object]
 
 
 class _Move(NamedTuple):
-    """`size` bytes from `start` in a piece, and where they go. A piece that is flipped moves at once."""
+    """One copy of `size` bytes, from `start` in `source` to `at` in `target`. A transposed piece is one move."""
 
     source: Stored
     flip: bool
@@ -46,7 +46,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def sources(output: Output, tensors: Mapping[str, Stored]) -> list[Stored]:
-    """An output's pieces. Where an export left them in mixed dtypes, the narrow ones are widened."""
+    """Returns where an output's pieces are stored. If their dtypes differ, the narrow ones are widened."""
     pieces = [tensors[piece.source].select(piece) for piece in output.pieces]
     dtype = common_dtype([piece.dtype for piece in pieces])
     return [piece.widened(dtype) for piece in pieces]
@@ -67,10 +67,10 @@ def write_shard(path: Path, outputs: Sequence[Output], tensors: Mapping[str, Sto
         _each(_moves(outputs, tensors, places), lambda m, data: write(data.data, m.target.offset + m.at), advance)
 
 
-def verify(
+def check_written(
     outputs: Sequence[Output], tensors: Mapping[str, Stored], written: Mapping[str, Stored], advance: Advance
 ) -> None:
-    """Reads the source and what was written once more, and compares every name, dtype, shape and byte."""
+    """Reads the source and the written files again, and compares every name, dtype, shape and byte."""
     planned = {output.name: (sources(output, tensors)[0].dtype, output.shape) for output in outputs}
     if planned != {name: (tensor.dtype, tensor.shape) for name, tensor in written.items()}:
         raise CheckpointError("verification failed: the written headers are not the planned ones")
@@ -101,24 +101,20 @@ def _each(moves: Iterator[_Move], use: Callable[[_Move, np.ndarray], None], adva
 
     def work() -> None:
         buffer, done = np.empty(0, np.uint8), 0
-        try:
-            while not stop.is_set():
-                with lock:
-                    advance(done)
-                    move = next(moves, None)
-                if move is None:
-                    return
-                if len(buffer) < move.size:
-                    buffer = np.empty(move.size, np.uint8)
-                data, done = buffer[: move.size], move.size
-                use(move, move.source.read_transposed(data) if move.flip else move.source.read_into(data, move.start))
-        except BaseException:
-            stop.set()
-            raise
+        while not stop.is_set():
+            with lock:
+                advance(done)
+                move = next(moves, None)
+            if move is None:
+                return
+            if len(buffer) < move.size:
+                buffer = np.empty(move.size, np.uint8)
+            data, done = buffer[: move.size], move.size
+            use(move, move.source.read_transposed(data) if move.flip else move.source.read_into(data, move.start))
 
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            for worker in [pool.submit(work) for _ in range(_THREADS)]:
+            for worker in as_completed([pool.submit(work) for _ in range(_THREADS)]):
                 worker.result()
         finally:
             stop.set()

@@ -30,32 +30,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.config is not None:
-        from .recipe import examine
-
-        with quietly():
-            report, text = examine(arguments.config, arguments.overrides)
-        print(json.dumps(report, indent=2) if arguments.json else text)
-        return int(report["omni"] and not report["protected"])
-    if arguments.overrides:
+    if arguments.overrides and arguments.config is None:
         raise ValueError(f"to examine a recipe, write: doctor --config {arguments.overrides[0]}")
-    if arguments.device is not None:
-        return _check_kernels(arguments.device, arguments.json)
     with quietly():
-        report = _examine()
-    print(json.dumps(report, indent=2) if arguments.json else _as_text(report))
-    return 0 if report["protected"] else 1
+        if arguments.config is not None:
+            from . import recipe
 
+            report, text = recipe.examine(arguments.config, arguments.overrides)
+            passed = report["protected"] or not report["omni"]
+        elif arguments.device is not None:
+            if why := _import(f"{__package__}.kernels"):
+                raise ValueError(f"--device needs the learner's Python, with AutoModel and timm: {why}")
+            from . import kernels
 
-def _check_kernels(device: str, as_json: bool) -> int:
-    with quietly():
-        if why := _import(f"{__package__}.kernels"):
-            raise ValueError(f"--device needs the learner's Python, with AutoModel and timm: {why}")
-        from .kernels import examine
-
-        report, text = examine(device)
-    print(json.dumps(report, indent=2) if as_json else text)
-    return 0 if report["agrees"] else 1
+            report, text = kernels.examine(arguments.device)
+            passed = report["agrees"]
+        else:
+            report = _examine()
+            text, passed = _as_text(report), report["protected"]
+    print(json.dumps(report, indent=2) if arguments.json else text)
+    return 0 if passed else 1
 
 
 def _examine() -> dict[str, Any]:
@@ -135,9 +129,8 @@ def _as_text(report: dict[str, Any]) -> str:
     lines += ["Patches"]
     lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in report["patches"]]
     lines += ["A mismatch, run through the installed class", f"  {report['proof']['outcome']}"]
-    lines += ["A mismatch for each other vision model, run through its class without weights"] * bool(
-        report["families"]
-    )
+    if report["families"]:
+        lines += ["A mismatch for each other vision model, run through its class without weights"]
     for each in report["families"]:
         lines += [f"  {each['name']:{width}}  {'refused' if each['refused'] else 'UNCHECKED':10}  {each['outcome']}"]
     return "\n".join([*lines, _verdict(report)])

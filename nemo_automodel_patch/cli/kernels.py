@@ -28,7 +28,7 @@ _BACKBONE = {
     **{"n_routed_experts": 4, "num_experts_per_tok": 4},  # all of them, so that rounding cannot change a route
 }
 
-Run = Callable[[Any, list[Tensor]], Tensor]
+Forward = Callable[[Any, list[Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _composite(device: torch.device) -> list[Gap]:
     return _compare("the composite, packed", plain, one_by_one, fast.to(device), packed)
 
 
-def _compare(name: str, plain: nn.Module, run_plain: Run, fast: nn.Module, run_fast: Run) -> list[Gap]:
+def _compare(name: str, plain: nn.Module, run_plain: Forward, fast: nn.Module, run_fast: Forward) -> list[Gap]:
     images = [torch.randn(3, *size).bfloat16() for size in SIZES]
     rounded = _results(plain.bfloat16(), run_plain, images)
     exact = _results(plain.float(), run_plain, images)
@@ -117,7 +117,7 @@ def _compare(name: str, plain: nn.Module, run_plain: Run, fast: nn.Module, run_f
     return [Gap(f"{name}, {what}", _gap(found[what], exact[what]), _gap(rounded[what], exact[what])) for what in exact]
 
 
-def _results(model: nn.Module, run: Run, images: Sequence[Tensor]) -> dict[str, Tensor]:
+def _results(model: nn.Module, run: Forward, images: Sequence[Tensor]) -> dict[str, Tensor]:
     weights = list(model.parameters())
     output = run(model, [image.to(weights[0]) for image in images])
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -1,4 +1,4 @@
-"""What `forward` owes FSDP: the root unit's one reduce-scatter needs the same gradients present on every rank."""
+"""The steps in a model's forward that give every rank the same set of gradients, as FSDP's reduce-scatter needs."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ KINDS = ("image", "tubelet", "clip")
 
 
 def root_of(model: nn.Module) -> Root | None:
-    """Raises where training would go on with gradients that no rank shares. Every rank decides alike."""
+    """Returns the model's `Root`, if it is sharded. Raises on all ranks if an encoder would train unsynchronised."""
     root = getattr(model, ROOT_MARK, None)
     if not torch.is_grad_enabled() or not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return root
@@ -37,7 +37,7 @@ def root_of(model: nn.Module) -> Root | None:
 
 @contextmanager
 def as_if_gathered(model: nn.Module, root: Root | None, device: torch.device) -> Iterator[None]:
-    """Gives the replicas the dtype and device that FSDP would compute with, and leaves what is stored as it is."""
+    """Within the block, casts the replicated encoders to the dtype and device that FSDP computes with."""
     stored = []
     try:
         for name in root.replicated if root else ():
@@ -51,7 +51,7 @@ def as_if_gathered(model: nn.Module, root: Root | None, device: torch.device) ->
 
 
 def share_gradients(model: nn.Module, root: Root, embeds: Tensor, used: Collection[str]) -> Tensor:
-    """`embeds`, tied to the trainable encoders so that a parameter has a gradient on every rank or on none."""
+    """Returns `embeds`, linked to the trainable encoders so that each parameter has a gradient on all ranks or none."""
     trainable = [
         (parameter, _kinds(part_name, name))
         for part_name, part in parts(model).items()
@@ -65,7 +65,7 @@ def share_gradients(model: nn.Module, root: Root, embeds: Tensor, used: Collecti
 
 
 def _kinds(part: str, parameter: str) -> set[str]:
-    """The kinds of media that reach a parameter."""
+    """Returns the kinds of media whose gradient reaches a parameter."""
     if part in CHAINS["sound"]:
         return {"clip"}
     if "video_embedder" in parameter or "video_patch_projection" in parameter:

@@ -1,4 +1,4 @@
-"""Marks the models that opt in, for the wrapping to find."""
+"""Marks a model and its media encoders, so that the patched `fully_shard` can recognise them."""
 
 import sys
 from collections.abc import Callable
@@ -23,16 +23,16 @@ ROOT_MARK = "_media_root"
 
 @dataclass(frozen=True)
 class Root:
-    """How the FSDP unit above an opted-in model treats its encoders."""
+    """What a model's forward must know about the FSDP root unit that holds it."""
 
     mesh: Any
     replicated: tuple[str, ...]  # attributes of the model
     compute_dtype: torch.dtype | None
-    expect_gradients: Callable[[list[Tensor]], None]  # told, during backward, which gathered weights will get one
+    expect_gradients: Callable[[list[Tensor]], None]  # called in backward with the weights that will get a gradient
 
 
 def register(model: nn.Module, *, opted_in: bool) -> None:
-    """Marks a newly built model. One that has not opted in follows the setting when it is wrapped."""
+    """Marks a newly built model. Unless `opted_in`, the environment's setting decides when it is sharded."""
     setattr(model, MODEL_MARK, opted_in)
     for part in parts(model).values():
         for module in part.modules():
@@ -40,11 +40,17 @@ def register(model: nn.Module, *, opted_in: bool) -> None:
 
 
 def enable_fsdp_vision(model: nn.Module) -> None:
-    """Lets the FSDP ranks of `model` hold any number of images, none included.
+    """Lets each FSDP rank of `model` hold any number of images, including none. Call it before sharding.
+
+    The media encoders then get no FSDP units: a frozen one is replicated, and a trainable one joins the root unit.
+
+    Args:
+        model: a model that strict insertion protects, not yet sharded. It is marked in place.
 
     Raises:
         TypeError: it is not a model that strict insertion protects.
         RuntimeError: it is sharded already.
+        UnsupportedUpstreamError: the patch of `fully_shard` could not be applied.
     """
     if "vision_model" not in parts(model) or not hasattr(model, "img_context_token_id"):
         raise TypeError(f"enable_fsdp_vision takes a model with strict insertion, not {type(model).__name__}")
@@ -55,6 +61,7 @@ def enable_fsdp_vision(model: nn.Module) -> None:
 
 
 def parts(model: nn.Module) -> dict[str, nn.Module]:
+    """Returns the model's media encoders and projectors, by attribute name."""
     found = {name: getattr(model, name, None) for chain in CHAINS.values() for name in chain}
     return {name: part for name, part in found.items() if isinstance(part, nn.Module)}
 
@@ -64,12 +71,12 @@ def frozen(module: nn.Module) -> bool:
 
 
 def is_unit(module: nn.Module) -> bool:
-    """Whether `fully_shard` has made a unit of the module, or of one within it."""
+    """True if `fully_shard` has been applied to the module or to one inside it."""
     return any(hasattr(each, "unshard") for each in module.modules())
 
 
 def require_wrapping() -> None:
-    """Stops an opted-in model from being sharded without our `fully_shard`, unless the user switched that off."""
+    """Raises unless `fully_shard` is patched. If the user switched that patch off, it only warns."""
     patch = status()["fsdp-vision"]
     if patch.state == "off":
         warn_once(f"FSDP hangs when this model's ranks hold different numbers of images, because {patch.detail}.")

@@ -1,4 +1,4 @@
-"""Keeps an opted-in model's encoders out of FSDP units of their own.
+"""Patches `fully_shard` so that an opted-in model's media encoders get no FSDP units of their own.
 
 Every parallelizer of every AutoModel release, and a user's own loop, ends in `fully_shard`, so that is the one place
 to act. A module without our marks goes through untouched.
@@ -47,6 +47,7 @@ def install(fsdp: ModuleType, edits: Edits) -> None:
 
 
 def _decline(module: nn.Module, unit_class: type) -> None:
+    """Leaves `module` unsharded, for the root unit to take."""
     setattr(module, DECLINED_MARK, True)
     # Callers go on to tune what they take to be a unit, as AutoModel does with prefetching.
     for name in vars(unit_class):
@@ -59,6 +60,7 @@ def _ignore(*args: object, **kwargs: object) -> None:
 
 
 def _shard_root(call: Call, root: Any, models: list[nn.Module]) -> Any:
+    """Shards the root unit without the frozen encoders, and gives each model in it a `Root`."""
     for name, part in (item for model in models for item in parts(model).items()):
         if is_unit(part):
             raise RuntimeError(f"`{name}` already has FSDP units. Call enable_fsdp_vision(model) before sharding it.")
@@ -85,7 +87,7 @@ def _shard_root(call: Call, root: Any, models: list[nn.Module]) -> Any:
 
 
 def _open_accumulators(state: Any, weights: list[Tensor]) -> None:
-    """Lets a step's first image arrive in its last microbatch.
+    """Creates zeroed gradient accumulators for `weights`, whose first gradient may come in a late microbatch.
 
     FSDP accumulates in `reduce_dtype` but leaves a first gradient in the compute dtype, and then refuses the mixture.
     """
@@ -98,7 +100,7 @@ def _open_accumulators(state: Any, weights: list[Tensor]) -> None:
 
 
 def _replicable(model: nn.Module) -> tuple[str, ...]:
-    """The frozen parts that no gradient passes through."""
+    """Names the parts that can be replicated: frozen ones with no trainable part before them."""
     found = parts(model)
     chains = ([name for name in chain if name in found] for chain in CHAINS.values())
     return tuple(name for chain in chains for name in takewhile(lambda name: frozen(found[name]), chain))

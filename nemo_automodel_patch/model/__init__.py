@@ -1,1 +1,1 @@
-"""The composite Nemotron-H Omni model. Importing this package loads nothing, since the registry needs only `config`."""
+"""The composite Nemotron-H Omni model. This file imports nothing, because AutoModel's registry needs only `config`."""

@@ -1,4 +1,4 @@
-"""Attention within each of several sequences that lie end to end: a tower's images, or packed documents."""
+"""Attention over concatenated sequences that must not see each other: a tower's images, or packed documents."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -21,21 +21,21 @@ _refused: dict[tuple[object, ...], str] = {}  # the kinds of input that the kern
 
 
 class Sequences:
-    """The lengths, on the host, of sequences that lie end to end. Every layer of a pass shares one of these."""
+    """The lengths of concatenated sequences, kept on the host. All layers of a forward pass share one instance."""
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self._device = list(lengths), device
 
     @cached_property
     def bounds(self) -> Tensor:
-        """int32 [sequences + 1]: where each starts, and the last one ends."""
+        """The cumulative lengths on the device (`cu_seqlens`): int32 [sequences + 1]."""
         return upload(list(accumulate(self.lengths, initial=0)), self._device, torch.int32)
 
 
 def attend_within(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, *, causal: bool = False, scale: float | None = None
 ) -> Tensor:
-    """Takes and returns [tokens, heads, head width]. `k` and `v` may have fewer heads.
+    """Attends within each sequence. Takes and returns [tokens, heads, head width]; `k` and `v` may have fewer heads.
 
     It is one call of PyTorch's variable-length kernel where that takes the input. Elsewhere it is one call for each
     length: a block-diagonal mask would cost the square of the total length, and rule out the fused kernels.
@@ -54,7 +54,7 @@ def attend_within(
 
 
 def refusals() -> list[str]:
-    """What the variable-length kernel has said in this process when it turned an input down."""
+    """Returns the messages with which the variable-length kernel has refused inputs in this process."""
     return sorted(set(_refused.values()))
 
 
@@ -75,13 +75,13 @@ def _in_one_call(
 
 
 def _by_length(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, scale: float | None) -> Tensor:
-    """Neighbours of equal length share a call."""
+    """Attends with one SDPA call for each group of consecutive sequences of equal length."""
     groups = [(length, len(list(run))) for length, run in groupby(lengths)]
     pieces = (tensor.split([length * count for length, count in groups]) for tensor in (q, k, v))
     outputs = []
     for (length, _), *qkv in zip(groups, *pieces, strict=True):
         heads = (rearrange(tensor, "(b n) h d -> b h n d", n=length) for tensor in qkv)
-        # The CPU's kernel reads each head many times, and is faster for a copy that lies together.
+        # The CPU's kernel reads each head many times, so a contiguous copy is faster.
         query, key, value = (tensor.contiguous() if tensor.is_cpu else tensor for tensor in heads)
         output = F.scaled_dot_product_attention(
             query, key, value, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]

@@ -1,4 +1,4 @@
-"""Builds AutoModel's Nemotron-H backbone, and runs it on finished embeddings."""
+"""Builds AutoModel's Nemotron-H language model, and runs it on embeddings that already hold the media."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,9 +14,9 @@ from nemo_automodel.components.models.nemotron_v3.model import NemotronHCausalLM
 from torch import Tensor
 
 from ..insertion.packing import describe_documents
+from ..insertion.text import IGNORE
 from ..readback import upload
 from . import logprobs, replay
-from .logprobs import IGNORE
 from .mamba import PortableMamba
 from .packing import DocumentAttention, Documents
 
@@ -31,14 +31,14 @@ _REFINEMENTS = {layers.NemotronV3Mamba2Mixer: PortableMamba, layers.NemotronV3At
 
 
 @dataclass
-class Output(NemotronHCausalLMOutputWithPast):
-    """`logprobs[b, t]` is the log-prob of token t given those before it, in float32, and 0 where none was scored."""
+class CompositeOutput(NemotronHCausalLMOutputWithPast):
+    """AutoModel's output with `logprobs`, float32 [batch, length]: each token's log-prob, or 0 if it is not scored."""
 
     logprobs: Tensor | None = None
 
 
 def build(config: Any, backend: Any, **options: Any) -> Any:
-    """The backbone has no say in its mixers' classes, so they are changed afterwards. Their state stays as it is."""
+    """Builds the language model with our Mamba and attention. It takes no classes, so they are swapped afterwards."""
     language_model = NemotronHForCausalLM(config, backend=backend, **options)
     for module in language_model.modules():
         if refined := _REFINEMENTS.get(type(module)):
@@ -46,15 +46,15 @@ def build(config: Any, backend: Any, **options: Any) -> Any:
     return language_model
 
 
-class Wishes(NamedTuple):
-    """What a forward asks of the backbone besides its logits. Given `sampling`, `labels` are scored."""
+class Extras(NamedTuple):
+    """A forward's optional inputs. `labels` give per-token log-probs if there is `sampling`, or else only a loss."""
 
     labels: Tensor | None
     sampling: tuple[float | Tensor, Tensor | None] | None  # the temperature and the mask
     routed_experts: Tensor | None
 
     def wanted(self, arguments: dict[str, Any], shape: tuple[int, int]) -> dict[str, Tensor]:
-        """All that `run` must know on the host, for ids of [batch, length]."""
+        """Returns the tensors that `run_rows` needs copied to the host, for ids of `shape` [batch, length]."""
         found = Documents.wanted(arguments, shape) | (logprobs.wanted(shape, *self.sampling) if self.sampling else {})
         if self.labels is not None:
             found["labels"] = self.labels
@@ -63,13 +63,13 @@ class Wishes(NamedTuple):
         return found
 
 
-def run(
-    language_model: Any, embeds: Tensor, arguments: dict[str, Any], wishes: Wishes, host: Mapping[str, np.ndarray]
-) -> Output:
-    """Runs whole rows, [batch, length, width]. `host` is a copy of what the `wishes` have `wanted`."""
+def run_rows(
+    language_model: Any, embeds: Tensor, arguments: dict[str, Any], extras: Extras, host: Mapping[str, np.ndarray]
+) -> CompositeOutput:
+    """Runs whole rows of `embeds`, [batch, length, width]. `host` holds the copies of `extras.wanted`."""
     shape = (batch, length) = embeds.shape[0], embeds.shape[1]
-    documents, (_, sampling, routed_experts) = Documents(host, shape), wishes
-    targets = documents.targets(host["labels"], IGNORE) if "labels" in host else None
+    documents, (_, sampling, routed_experts) = Documents(host, shape), extras
+    targets = documents.targets(host["labels"]) if "labels" in host else None
     arguments = documents.describe(arguments, language_model.backend.attn, embeds.device)
     if isinstance(keep := arguments["logits_to_keep"], Tensor) or keep:
         if targets is not None:
@@ -86,7 +86,7 @@ def run(
         if routed_experts is not None:
             stack.enter_context(replay.replaying(language_model.model, routed_experts, host["experts"], shape))
         if sampling is not None and targets is not None:
-            wanted = logprobs.request(targets, host, sampling, language_model.config.vocab_size, embeds.device)
+            wanted = logprobs.tokens_to_score(targets, host, sampling, language_model.config.vocab_size, embeds.device)
             stack.enter_context(logprobs.scoring(language_model.lm_head, wanted))
         futures = _futures(language_model, embeds, documents.starts.tolist())
         flat = language_model(None, *futures, inputs_embeds=embeds, **arguments)
@@ -102,7 +102,7 @@ def run(
         following = upload(np.roll(targets, -1), logits.device)
         total = F.cross_entropy(logits.flatten(end_dim=1).float(), following, reduction="sum")
         loss = total / max(int((targets != IGNORE).sum()), 1)
-    return Output(
+    return CompositeOutput(
         loss=loss,
         logits=logits if scores is None else None,
         logprobs=scores,
@@ -113,7 +113,7 @@ def run(
 
 
 def is_context_parallel(model: Any, arguments: dict[str, Any]) -> bool:
-    """0.5 marks only the mixers."""
+    """True if the sequence is split over ranks. AutoModel 0.5 shows that only on the mixers."""
     mixers = (layer.mixer for layer in model.language_model.model.layers.values())
     return (
         (model.cp_mesh is not None and model.cp_mesh.size() > 1)
@@ -123,7 +123,7 @@ def is_context_parallel(model: Any, arguments: dict[str, Any]) -> bool:
 
 
 def run_shard(language_model: Any, embeds: Tensor, arguments: dict[str, Any], mesh: Any) -> Any:
-    """Runs this context-parallel rank's tokens. With a `mesh`, `embeds` are still whole rows.
+    """Runs this context-parallel rank's tokens. Given a `mesh`, it first shards `embeds`, which are whole rows.
 
     AutoModel's sharders have prepared the other arguments for its backbone, so they go through as they are.
     """
@@ -140,7 +140,7 @@ def run_shard(language_model: Any, embeds: Tensor, arguments: dict[str, Any], me
 
 
 def _futures(language_model: Any, embeds: Tensor, starts: list[int]) -> list[Tensor]:
-    """For each depth of the MTP head, the embeddings that many tokens ahead, and zeros past a document's end."""
+    """Returns, for each depth of the MTP head, the embeddings that many tokens ahead, or zeros past a document."""
     if language_model.mtp is None or not language_model.training:
         return []
     first = upload(starts, embeds.device)

@@ -1,4 +1,4 @@
-"""Nemotron 3.5 Super and Nemotron Nano Omni: AutoModel's backbone, with a tower that needs no checkpoint code."""
+"""The composite model for Nemotron 3.5 Super and Nano Omni: AutoModel's language model with our own vision tower."""
 
 import math
 import os
@@ -17,31 +17,40 @@ from transformers.modeling_utils import local_torch_dtype
 
 from .. import settings
 from ..checkpoint.catalogue import stays_float32
-from ..checkpoint.load import load_into
+from ..checkpoint.model_io import load_into
 from ..families.nemotron_omni import NemotronOmni
 from ..fsdp.opt_in import register, require_wrapping
 from ..insertion.cache import Lookup
 from ..insertion.check import GLOBAL_IDS, check
 from ..insertion.scatter import insert
+from ..insertion.text import IGNORE
 from ..readback import Reading
 from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
 from .encoder import encode
-from .logprobs import IGNORE
 from .projector import VisionProjector
 from .state_dict_adapter import NemotronHOmniStateDictAdapter
 from .tower import RadioTower
 
 _Omni = omni.NemotronOmniForConditionalGeneration
+_HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
+_LOAD_OPTIONS = {"backend", "freeze_tower", "torch_dtype", "trust_remote_code", *backbone.OPTIONS}
 
 
 class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin):
-    """Its attributes are those of AutoModel's Omni class, so AutoModel and NeMo-RL treat the two alike.
+    """Nemotron 3.5 Super or Nano Omni for training, without any of the checkpoint's own code.
+
+    It has the attributes of AutoModel's Omni class, so AutoModel and NeMo-RL treat the two alike. The constructor
+    loads no weights; `from_pretrained` does.
 
     Args:
-        backend: AutoModel's `BackendConfig`, or its fields.
+        config: the checkpoint's config, in transformers' spelling or the released one.
+        backend: AutoModel's `BackendConfig`, or a dict of its fields.
         freeze_tower: freezes the vision tower, and leaves the projector trainable.
-        options: for AutoModel's backbone, such as `num_nextn_predict_layers=0` to leave out the MTP head.
+        options: for AutoModel's language model, such as `num_nextn_predict_layers=0` to leave out the MTP head.
+
+    Raises:
+        CheckpointError: the config describes a model that this class cannot build.
     """
 
     ModelCapabilities = _Omni.ModelCapabilities
@@ -81,14 +90,14 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         register(self, opted_in=True)
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """`fully_shard` makes a subclass, so this notices it even where our patch of it is missing."""
+        """Refuses to be sharded by an unpatched `fully_shard`, which shows itself by making a subclass."""
         super().__init_subclass__(**options)
         if hasattr(cls, "unshard"):
             require_wrapping()
 
     @classmethod
     def from_config(cls, config: PretrainedConfig, backend: Any = None, **options: Any) -> Self:
-        """A model whose weights are still to be loaded, or set by `initialize_weights`."""
+        """Builds a model whose weights are still to be loaded, or set by `initialize_weights`."""
         return cls(config, backend, **options)
 
     @classmethod
@@ -100,25 +109,25 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         device: torch.device | str = "cpu",
         **options: Any,
     ) -> Self:
-        """Loads a folder or a hub name, in evaluation mode. `dtype` defaults to the config's.
+        """Loads a checkpoint of any layout, and returns the model in evaluation mode.
 
-        `options` are the constructor's, and the hub's `revision`, `cache_dir`, `token` and `local_files_only`.
+        Args:
+            path: a folder, or a name on the Hub.
+            dtype: by default the config's. The router's bias and Mamba's `A_log`, `D` and `dt_bias` stay float32.
+            options: the constructor's, and the Hub's `revision`, `cache_dir`, `token` and `local_files_only`.
+
+        Raises:
+            CheckpointError: it cannot be found, or a tensor is missing, unexpected or misshapen.
+            TypeError: an option is unknown.
         """
-        hub = {name: options.pop(name) for name in pretrained.HUB_OPTIONS if name in options}
-        # The backbone would swallow a misspelt one.
-        if unknown := options.keys() - {
-            "backend",
-            "freeze_tower",
-            "torch_dtype",
-            "trust_remote_code",
-            *backbone.OPTIONS,
-        }:
+        hub = {name: options.pop(name) for name in _HUB_OPTIONS if name in options}
+        if unknown := options.keys() - _LOAD_OPTIONS:  # the backbone would ignore a misspelt one
             raise TypeError(f"from_pretrained() got unknown arguments: {', '.join(sorted(unknown))}")
-        folder = pretrained.locate(path, **hub)
-        config = pretrained.read_config(folder)
+        folder = pretrained.folder_of(path, **hub)
+        config = pretrained.load_config(folder)
         if (dtype := options.pop("torch_dtype", dtype)) not in (None, "auto"):
             config.dtype = dtype_from_str(dtype)
-        if torch.device(device).type == "cpu":  # the defaults go by what the machine has
+        if torch.device(device).type == "cpu":  # AutoModel's defaults would pick the machine's GPU kernels
             options.setdefault(
                 "backend", {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}
             )
@@ -132,7 +141,11 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         return model.to(device).eval()
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], checkpointer: Any = None, **options: Any) -> None:
-        """Writes a folder that transformers loads, or hands over to AutoModel's `checkpointer` when given one."""
+        """Writes a folder that transformers and vLLM load, or hands over to AutoModel's `checkpointer` if given one.
+
+        Every rank of a sharded model must call it. Without a checkpointer, `options` are `tokenizer`, to save one too,
+        and `overwrite`, without which a folder that holds files raises `CheckpointError`.
+        """
         if checkpointer is not None:
             super().save_pretrained(save_directory, checkpointer, **options)
         else:
@@ -159,14 +172,28 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         routed_experts: Tensor | None = None,
         **arguments: Any,
     ) -> Any:
-        """Takes what AutoModel's Omni class takes, and raises `AlignmentError` where media and ids disagree.
+        """Encodes the media, puts their features at the placeholders in `input_ids`, and runs the language model.
 
         Args:
+            pixel_values: normalised images: [images, 3, height, width], padded to one size, or a list.
+            input_ids, attention_mask, position_ids: [batch, length]. Positions that restart mark packed documents.
+            imgs_sizes: [images, 2], each image's height and width before padding.
+            pixel_values_videos: [frames, 3, height, width], or a list with one such tensor for each video.
+            sound_features, sound_attention_mask: [clips, frames, mel bins] and [clips, frames].
+            inputs_embeds: [batch, length, width], with the media already in place.
             labels: [batch, length], not shifted; -100 is skipped.
             return_logprobs: returns `.logprobs` of the labels (by default, of `input_ids`) in place of `.logits`.
             temperature: a number, [batch, 1] or [batch, length].
             sampling_mask: [batch, length, k], the ids that each token was sampled from, padded with -1.
             routed_experts: [batch, length, layers, top-k], the generator's choice; -1 leaves it to the router.
+            image_flags, logits_to_keep, arguments: as for AutoModel's Omni class.
+
+        Returns:
+            An output with `.logits` [batch, length, vocabulary] or `.logprobs` [batch, length], and `.loss` of labels.
+
+        Raises:
+            AlignmentError: the media do not fit the placeholders.
+            ValueError: an argument has the wrong shape, or does not go with another.
         """
         arguments |= {
             "pixel_values": pixel_values,
@@ -194,7 +221,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
                 raise ValueError(
                     "`labels`, `return_logprobs` and `routed_experts` do not work with context parallelism."
                 )
-            whole = inputs_embeds is None and int(arguments.get("cp_size") or 1) == 1  # so it has yet to be sharded
+            whole = inputs_embeds is None and int(arguments.get("cp_size") or 1) == 1  # if so, `run_shard` shards it
             embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
             return backbone.run_shard(self.language_model, embeds, arguments, self.cp_mesh if whole else None)
 
@@ -205,16 +232,16 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             labels = input_ids
             if attention_mask is not None and attention_mask.numel() == labels.numel():
                 labels = labels.where(attention_mask.reshape(labels.shape) != 0, IGNORE)
-        wishes = backbone.Wishes(labels, (temperature, sampling_mask) if return_logprobs else None, routed_experts)
+        extras = backbone.Extras(labels, (temperature, sampling_mask) if return_logprobs else None, routed_experts)
         *rows, length = cast(Tensor, input_ids).shape if inputs_embeds is None else inputs_embeds.shape[:-1]
-        host = reading.ask(wishes.wanted(arguments, (math.prod(rows), length)))
-        arguments["labels"] = given_labels  # the check's evidence of what is text
+        host = reading.ask(extras.wanted(arguments, (math.prod(rows), length)))
+        arguments["labels"] = given_labels  # they tell the check which placeholders are only text
         embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
         del arguments["labels"]
-        return backbone.run(self.language_model, embeds.reshape(-1, *embeds.shape[-2:]), arguments, wishes, host())
+        return backbone.run_rows(self.language_model, embeds.reshape(-1, *embeds.shape[-2:]), arguments, extras, host())
 
     def _embed(self, ids: Tensor | None, embeds: Tensor | None, arguments: dict[str, Any], reading: Reading) -> Tensor:
-        """The embeddings with their media in place."""
+        """Checks the media against the ids, and returns the embeddings with the media's features in place."""
         pixels = arguments["pixel_values"] if embeds is None else None
         lookup = Lookup(self.vision_model, pixels, arguments["imgs_sizes"], reading)
         placements = check(NemotronOmni.of_model(self), ids, arguments, reading, embedded=embeds is not None)
@@ -225,7 +252,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
     _encode = encode
 
     def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
-        """From 0.6 on, AutoModel asks how to shard a `batch`. 0.5 asks for the embeddings of keyword arguments."""
+        """Tells AutoModel how to shard `batch` for context parallelism. 0.5 gives no batch, and gets embeddings."""
         if batch is None:
             return self(_pre_embed_only=True, **options)
         prepared = _Omni.prepare_model_inputs_for_cp(self, batch, **options)
@@ -234,7 +261,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         return {GLOBAL_IDS: batch["input_ids"].reshape(-1)}  # packed ids are sharded before `forward` sees them
 
     def train(self, mode: bool = True) -> Self:
-        """The sound encoder stays as the generator runs it: no dropout, no dropped layers, fixed batch statistics."""
+        """Sets the mode, but keeps the sound encoder in evaluation mode, which is how the generator runs it."""
         super().train(mode)
         if self.sound_encoder is not None:
             self.sound_encoder.eval()
@@ -242,7 +269,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
 
     @torch.no_grad()
     def initialize_weights(self, buffer_device: torch.device | None = None, dtype: torch.dtype | None = None) -> None:
-        """Random weights. AutoModel calls this before it loads a checkpoint, too."""
+        """Gives every module random weights. AutoModel also calls this before it loads a checkpoint."""
         self.language_model.initialize_weights(buffer_device or self.device, dtype or self.config.dtype)
         for part in self.children():
             for module in () if part is self.language_model else part.modules():

@@ -1,4 +1,4 @@
-"""The composite's config. It reads every spelling in use, and writes its file's own or else the released one."""
+"""The composite's config. It reads transformers' field names and the released ones, and saves those it was given."""
 
 import json
 from pathlib import Path
@@ -41,9 +41,9 @@ _TOWER_DEFAULTS = {
     "num_cls_tokens": 3,
     "num_registers": 7,
 }
-# What would change the tower's arithmetic and not its tensors, so that no later check could notice.
+# Other values would change the tower's arithmetic but not its tensors, so no later check could notice them.
 _TOWER_FIXED = {"hidden_act": "gelu", "use_swiglu_ffn": False, "layerscale_value": 1.0, "num_channels": 3}
-# The released Parakeet has neither. transformers' default has both.
+# The released Parakeet has no attention bias and no input scaling, unlike transformers' default.
 _SOUND_DEFAULTS = {
     "attention_bias": False,
     "scale_input": False,
@@ -70,9 +70,10 @@ class TowerConfig(PretrainedConfig):
 
 
 class NemotronHOmniConfig(PretrainedConfig):
-    """`vision_final_layernorm` says whether the projector starts with Super 3.5's LayerNorm.
+    """The config of `NemotronHOmniForCausalLM`, with sub-configs for language, vision and sound.
 
-    Checkpoints imply it by having an MTP head. It is settled here, so that switching the head off keeps the norm.
+    `vision_final_layernorm` says whether the projector starts with Super 3.5's LayerNorm. Checkpoints imply that by
+    having an MTP head; it is a field here so that switching the head off keeps the norm.
     """
 
     model_type = "nemotron_h_omni"
@@ -107,16 +108,16 @@ class NemotronHOmniConfig(PretrainedConfig):
 
     @classmethod
     def of(cls, config: PretrainedConfig) -> "NemotronHOmniConfig":
-        """`config` itself, or a copy of one that transformers or a checkpoint's own code made."""
+        """Returns `config` if it is of this class, or else a copy of it in this class."""
         return config if isinstance(config, cls) else cls.from_fields(config.to_dict())
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "NemotronHOmniConfig":
-        """A config of the model type that `fields` name."""
+        """Builds the Nano Omni or the Super config, according to the `model_type` in `fields`."""
         return (NanoOmniConfig if fields.get("model_type") == NANO else NemotronHOmniConfig)(**fields)
 
     def local_folder(self) -> Path | None:
-        """The checkpoint that this config came from, or the hub's local copy of it."""
+        """Returns the folder that this config came from, or the Hub's cached copy, or None."""
         if not self.name_or_path:
             return None
         if Path(self.name_or_path).is_dir():
@@ -124,7 +125,7 @@ class NemotronHOmniConfig(PretrainedConfig):
         return cached_folder(self.name_or_path, getattr(self, "_commit_hash", None))
 
     def to_json_string(self, use_diff: bool = True) -> str:
-        """Its checkpoint's config.json with what has changed since, so that every reader takes it as it took that."""
+        """Returns the original config.json with later changes applied, so that other libraries read it as before."""
         folder = self.local_folder()
         try:
             original = json.loads((folder / "config.json").read_bytes()) if folder else None
@@ -145,7 +146,7 @@ class NemotronHOmniConfig(PretrainedConfig):
         return fields
 
     def to_diff_dict(self) -> dict[str, Any]:
-        """Everything is written, because the other readers of the file have other defaults."""
+        """Returns every field, defaults included, because other readers of the file have other defaults."""
         fields = {name: value for name, value in self.to_dict().items() if name != "_name_or_path"}
         if self.vision_final_layernorm and not self.llm_config.num_nextn_predict_layers:
             fields["llm_config"]["num_nextn_predict_layers"] = 1  # how transformers and vLLM learn of the norm
@@ -176,7 +177,7 @@ class NanoOmniConfig(NemotronHOmniConfig):
 
 
 def obstacle(config: PretrainedConfig) -> str | None:
-    """Why the composite cannot be built from a config that a checkpoint's own code made, if it cannot."""
+    """Returns why the composite cannot be built from `config`, or None if it can."""
     language = getattr(config, "llm_config", None) or getattr(config, "text_config", None)
     if getattr(language, "model_type", None) not in ("nemotron_h", None, ""):
         return f"its language model is a {language.model_type}."  # type: ignore[union-attr]
@@ -188,7 +189,7 @@ def obstacle(config: PretrainedConfig) -> str | None:
 
 
 def _updated(original: dict[str, Any], before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """`original` with the changes from `before` to `now`, which are in the released spelling."""
+    """Applies the changes from `before` to `now`, which have the released names, to `original`, in its own names."""
     synonyms = _SPELLINGS | {"torch_dtype": "dtype"}
     changed = [name for name in before | now if before.get(name) != now.get(name)]
     fields = _with_patterns(original) if set(changed) & set(_PATTERNS.values()) else dict(original)
@@ -203,19 +204,20 @@ def _updated(original: dict[str, Any], before: dict[str, Any], now: dict[str, An
 
 
 def _plain(config: Any) -> dict[str, Any]:
-    """The fields of a dict or a config, without the model type, which is its new class's to give."""
+    """Returns the fields of a dict or a config without `model_type`, which the new class sets itself."""
     fields = config.to_dict() if isinstance(config, PretrainedConfig) else config
     return {name: _floats(value) for name, value in fields.items() if name != "model_type"}
 
 
 def _floats(value: Any) -> Any:
-    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    """Decodes {"__float__": "Infinity"}, which transformers writes because JSON has no infinity."""
     if isinstance(value, dict) and value.keys() == {"__float__"}:
         return float(value["__float__"])
     return [_floats(item) for item in value] if isinstance(value, list) else value
 
 
 def _with_patterns(llm: dict[str, Any]) -> dict[str, Any]:
+    """Returns a language model's fields with each list of layer kinds written as a pattern, such as "M*E"."""
     llm = dict(llm)
     if layer_types := llm.pop("layer_types", None):
         llm.setdefault("layers_block_type", layer_types)
@@ -230,6 +232,7 @@ def _with_patterns(llm: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_args(args: dict[str, Any]) -> dict[str, Any]:
+    """Returns the tower's dimensions from the timm-style `args` of a released config."""
     found: dict[str, Any] = {}
     for size, dimensions in _TIMM_SIZES.items():
         if str(args.get("model")).startswith(f"vit_{size}_"):

@@ -1,4 +1,4 @@
-"""The composite's encoders, as strict insertion calls them."""
+"""Runs the composite's encoders and projectors on images, video and sound."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from ..insertion.cache import Lookup
 
 
 def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tensor]:
-    """The projected features of every entry of `media`, in order. `lookup` is this forward's, for its images."""
+    """Returns the projected features of `media`, in order. `lookup` is this forward's view of the feature cache."""
     # Every context-parallel rank encodes everything, so ring attention must not intercept the encoders.
     suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
     with suspend(model.cp_mesh) if suspend else nullcontext():
@@ -32,7 +32,7 @@ def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tenso
 def encode_images(
     model: Any, images: Sequence[Tensor], lookup: Lookup | None = None, places: list[int] | None = None
 ) -> Tensor:
-    """[tokens, hidden] of unpadded images or tubelets."""
+    """Returns the projected features, [tokens, hidden], of unpadded images or tubelets."""
     tower = model.vision_model
     grids, lookup = tower.grids(images), lookup or Lookup(tower, images)
 

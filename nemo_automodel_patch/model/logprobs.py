@@ -1,4 +1,4 @@
-"""Per-token log-probs, computed a few rows of logits at a time."""
+"""Computes per-token log-probs in chunks of rows, so that the full logits never exist at once."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from ..readback import upload
 ROWS = 1024  # at the released vocabulary, 512 MiB of float32 logits
 
 
-class Request(NamedTuple):
+class ScoredTokens(NamedTuple):
     """The tokens to score, and how each was sampled."""
 
     positions: Tensor  # [n], flat; the hidden state before each one predicts it
@@ -25,7 +25,7 @@ class Request(NamedTuple):
 
 
 def wanted(shape: tuple[int, int], temperature: float | Tensor, sampling_mask: Tensor | None) -> dict[str, Tensor]:
-    """What `request` must know of each token's arguments, which are aligned with the [batch, length] tokens."""
+    """Checks the sampling arguments' shapes, and returns the tensors that `tokens_to_score` needs on the host."""
     scale = torch.as_tensor(temperature, dtype=torch.float32)
     if scale.shape not in ((), (shape[0], 1), shape):
         raise ValueError(f"`temperature` must be a number, [batch, 1] or {list(shape)}, not {list(scale.shape)}.")
@@ -38,14 +38,14 @@ def wanted(shape: tuple[int, int], temperature: float | Tensor, sampling_mask: T
     return found | ({"highest": sampling_mask.amax(-1)} if sampling_mask.shape[-1] else {})
 
 
-def request(
+def tokens_to_score(
     targets: np.ndarray,
     host: Mapping[str, np.ndarray],
     sampling: tuple[float | Tensor, Tensor | None],
     vocabulary: int,
     device: torch.device,
-) -> Request:
-    """Checks the flat `targets` and the `host`'s copy of what is `wanted`, and picks the tokens to score."""
+) -> ScoredTokens:
+    """Checks the flat `targets`, and selects those to score. `host` holds the copies of `wanted`."""
     places = np.flatnonzero(targets != IGNORE)
     if np.any((targets[places] < 0) | (targets[places] >= vocabulary)):
         raise ValueError(f"`labels` must be {IGNORE} or token ids below {vocabulary}.")
@@ -56,11 +56,11 @@ def request(
     (temperature, mask), positions = sampling, upload(places, device)
     scale = upload(temperature, device, torch.float32).expand(host["usable"].shape).flatten()[positions]
     allowed = positions.new_empty(len(places), 0) if mask is None else mask.to(device).flatten(end_dim=1)[positions]
-    return Request(positions, upload(targets[places], device), scale, allowed.long())
+    return ScoredTokens(positions, upload(targets[places], device), scale, allowed.long())
 
 
 @contextmanager
-def scoring(head: nn.Module, asked: Request) -> Iterator[None]:
+def scoring(head: nn.Module, asked: ScoredTokens) -> Iterator[None]:
     """Makes `head` return log-probs, [..., 1], in place of logits.
 
     All the chunks run inside the backbone's one call of the head. Were the head an FSDP unit and called for each
@@ -90,7 +90,7 @@ def _score(
     logits = project(hidden).float() / temperature[:, None]
     total = logits.logsumexp(-1)
     if allowed.shape[1]:
-        # A mask that lacks the sampled token is not the one that it was sampled from, so the vocabulary counts.
+        # A token cannot have been sampled from a mask that lacks it, so such a row uses the whole vocabulary.
         applies = (allowed == tokens[:, None]).any(-1)
         # Other rows keep their padding: a row of nothing but -inf would give NaN gradients.
         kept = logits.gather(1, allowed.clamp(min=0)).masked_fill((allowed < 0) & applies[:, None], -torch.inf)

@@ -12,7 +12,7 @@ CHUNK = 32  # tokens; the result does not depend on it. Work within a chunk grow
 
 
 class PortableMamba(NemotronV3Mamba2Mixer):
-    """AutoModel's mixer, and on every device but the CPU nothing else."""
+    """AutoModel's Mamba mixer with a CPU path. On any other device it runs AutoModel's own code."""
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
         if hidden_states.device.type != "cpu":
@@ -35,7 +35,7 @@ class PortableMamba(NemotronV3Mamba2Mixer):
         )
         x = x.unflatten(-1, (-1, self.head_dim))
 
-        # From 0.6 on the three are their own FSDP unit, which only a call gathers.
+        # From 0.6 on these three parameters are an FSDP unit, which gathers them only when it is called.
         held = self._fp32_params(hidden) if hasattr(self, "_fp32_params") else (self.A_log, self.dt_bias, self.D)
         a_log, dt_bias, skip = (parameter.float().view(self.n_groups, -1) for parameter in held)
         dt = F.softplus(dt.unflatten(-1, dt_bias.shape) + dt_bias).clamp(*self.time_step_limit)
@@ -58,15 +58,16 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, documents: Tenso
 
 
 def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, documents: Tensor) -> Tensor:
-    """y[t] = state[t] c[t], where state[t] = exp(log_decay[t]) state[t-1] + x[t] b[t]ᵀ starts anew in each document.
+    """Runs Mamba's recurrence, which restarts at each document, and returns y in the shape of `x`.
 
-    Matrix products do the work within chunks, and a loop carries the state from chunk to chunk.
+    state[t] = exp(log_decay[t]) state[t-1] + x[t] b[t]ᵀ, and y[t] = state[t] c[t]. Matrix products do the work within
+    chunks, and a loop carries the state from chunk to chunk.
 
     Args:
         x: [batch, length, groups, heads, head width]
         log_decay: [batch, length, groups, heads]
         b, c: [batch, length, groups, state size]
-        documents: [batch, length], ascending
+        documents: [batch, length], each token's document number, ascending
     """
     length = x.shape[1]
 
@@ -95,7 +96,7 @@ def scan(x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, documents: Tensor) 
 
 
 def _documents(hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
-    """Each token's document, [batch, length], from the arguments that the kernels would go by."""
+    """Returns each token's document number, [batch, length], from the arguments that the GPU kernels use."""
     batch, length = hidden.shape[:2]
     if (given := kwargs.get("seq_idx")) is not None:
         return F.pad(given.view(batch, length).diff() != 0, (1, 0)).cumsum(1)

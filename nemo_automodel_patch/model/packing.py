@@ -1,4 +1,4 @@
-"""Keeps packed documents apart, however the trainer describes them.
+"""Stops packed documents from attending to each other, whichever arguments the trainer describes them with.
 
 AutoModel's backbone does so only on Transformer Engine, given `cu_seqlens`, or with a mask of every pair of tokens.
 """
@@ -12,6 +12,7 @@ from nemo_automodel.components.models.nemotron_v3.layers import NemotronV3Attent
 from torch import Tensor
 
 from ..insertion.packing import describe_documents, document_starts
+from ..insertion.text import IGNORE
 from ..readback import upload
 from .attention import Sequences, attend_within
 
@@ -25,11 +26,11 @@ _DESCRIPTIONS = (
 
 
 class Documents:
-    """Where documents start in a [batch, length] of tokens. Left padding counts as a document, so nothing sees it."""
+    """Where documents start in [batch, length] tokens. Left padding counts as a document, so no token sees it."""
 
     @staticmethod
     def wanted(arguments: Mapping[str, Any], shape: tuple[int, int]) -> dict[str, Tensor]:
-        """What must be read from the device to make one."""
+        """Returns the tensors whose host copies the constructor needs."""
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         if isinstance(positions, Tensor) and positions.numel() == shape[1]:  # one row may stand for all
             arguments = {**arguments, "position_ids": positions.reshape(1, -1).expand(shape)}
@@ -52,7 +53,7 @@ class Documents:
         self.packed = len(self.starts) > shape[0]
 
     def describe(self, arguments: Mapping[str, Any], attention: str, device: torch.device) -> dict[str, Any]:
-        """`arguments` as the backbone needs them. When `packed`, they are for all the rows laid end to end."""
+        """Rewrites the packing `arguments` for the backbone. If `packed`, they describe all rows joined into one."""
         described = {name: value for name, value in arguments.items() if name not in _DESCRIPTIONS}
         mask = described.pop("attention_mask", None)
         if not self.packed:
@@ -75,17 +76,17 @@ class Documents:
             return described | {"qkv_format": "thd", "max_seqlen": max(sequences.lengths)}
         return described | {_SEQUENCES: sequences}  # or each attention layer would read `cu_seqlens`
 
-    def targets(self, labels: np.ndarray, ignore: int) -> np.ndarray:
-        """`labels`, flat, without each document's first token: nothing predicts it."""
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Returns `labels` flattened, with each document's first token ignored because nothing predicts it."""
         if labels.reshape(-1, labels.shape[-1]).shape != self.shape:
             raise ValueError(f"`labels` is shaped {list(labels.shape)}, but the ids {list(self.shape)}.")
         targets = labels.flatten()
-        targets[self.starts] = ignore
+        targets[self.starts] = IGNORE
         return targets
 
 
 def _with_mask(starts: np.ndarray, mask: np.ndarray, width: int) -> tuple[np.ndarray, bool]:
-    """The starts among real tokens, and whether the mask hides any inside a document. It may number the documents."""
+    """Adjusts `starts` to a mask, which may number the documents. Also says if it hides tokens inside one."""
     real = np.flatnonzero(mask)
     opens = np.diff(starts.cumsum()[real], prepend=0) != 0
     opens[1:] |= np.diff(mask[real]) != 0
@@ -95,7 +96,7 @@ def _with_mask(starts: np.ndarray, mask: np.ndarray, width: int) -> tuple[np.nda
 
 
 class DocumentAttention(NemotronV3Attention):
-    """AutoModel's attention, whose SDPA backend would ignore `cu_seqlens`."""
+    """AutoModel's attention, extended to respect `cu_seqlens` on the SDPA backend."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         bounds, sequences = kwargs.get("cu_seqlens"), None

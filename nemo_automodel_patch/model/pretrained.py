@@ -1,7 +1,6 @@
-"""The files of a pretrained model. None of a checkpoint's code is run."""
+"""Finds, reads and saves the composite's checkpoint folder. None of a checkpoint's code is run."""
 
 import json
-import logging
 import os
 from collections import deque
 from itertools import chain
@@ -9,40 +8,31 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint import companions, refit_stream
+from ..checkpoint import companions, hub, refit_stream
 from ..checkpoint.folder import spellings_in, untrained
-from ..checkpoint.load import read_tensor, stored_shapes
-from ..checkpoint.save import save_weights
+from ..checkpoint.model_io import read_tensor, save_weights, stored_shapes
 from ..checkpoint.staging import check_destination, staged
-from ..errors import CheckpointError
+from ..errors import CheckpointError, logger
 from .config import NemotronHOmniConfig
 
 MTP = "language_model.mtp."
-HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 _FINAL_NORM = "vision_projector.vision_final_layernorm."
 # vLLM and AutoModel read the first name. transformers reads the second, and quietly resets the norm without it.
 _FINAL_NORM_NAMES = [name + leaf for name in (_FINAL_NORM, "vision_final_layernorm.") for leaf in ("weight", "bias")]
 
-logger = logging.getLogger("nemo_automodel_patch")
 
-
-def locate(path: str | os.PathLike[str], **hub: Any) -> Path:
-    """The folder itself, or the hub's copy of a repository."""
+def folder_of(path: str | os.PathLike[str], **options: Any) -> Path:
+    """Returns `path` if it is a folder, or else downloads the Hub repository of that name with `options`."""
     if Path(path).is_dir():
         return Path(path)
     if not isinstance(path, str) or Path(path).exists():
         raise CheckpointError(f"{os.fspath(path)!r} is not a folder.")
-    try:
-        return Path(snapshot_download(path, allow_patterns=["*.safetensors", *companions.PATTERNS], **hub))
-    except (HFValidationError, OSError) as error:
-        raise CheckpointError(f"{path!r} is not a folder, and the hub cannot provide it: {error}") from error
+    return hub.download(path, ["*.safetensors", *companions.PATTERNS], **options)
 
 
-def read_config(folder: Path) -> NemotronHOmniConfig:
+def load_config(folder: Path) -> NemotronHOmniConfig:
     file = folder / "config.json"
     try:
         fields = json.loads(file.read_bytes())
@@ -59,9 +49,9 @@ def read_config(folder: Path) -> NemotronHOmniConfig:
 
 
 def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict[str, Any]:
-    """Fits `config`, and the backbone's `options` that it returns, to the checkpoint that the config came from.
+    """Adjusts `config` to its checkpoint's tensors, and returns `options` with the MTP head off if that has none.
 
-    AutoModel builds a model before it opens the weights, so this belongs to construction.
+    The constructor calls this, because AutoModel builds a model before it opens the weights.
     """
     folder = config.local_folder()
     if folder is None or not any(folder.glob("*.safetensors")):
@@ -77,7 +67,7 @@ def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict
 
 
 def save(model: Any, destination: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False) -> None:
-    """Every rank of a sharded model must call this. The first one writes."""
+    """Writes the model as an HF checkpoint. Every rank of a sharded model must call this, and rank 0 writes."""
     source = model.config.local_folder()
     files = companions.of_base(source)
     check_destination(Path(destination).resolve(), overwrite, files)

@@ -1,4 +1,4 @@
-"""From the tower's patches to the language model's tokens."""
+"""Projects the vision tower's patch features to the language model's token embeddings."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from .config import NemotronHOmniConfig
 
 
 class VisionProjector(SoundProjection):
-    """Super 3.5's LayerNorm, the pixel shuffle, and the MLP that every modality has.
+    """Applies Super 3.5's LayerNorm if there is one, the pixel shuffle, and the same MLP as the sound path has.
 
     The first two happen inside `forward`, so that FSDP has gathered the norm's weights by then.
     """
@@ -25,7 +25,7 @@ class VisionProjector(SoundProjection):
         )
 
     def forward(self, features: Tensor, grids: Sequence[tuple[int, int]]) -> Tensor:
-        """[patches, tower width] of images with `grids` of (rows, columns) -> [tokens, language model width]."""
+        """Maps [patches, tower width] to [tokens, hidden]. `grids` are each image's (rows, columns) of patches."""
         features = features.to(self.norm.weight.dtype)
         if self.vision_final_layernorm is not None:
             features = self.vision_final_layernorm(features)

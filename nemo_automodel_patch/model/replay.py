@@ -16,7 +16,7 @@ from ..errors import UnsupportedUpstreamError
 
 
 class _Routes:
-    """One layer's experts for one pass, [tokens, top-k]. It stands in for the router's `RouterReplay`."""
+    """Stands in for a router's `RouterReplay` during one pass, and gives it `experts`, [tokens, top-k]."""
 
     def __init__(self, gate: Any, experts: Tensor) -> None:
         self._gate = gate
@@ -35,11 +35,11 @@ class _Routes:
             self._gate.router_replay = self._displaced
 
     def follow(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        """Attaches again while the gradient passes through `layer`, which is when activations are recomputed."""
+        """A forward hook that attaches again while backward passes `layer`, when its activations are recomputed."""
 
         def enter(gradient: Tensor) -> None:
             self.attach()
-            # The lowest layer that trains has no gradient to hand on.
+            # The lowest trainable layer's input gets no gradient, so also detach when backward ends.
             torch.autograd.Variable._execution_engine.queue_callback(self.detach)
 
         if output.requires_grad:
@@ -49,16 +49,16 @@ class _Routes:
 
 
 def highest_experts(routed_experts: Tensor) -> Tensor:
-    """For each layer. `replaying` refuses a tensor of another shape."""
-    sound = routed_experts.dim() == 4 and routed_experts.numel()
-    return routed_experts.amax((0, 1, 3)) if sound else routed_experts.new_zeros(routed_experts.shape[2:3])
+    """Returns the highest expert number in each layer, or zeros for a shape that `replaying` will refuse."""
+    valid = routed_experts.dim() == 4 and routed_experts.numel()
+    return routed_experts.amax((0, 1, 3)) if valid else routed_experts.new_zeros(routed_experts.shape[2:3])
 
 
 @contextmanager
 def replaying(backbone: Any, routed_experts: Tensor, highest: np.ndarray, shape: tuple[int, int]) -> Iterator[None]:
-    """`routed_experts` is [batch, length, layers, top-k], over all layers or over those with experts.
+    """Within the block, makes the routers choose `routed_experts`, [batch, length, layers, top-k].
 
-    `highest` is the host's copy of what `highest_experts` gave for it.
+    Its layers are all layers, or only those with experts. `highest` is the host's copy of `highest_experts`.
     """
     layers = list(backbone.layers.values())
     routed = {index: layer for index, layer in enumerate(layers) if layer.block_type == "moe"}
@@ -80,13 +80,9 @@ def replaying(backbone: Any, routed_experts: Tensor, highest: np.ndarray, shape:
 
     with ExitStack() as stack:
         for layer, column in zip(routed.values(), used, strict=True):
-            handle = _Routes(_unwrapped(layer.mixer.gate), routes[column])
+            gate = layer.mixer.gate  # a checkpoint wrapper forwards the reading of attributes, but not their setting
+            handle = _Routes(getattr(gate, "_checkpoint_wrapped_module", gate), routes[column])
             handle.attach()
             stack.callback(handle.detach)
             stack.enter_context(layer.register_forward_hook(handle.follow))
         yield
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """A checkpoint wrapper forwards the reading of attributes, but not their setting."""
-    return getattr(module, "_checkpoint_wrapped_module", module)

@@ -1,4 +1,4 @@
-"""Nano Omni's sound path: transformers' Parakeet and AutoModel's projection."""
+"""Builds Nano Omni's sound encoder, transformers' Parakeet, so that it computes as it does in the generator."""
 
 import copy
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class FixedBatchNorm(nn.BatchNorm1d):
-    """Uses the stored statistics in the weights' dtype: FSDP's mixed precision casts parameters and no buffers."""
+    """A batch norm that casts its statistics to the weights' dtype, because FSDP casts no buffers."""
 
     def forward(self, features: Tensor) -> Tensor:
         if self.training:
@@ -19,14 +19,14 @@ class FixedBatchNorm(nn.BatchNorm1d):
 
 
 def as_generator(encoder: nn.Module) -> None:
-    """No dropout, no dropped layers, and fixed batch statistics. Gradients still flow."""
+    """Switches off the encoder's dropout, layer drop and batch statistics. Gradients still flow."""
     for module in encoder.eval().modules():
         if type(module) is nn.BatchNorm1d:
             module.__class__ = FixedBatchNorm
 
 
 def build(config: Any) -> tuple[Any, nn.Module]:
-    """The composite's encoder, in evaluation mode, and its projection."""
+    """Returns the composite's sound encoder, in evaluation mode, and its projection."""
     # Not at the top: the patch for AutoModel's own class imports this file while that module loads.
     from nemo_automodel.components.models.nemotron_omni.model import SoundProjection
     from transformers import ParakeetEncoder

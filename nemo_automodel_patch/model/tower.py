@@ -1,4 +1,4 @@
-"""The RADIO vision tower, under the checkpoint's own names."""
+"""The RADIO vision tower, with the parameter names of the released checkpoints."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from .attention import Sequences, attend_within
 from .config import TowerConfig
 
 CHANNELS = 3
-CPU_ROWS = 1024  # tokens in the MLP at a time: the CPU's allocator maps anything larger afresh, page by page
+CPU_ROWS = 1024  # tokens in the MLP at a time on a CPU, where larger buffers page-fault on every allocation
 
 
 class RadioTower(nn.Module):
@@ -22,10 +22,10 @@ class RadioTower(nn.Module):
         self.radio_model: Any = nn.Module()
         self.radio_model.model = nn.Module()
         self.radio_model.model.patch_generator = PatchGenerator(config)
-        self.radio_model.model.blocks = nn.Sequential(*(Block(config) for _ in range(config.num_hidden_layers)))
+        self.radio_model.model.blocks = nn.Sequential(*(TowerBlock(config) for _ in range(config.num_hidden_layers)))
 
     def forward(self, images: Sequence[Tensor]) -> Tensor:
-        """The features of every patch, [patches, width], image by image and row by row.
+        """Returns the features of every patch, [patches, width], image by image and row by row.
 
         Each image is normalised pixels of any size, [3, height, width]. A tubelet is [frames * 3, height, width].
         """
@@ -39,7 +39,7 @@ class RadioTower(nn.Module):
         return torch.cat([sequence[prefix:] for sequence in tokens.split(lengths)])
 
     def grids(self, images: Sequence[Tensor]) -> list[tuple[int, int]]:
-        """Each image's (rows, columns) of patches."""
+        """Returns each image's (rows, columns) of patches."""
         return [
             (image.shape[1] // self.config.patch_size, image.shape[2] // self.config.patch_size) for image in images
         ]
@@ -89,7 +89,7 @@ class PatchGenerator(nn.Module):
         return self.video_embedder
 
 
-class Block(nn.Module):
+class TowerBlock(nn.Module):
     def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(config.hidden_size, eps=config.layer_norm_eps)

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch.checkpoint import CheckpointError, convert_checkpoint, refit_stream
-from nemo_automodel_patch.checkpoint.load import load_into, stored_shapes
-from nemo_automodel_patch.checkpoint.save import save_weights
+from nemo_automodel_patch.checkpoint.model_io import load_into, save_weights, stored_shapes
 from tests.support import checkpoints
 from tests.support.checkpoints import LAYERS, bits, read
 

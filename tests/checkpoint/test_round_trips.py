@@ -70,8 +70,8 @@ def test_the_released_sizes_pass_every_check(kind):
     validate.check_shapes(groups, reference.RELEASED[kind])
     validate.check_complete(groups, reference.RELEASED[kind])
     for layout in (ALL[1], ALL[-1]):
-        there = {o.name: torch.empty(o.shape, device="meta") for o in plan.plan(groups, layout)}
-        assert {o.name: list(o.shape) for o in plan.plan(plan.group(there), HF, shapes)} == shapes
+        there = {o.name: torch.empty(o.shape, device="meta") for o in plan.outputs(groups, layout)}
+        assert {o.name: list(o.shape) for o in plan.outputs(plan.group(there), HF, shapes)} == shapes
 
 
 @settings(max_examples=25)

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from nemo_automodel_patch.checkpoint import refit_stream
-from nemo_automodel_patch.checkpoint.load import load_into
+from nemo_automodel_patch.checkpoint.model_io import load_into
 from tests.support.checkpoints import checkpointer, composite, read
 from tests.support.ranks import Collectives
 

@@ -124,9 +124,9 @@ def automodel_class(folder, tower):
     """AutoModel's real Omni class for a released folder. Its legacy tower is remote code, so timm's blocks stand in."""
     from nemo_automodel.components.models.nemotron_omni import model as omni
 
-    from nemo_automodel_patch.model.pretrained import read_config
+    from nemo_automodel_patch.model.pretrained import load_config
 
-    ours, stored = read_config(folder), json.loads((folder / "config.json").read_text())
+    ours, stored = load_config(folder), json.loads((folder / "config.json").read_text())
     if tower == "legacy":
         vision = _timm_tower_config()
     else:

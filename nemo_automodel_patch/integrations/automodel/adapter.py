@@ -1,7 +1,7 @@
-"""Mends AutoModel 0.7's Omni state-dict adapter for the towers that keep q, k and v apart.
+"""Patches AutoModel 0.7's Omni state-dict adapter for vision towers that store q, k and v as three tensors.
 
-It exports them one at a time under names that no generator loads. And it knows only the names of the checkpoint's
-remote code, so the attention of transformers' own RADIO stays as it was initialised.
+Stock exports the three one at a time, under names that no generator loads. It also loads only the names of the
+checkpoint's remote code, which leaves the attention of transformers' own RADIO randomly initialised.
 """
 
 import inspect
@@ -54,42 +54,42 @@ def _export_fused(call: Call) -> list[tuple[str, Any]]:
 
 
 def _tower_key(name: str, layout: Layout) -> Key | None:
-    """LoRAs are left to AutoModel, which saves and loads them under the tower's own names."""
+    """Parses a tower weight's name. A LoRA gives None: AutoModel saves and loads it under the tower's own names."""
     return layout.parse(name) if name.startswith("vision_model.") and not is_lora(name) else None
 
 
 def _renamed(state_dict: dict[str, Any], source: Layout, target: Layout) -> dict[str, Any]:
-    """In place, because AutoModel's adapter empties the dict that it is given to keep memory down."""
+    """Renames the tower's attention in place, because AutoModel's adapter empties its input to save memory."""
     for name in list(state_dict):
         key = _tower_key(name, source) if ".attention." in name else None
-        if key and (place := target.place(key.family)):
+        if key and (place := target.place(key.pattern)):
             state_dict[place.name.replace("*", target.qkv[key.part or 0])] = state_dict.pop(name)
     return state_dict
 
 
 def _collect(adapter: Any, key: Key, name: str, tensor: Any) -> dict[str, Any]:
-    """Holds back q, k and v until all three have come, in any order."""
+    """Holds back q, k and v, and returns the three once all have come, in any order."""
     waiting = vars(adapter).setdefault("_patch_unfused", {})
-    parts = waiting.setdefault(key.family, {})
+    parts = waiting.setdefault(key.pattern, {})
     if name in parts:
         waiting.clear()  # so that the next whole pass starts clean
         raise CheckpointError(
-            f"{name} was exported twice before the rest of its q, k and v, so {key.family} was never sent.\n"
+            f"{name} was exported twice before the rest of its q, k and v, so {key.pattern} was never sent.\n"
             "Fix: export all three in every refit."
         )
     parts[name] = tensor.detach().clone()  # the caller may reuse its buffer
-    return waiting.pop(key.family) if len(parts) == 3 else {}
+    return waiting.pop(key.pattern) if len(parts) == 3 else {}
 
 
 def _tower_of(config: Any) -> Layout:
-    """The adapter never sees the model, so this follows the model's own search for its tower's class."""
+    """Returns the layout of the tower that AutoModel builds for `config`. The adapter never sees the model."""
     from transformers.utils import cached_file
 
     try:
         own = cached_file(config.name_or_path, installed.TOWER_CODE, local_files_only=True)
     except (AttributeError, OSError, ValueError):
         own = None
-    code = Path(own).read_text(encoding="utf-8", errors="replace") if own else ""
+    code = installed.read_code(Path(own)) if own else ""
     if not code and type(getattr(config, "vision_config", None)).__module__.startswith("transformers.models.radio."):
         code = installed.transformers_tower_code()
     return _TRANSFORMERS if installed.tower_in(code) == "transformers" else _REMOTE

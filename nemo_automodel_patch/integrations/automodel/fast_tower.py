@@ -1,23 +1,24 @@
-"""The fast path for AutoModel's own vision tower: all images in one pass, where stock takes a pass for each.
+"""Runs AutoModel's vision tower on all of a batch's images in one packed pass, where stock takes one for each.
 
 The tower keeps its classes and its parameters. Its modules learn one more argument, `sequences`, and are still called
 one by one, so FSDP, activation checkpointing and LoRA act on them as before. A call without that argument is stock's.
 """
 
-import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ...checkpoint.installed import installed_source
 from ...errors import warn_once
 from ...model.attention import Sequences, attend_within
 
-_IMAGES = object()  # as the tower's `sequences`, which it has yet to work out
+Encoder = Callable[[list[Tensor]], Sequence[Tensor]]
+
+_IMAGES = object()  # passed as `sequences` to select the tower's packed forward, which finds the lengths itself
 _BLOCKS = ("Block", "RadioLayer", "Dinov2Layer")  # timm's, transformers', and that of a checkpoint's own RADIO
 _IN_A_BLOCK = {
     *("norm1", "attn", "ls1", "drop_path1", "norm2", "mlp", "ls2", "drop_path2"),
@@ -33,15 +34,15 @@ class _Parts(NamedTuple):
     before: list[nn.Module]  # from pixels to tokens
     blocks: Sequence[nn.Module]
     after: list[nn.Module]
-    skipped: list[nn.Module]  # the containers whose `forward` we replace
+    skipped: list[nn.Module]  # containers that the packed pass does not call
     patch_size: int
-    checkpointed: bool = False  # timm's own switch; transformers' layers and PyTorch's wrappers see to themselves
+    checkpointed: bool = False  # timm's switch for activation checkpointing; the other kinds need no help from us
 
 
-def fast_encoder(tower: nn.Module) -> Callable[[list[Tensor]], Sequence[Tensor]] | None:
-    """A function from images of any sizes, [channels, height, width], to each one's features, [patches, width].
+def fast_encoder(tower: nn.Module) -> Encoder | None:
+    """Returns a function from images of any sizes, [channels, height, width], to their features, [patches, width].
 
-    None, with a warning, for a tower that we do not recognise.
+    For a tower that is not recognised, it warns and returns None. Ordinary calls of the tower are unchanged.
     """
     try:
         parts = _parts(tower)
@@ -61,19 +62,10 @@ def fast_encoder(tower: nn.Module) -> Callable[[list[Tensor]], Sequence[Tensor]]
 
 
 def loader_leaves_tower_eager() -> bool:
-    """True if the installed AutoModel builds the tower with eager attention and its loader never switches that.
-
-    That is so before 0.5. The source is read as text, since a trainer's driver has no other reason to import the model.
-    """
-    spec = importlib.util.find_spec("nemo_automodel")
-    if spec is None or spec.origin is None:
-        return False
-    files = "components/models/nemotron_omni/model.py", "_transformers/infrastructure.py"
-    try:
-        model, loader = ((Path(spec.origin).parent / name).read_bytes() for name in files)
-    except OSError:
-        return False
-    return b"set_fused_attn(False)" in model and b"fused_attn" not in loader
+    """True if the installed AutoModel builds the tower with eager attention and leaves it so, as before 0.5."""
+    model = installed_source("nemo_automodel", "components/models/nemotron_omni/model.py")
+    loader = installed_source("nemo_automodel", "_transformers/infrastructure.py")
+    return "set_fused_attn(False)" in model and bool(loader) and "fused_attn" not in loader
 
 
 def _has_foreign_forward(module: nn.Module) -> bool:
@@ -81,11 +73,12 @@ def _has_foreign_forward(module: nn.Module) -> bool:
 
 
 def _either(module: nn.Module, packed: Callable[..., Any], *args: Any, sequences: Any = None, **kwargs: Any) -> Any:
+    """Runs `packed` if the call has `sequences`, and otherwise the module's own forward."""
     return type(module).forward(module, *args, **kwargs) if sequences is None else packed(module, *args, sequences)
 
 
 def _inner(module: Any) -> Any:
-    """Inside the wrappers of activation checkpointing and of `torch.compile`, which pass arguments on."""
+    """Returns the module inside the wrappers of activation checkpointing and `torch.compile`."""
     for name in ("_checkpoint_wrapped_module", "_orig_mod"):
         if name in module._modules:
             return _inner(module._modules[name])
@@ -93,7 +86,7 @@ def _inner(module: Any) -> Any:
 
 
 def _parts(tower: Any) -> _Parts:
-    """Raises `AttributeError` for a tower that is neither RADIO on timm nor RADIO on transformers."""
+    """Takes a RADIO tower apart. Raises `AttributeError` unless it is built on timm or on transformers."""
     if not hasattr(tower, "radio_model"):
         before = [tower.input_conditioner, tower.embeddings]
         return _Parts(before, tower.encoder.layer, [], [tower.encoder], tower.config.patch_size)
@@ -108,7 +101,7 @@ def _parts(tower: Any) -> _Parts:
 
 
 def _attention_of(block: Any) -> nn.Module:
-    """Raises `AttributeError` for a block that may compute something else than `_block` does."""
+    """Returns a block's attention. Raises `AttributeError` if the block may compute other than `_block` does."""
     attention = _inner(block.attn if hasattr(block, "attn") else block.attention)
     scaled = hasattr(block, "ls1") or hasattr(block, "layer_scale1")
     if not scaled or not any(cls.__name__ in _BLOCKS for cls in type(block).__mro__):
@@ -120,7 +113,7 @@ def _attention_of(block: Any) -> nn.Module:
 
 
 def _tower(tower: nn.Module, images: list[Tensor], _: object) -> list[Tensor]:
-    """AutoModel always runs its tower in evaluation mode, so there is no dropout here."""
+    """The tower's packed forward. It has no dropout, because AutoModel runs its tower in evaluation mode."""
     parts, embedded = _parts(tower), []
     for image in images:
         tokens = image[None]

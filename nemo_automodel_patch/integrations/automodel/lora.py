@@ -49,5 +49,5 @@ def _list_modules(call: Call) -> dict[str, Any]:
         return config
     weights = {unwrapped(name): weight for name, weight in model.named_parameters() if is_lora(name)}
     known = {name: weight for name, weight in weights.items() if _OWN.parse(name)}
-    saved = [output.name for output in plan.plan(plan.group(known, _OWN), HF)]
+    saved = [output.name for output in plan.outputs(plan.group(known, _OWN), HF)]
     return config | {"target_modules": modules_of([*saved, *weights.keys() - known.keys()])}

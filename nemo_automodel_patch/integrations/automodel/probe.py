@@ -1,7 +1,7 @@
-"""Runs the probe picture through a learner's vision encoder, sharded or not, and leaves no trace on the model.
+"""Encodes the probe picture with a learner's vision encoder, sharded or not, and leaves the model unchanged.
 
-FSDP takes the first of its units that runs for the root, and prefetches in the order in which they ran. So the probe
-goes around it: each rank gathers copies of the weights itself, and runs the modules on those without FSDP's hooks.
+FSDP takes the first unit that runs as the root, and prefetches in the order in which units ran. So the probe avoids
+FSDP: each rank gathers copies of the weights, and runs the modules on those without FSDP's hooks.
 """
 
 from collections import OrderedDict
@@ -24,12 +24,12 @@ from .tower_view import Shortcuts
 
 class Probe(NamedTuple):
     features: Tensor  # float32 and flat, on the CPU
-    noise: float  # their gap from those of the same tower in float32; 0 unless it was asked for
-    trains: bool  # whether any of the encoder's weights does
+    noise: float  # the gap between bfloat16 and float32 features; 0 unless it was asked for
+    trains: bool  # whether any of the encoder's weights is trainable
 
 
 def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_noise: bool) -> Probe:
-    """Every rank must call this. They all issue the same collectives, and none for weights that each holds whole."""
+    """Encodes the probe picture in bfloat16. Every rank must call this, because sharded weights are gathered."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
     tower, projector = (getattr(model, name) for name in CHAINS["vision"])
     pixels = normalise(torch.from_numpy(probe_picture(settings)).permute(2, 0, 1)[None].float(), settings).bfloat16()
@@ -56,7 +56,7 @@ def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_no
 
 @contextmanager
 def _whole(part: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Gives each module new tables of weights, buffers and hooks, and afterwards its own back."""
+    """Within the block, gives `part` gathered weights in `dtype`, evaluation mode, no FSDP hooks and no cache."""
     before = [(module, dict(vars(module))) for module in part.modules()]
     try:
         for module, own in before:

@@ -1,4 +1,4 @@
-"""Puts the feature cache and the fast tower behind AutoModel's own calls of its tower. The rest is its own code."""
+"""Serves AutoModel's calls of its vision tower from the feature cache or the fast tower, and leaves the rest stock."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count, islice
@@ -12,13 +12,11 @@ from ... import settings
 from ...core.fit import Media
 from ...insertion.cache import Lookup
 from ...readback import Reading
-from .fast_tower import fast_encoder
-
-Encoder = Callable[[list[Tensor]], Sequence[Tensor]]
+from .fast_tower import Encoder, fast_encoder
 
 
 class Shortcuts:
-    """Whichever of the two are switched on, for one forward. Make it before `check` takes the media out of `given`."""
+    """The feature cache and the fast tower for one forward, if on. Create it before `check` empties `given`."""
 
     @torch.compiler.disable  # host work on modules
     def __init__(self, model: Any, tower: str | None, given: Mapping[str, Any], reading: Reading | None = None) -> None:
@@ -30,7 +28,7 @@ class Shortcuts:
             self._lookup = Lookup(getattr(model, tower), pixels, given.get("imgs_sizes"), reading, evaluated=True)
 
     def model_for(self, media: Media) -> Any:
-        """The model, or a view of it whose tower answers for `media` by the shortcuts."""
+        """Returns the model, or a shallow copy of it whose tower encodes `media` by the shortcuts."""
         lookup = self._lookup if self._lookup and self._lookup.is_on and media.kind == "image" else None
         if self._name is None or media.kind == "clip" or not (self._fast or lookup):
             return self._model
@@ -40,7 +38,7 @@ class Shortcuts:
 
 
 class _Tower:
-    """Answers calls for the media that it was made for, which the model makes in order."""
+    """Stands in for the tower while the model encodes `media`, which it passes in order over one or more calls."""
 
     def __init__(self, tower: Any, media: Media, fast: Encoder | None, lookup: Lookup | None) -> None:
         self._tower, self._media, self._fast, self._lookup = tower, media, fast, lookup

@@ -1,35 +1,27 @@
-"""Fills a model from a checkpoint of any layout, one tensor at a time."""
+"""Moves weights between checkpoint files and a PyTorch model, one tensor or one shard at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
+from ..errors import raise_faults
 from . import layouts, plan, validate
 from .folder import StrPath, open_checkpoint
 from .installed import layout_named
-from .problems import refuse
-from .shard import Stored
+from .shard import TORCH_NAMES, Stored
 from .state import weights_of
+from .write import SHARD_BYTES, shard_name, write_index
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+_DTYPES = {stored: getattr(torch, name) for stored, name in TORCH_NAMES.items()}
 
 
 def stored_shapes(folder: StrPath) -> dict[str, tuple[int, ...]]:
-    """What a checkpoint holds for the installed AutoModel with the legacy tower, from its headers alone."""
-    outputs = plan.plan(open_checkpoint(folder).groups, layout_named("automodel"))
+    """Returns the shape of each tensor in a checkpoint, by its name in the composite model."""
+    outputs = plan.outputs(open_checkpoint(folder).groups, layout_named("automodel"))
     return {output.name: output.shape for output in outputs if not output.aside}
 
 
@@ -37,7 +29,7 @@ def stored_shapes(folder: StrPath) -> dict[str, tuple[int, ...]]:
 def load_into(
     model: nn.Module, folder: StrPath, *, device: torch.device | str = "cpu", unused: tuple[str, ...] = ()
 ) -> None:
-    """Casts each tensor to the dtype that the model has for it. Nothing is read unless everything fits.
+    """Loads a checkpoint of any layout into `model`, in the model's dtypes. Nothing is read unless all fits.
 
     Args:
         model: in the `automodel` layout. Whatever it has on the meta device is created on `device`.
@@ -50,10 +42,10 @@ def load_into(
     plan.check_values(checkpoint.groups, layout, lambda name: checkpoint.tensors[name].values())
     experts = max((len(slot) for name, slot in slots.items() if name.endswith(".experts.down_projs")), default=0)
     absent = [name for found in checkpoint.groups for name in plan.absent_parts(found, experts)]
-    refuse(absent, "tensor", "missing")
+    raise_faults(absent, "tensor", "missing")
     outputs = {
         output.name: output
-        for output in plan.plan(checkpoint.groups, layout)
+        for output in plan.outputs(checkpoint.groups, layout)
         if output.name in slots or not (output.aside or output.name.startswith(unused))
     }
     faults = [f"missing: {name}" for name in slots if name not in outputs]
@@ -62,7 +54,7 @@ def load_into(
             faults.append(f"unexpected: {output.pieces[0].source}")
         elif slots[name].shape != output.shape:
             faults.append(f"wrong shape: {name} is stored as {list(output.shape)}, not {list(slots[name].shape)}")
-    refuse(faults, "tensor", "on which the checkpoint and the model disagree")
+    raise_faults(faults, "tensor", "on which the checkpoint and the model disagree")
 
     for name, output in outputs.items():
         slot = slots[name]
@@ -72,7 +64,7 @@ def load_into(
             value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, slot.placements)
         elif slot.is_meta:
             value = value.to(device)
-        # The owner's own loader, because a state dict need not be its storage: Transformer Engine's experts are not.
+        # Not `slot.copy_`: the state dict of Transformer Engine's experts holds copies of their storage.
         path, _, leaf = name.rpartition(".")
         model.get_submodule(path).load_state_dict({leaf: value}, strict=False, assign=slot.is_meta)
 
@@ -91,3 +83,29 @@ def _read(output: plan.Output, tensors: Mapping[str, Stored], dtype: torch.dtype
         if not direct:
             share.copy_(buffer)
     return result
+
+
+def save_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, *, shard_bytes: int = SHARD_BYTES) -> None:
+    """Writes `tensors` as safetensors shards with an index, into a `folder` that exists and holds no weights."""
+    shards: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    size = total = 0
+
+    def write_shard() -> None:
+        save_file(held, folder / str(len(shards)), metadata={"format": "pt"})
+        shards.append(list(held))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and size + tensor.nbytes > shard_bytes:
+            write_shard()
+            size = 0
+        # A slice would keep its whole stack of experts alive, and safetensors refuses tensors that share memory.
+        held[name] = tensor.to("cpu", copy=tensor.untyped_storage().nbytes() > tensor.nbytes).contiguous()
+        size, total = size + tensor.nbytes, total + tensor.nbytes
+    write_shard()
+
+    files = [shard_name(number, len(shards)) for number in range(len(shards))]  # the count is known only now
+    for number, file in enumerate(files):
+        (folder / str(number)).rename(folder / file)
+    write_index(folder, {name: file for file, names in zip(files, shards, strict=True) for name in names}, total)
