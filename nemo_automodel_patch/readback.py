@@ -12,7 +12,7 @@ from .core.causes import malformed
 
 
 def read(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-    """The tensors as int64 arrays of the same shapes, in one transfer from each device."""
+    """Returns the tensors as int64 arrays of the same shapes, in one transfer from each device."""
     by_device = defaultdict(list)
     for name, tensor in tensors.items():
         by_device[tensor.device].append(name)
@@ -25,13 +25,13 @@ def read(tensors: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
 
 
 class Reading:
-    """One transfer for all that the parts of a forward ask for. It happens when the first of them needs its answer."""
+    """Collects the tensors that the parts of a forward need on the host, and reads them in one transfer."""
 
     def __init__(self) -> None:
         self._asked: list[tuple[Mapping[str, Tensor], dict[str, np.ndarray]]] = []
 
     def ask(self, tensors: Mapping[str, Tensor]) -> Callable[[], dict[str, np.ndarray]]:
-        """A function that gives what `read` would."""
+        """Queues `tensors`, and returns a function that gives their copies. Calling it reads all that is queued."""
         answer: dict[str, np.ndarray] = {}
         self._asked.append((tensors, answer))
 
@@ -46,13 +46,13 @@ class Reading:
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Host values on the device. An ordinary copy would wait for all that the device has yet to do."""
+    """Copies host values to the device without waiting for the device's pending work, as a plain copy would."""
     tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     return tensor.to(device, dtype, non_blocking=tensor.is_cpu)
 
 
 def integers(name: str, value: object) -> Tensor:
-    """The argument `name`, which may be a list or a tensor of any type, as a tensor that `read` takes without loss."""
+    """Converts the argument `name`, a list or a tensor of any dtype, to a tensor that `read` takes without loss."""
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:

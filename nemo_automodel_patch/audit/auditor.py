@@ -1,4 +1,4 @@
-"""Compares the generator's view of a row with that of the checkpoint's own processor."""
+"""Compares what the generator makes of each row with what the checkpoint's own processor makes of it."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 16, 512, 2**22  # in a batch
 
 @dataclass(frozen=True)
 class AuditedJob:
-    """The run that a dataset is meant for.
+    """The model and the limits of the training job that a dataset is audited for.
 
     Attributes:
         max_model_len: the generator's context.
@@ -50,7 +50,7 @@ class Auditor:
 
     Attributes:
         template: text that the trainer adds to each prompt.
-        keeps_views: whether a found holds its images, to be shown later.
+        keeps_views: whether a row's findings keep its images, for the HTML page.
     """
 
     job: AuditedJob
@@ -61,7 +61,7 @@ class Auditor:
     keeps_views: bool = False
 
     def judge(self, raw_rows: Sequence[RawRow]) -> tuple[Summary, list[RowFindings]]:
-        """The counts of these rows, and the flagged of those that have findings."""
+        """Audits a batch of rows. Returns their counts, and the findings of each row that has any."""
         summary, flagged = Summary(), []
         for raw in raw_rows:
             row = rows.read(raw, self.columns)
@@ -86,7 +86,7 @@ class Auditor:
                 findings.append(Finding(finding_code(error), str(error), index, label(source)))
             else:
                 findings += [Finding(*each, index, label(source)) for each in self._pixel_differences(read[-1])]
-        if len(read) < len(row.images):  # the images may share a budget, so one unknown size leaves all open
+        if len(read) < len(row.images):  # the images may share a budget, so all sizes are needed
             return findings, []
         try:
             resized, grids = self._geometry(row, [header.size for header in read], recordings)
@@ -112,7 +112,7 @@ class Auditor:
                 yield Finding("refused", detail)
 
     def _header(self, source: Source) -> ImageHeader:
-        """The image as the loader hands it on."""
+        """Returns an image's header as it is after the dataset's loader."""
         loader = self.loader.of(source)
         header = read_header(source, self.files, None if loader.opaque else self.job.background)
         if loader.exif == "applied":
@@ -136,7 +136,7 @@ class Auditor:
     def _geometry(
         self, row: DatasetRow, sizes: list[Size], recordings: Judged
     ) -> tuple[list[Finding], list[Grid | None]]:
-        """The findings about sizes and lengths, and the generator's grids."""
+        """Returns the findings about image sizes and prompt length, and the generator's grids."""
         model = self.job.model
         wanted, predicted = model.learner(sizes), model.generator(sizes)
         grids: list[Grid | None] = list(predicted)
@@ -146,7 +146,7 @@ class Auditor:
             findings = list(self._lengths(row, predicted, wanted, recordings))
         elif row.frames or row.media["video"]:  # a video's runs have the images' placeholder
             findings = []
-        else:  # what happened beats what we predict
+        else:  # a dump's ids show what the generator really did
             findings, runs = [], find_runs(row.prompt_ids, model.tokens, has_media=False)
             try:
                 fit(runs, [Item(each.tokens, resizable=True) for each in wanted[: row.prompt_images]])
@@ -207,7 +207,7 @@ class Auditor:
 
 
 def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
-    """Small at first, so that a short dataset of large files is shared out too."""
+    """Groups rows for the workers. Batches start small, so that a short dataset of large files is shared too."""
     batch, size = [], 0
     for raw in raw_rows:
         batch.append(raw)
@@ -220,7 +220,7 @@ def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
 
 
 def _size(value: Any) -> int:
-    """About how many bytes a row takes."""
+    """Estimates how many bytes a row takes."""
     if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict):

@@ -43,7 +43,7 @@ _EMBEDDED, _PLAINLY_NAMED, _PATH, _URL, _SUFFIX_ONLY = range(5)
 
 
 class Found(NamedTuple):
-    """The media of one kind in a row's columns."""
+    """The media of one kind that a row's columns hold."""
 
     sources: list[Source]
     read: list[str]  # the columns that they came from
@@ -63,7 +63,7 @@ class Columns:
     typed: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, row: Mapping[str, Any]) -> dict[str, Found]:
-        """The media in `row` by kind. A kind is present if it has a column, even an empty one.
+        """Returns the media in `row` by kind. A kind is present if it has a column, even an empty one.
 
         Raises:
             ValueError: a column that must hold media holds something else.
@@ -88,7 +88,7 @@ class Columns:
         return found
 
     def _judge(self, name: str, values: list[Any]) -> tuple[str | None, int]:
-        """The kind of media that a column holds, if any, and its rank."""
+        """Returns the kind of media that a column holds, or None, and the column's rank."""
         if name in self.typed:
             return self.typed[name], _EMBEDDED
         kind, plain, locates = _named_kind(name)
@@ -114,7 +114,7 @@ class Columns:
 
 
 def source_of(value: Any, kind: str = "image") -> Source:
-    """The path, URL or content in a cell or in a message's part. Raises `ValueError` if it has none."""
+    """Returns the path, URL or bytes in a cell or in a message's part. Raises `ValueError` if it has none."""
     if isinstance(value, dict):
         value = _inner(value)
     if isinstance(value, bytes):
@@ -129,7 +129,7 @@ def has_source(part: Mapping[str, Any]) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """Exports from tables keep a list as JSON within a string."""
+    """Parses a string that holds a JSON list, as exports from tables do. Returns any other value as it is."""
     if isinstance(value, str) and value.startswith(("[{", '["', "[]")):
         try:
             return json.loads(value, strict=False)
@@ -153,7 +153,7 @@ def _inner(holder: Mapping[str, Any]) -> Any:
 
 
 def _best(kind: str, columns: list[tuple[int, str, list[Any]]]) -> Found:
-    """An empty column hides no other, except one that only its suffix speaks for, such as an id."""
+    """Reads the filled columns of the best rank. A mere suffix, as in an id, loses even to an empty column."""
     filled = [column for column in columns if column[2]]
     best = min((rank for rank, _, _ in filled), default=_SUFFIX_ONLY)
     if best == _SUFFIX_ONLY and len(filled) < len(columns):
@@ -198,7 +198,7 @@ def _listed(value: Any) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _named_kind(name: str) -> tuple[str | None, bool, bool]:
-    """The kind that a column's name suggests; whether the name is only that; and whether it also says "path"."""
+    """Returns the kind that a column's name suggests, whether it says nothing else, and whether it says "path"."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name.rpartition(".")[2]).lower().strip()
     for kind, pattern in _WORDS.items():
         if re.search(rf"\b({pattern})s?\d*\b", words):
@@ -208,7 +208,7 @@ def _named_kind(name: str) -> tuple[str | None, bool, bool]:
 
 
 def _shown_kind(text: str) -> str | None:
-    """The kind that a data URL or a file's suffix shows. A sentence that ends in a file's name shows none."""
+    """Returns the kind that a data URL or a file's suffix shows. A sentence that ends in a file's name has none."""
     if is_inline(text):
         return {"image": "image", "video": "video", "audio": "sound"}.get(text[5:10].lower())
     ending = text[-8:].rstrip().lower()

@@ -1,4 +1,4 @@
-"""Names a dataset, and opens it in whichever form it has."""
+"""Opens a dataset as a stream of rows: JSON, Parquet or Arrow files, a folder, or a name on the Hub."""
 
 import contextlib
 import importlib.util
@@ -23,7 +23,7 @@ _FEATURES = {"Image": "image", "Video": "video", "Audio": "sound"}
 
 @dataclass(frozen=True)
 class Dataset:
-    """A dataset, and how a job reads it.
+    """Where a dataset is, and how the training job reads it.
 
     Attributes:
         where: a path, or a name on the hub.
@@ -56,7 +56,7 @@ class RowStream(NamedTuple):
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether `name` is `owner/name`, and is not more likely a mistyped path."""
+    """True if `name` has the form `owner/name`, and is not more likely a mistyped path."""
     match = _HUB_NAME.fullmatch(name)
     return match is not None and not name.endswith(_FILE_SUFFIXES) and not Path(match[1]).exists()
 
@@ -103,7 +103,7 @@ def _saved_to_disk(dataset: Dataset) -> RowStream | None:
 
 
 def _tables(name: str, paths: Sequence[Path]) -> RowStream:
-    """Parquet or Arrow files with one schema, in order."""
+    """Opens Parquet or Arrow files that share one schema, and streams their rows in order."""
     _need("pyarrow")
     with _reader(paths[0]) as (schema, _, length):
         declared = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
@@ -118,7 +118,7 @@ def _tables(name: str, paths: Sequence[Path]) -> RowStream:
 
 
 def _by_name(named: Dataset, offline: bool) -> RowStream:
-    """A dataset on the hub or a folder of data files, streamed with its media undecoded, and the split's name."""
+    """Streams a dataset on the Hub, or a folder of data files, through `datasets` with its media undecoded."""
     _need("datasets")
     with _library(offline) as datasets:
         builder = datasets.load_dataset_builder(named.where, named.subset)
@@ -144,7 +144,7 @@ def _numbered(rows: Iterable[Any]) -> Iterator[RawRow]:
 
 @contextlib.contextmanager
 def _library(offline: bool) -> Iterator[Any]:
-    """`datasets`, kept from importing torch, which it does only for the sake of `DataLoader`."""
+    """Yields the `datasets` module, kept from importing torch, which it needs only for `DataLoader`."""
     import datasets
     from huggingface_hub import constants
 
@@ -161,7 +161,7 @@ def _library(offline: bool) -> Iterator[Any]:
 
 
 def _fetched(cell: Any) -> Any:
-    """A file in the hub's repository or inside an archive has a path that only `datasets` can open."""
+    """Reads the bytes of a cell's file if only `datasets` can open its path: on the Hub, or in an archive."""
     from datasets.utils.file_utils import xopen
 
     if isinstance(cell, list):
@@ -175,7 +175,7 @@ def _fetched(cell: Any) -> Any:
 
 @contextlib.contextmanager
 def _reader(path: Path) -> Iterator[tuple[Any, Iterable[Any], int | None]]:
-    """A file's schema, batches and number of rows. It is not mapped, so what was read does not stay resident."""
+    """Yields a file's schema, batches and number of rows. It is not mapped, so read data leaves memory."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -210,7 +210,7 @@ def _typed(features: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _kind(feature: Any) -> str | None:
-    """Lists have been written as `[feature]`, and as a `Sequence` or a `List` with a `feature`."""
+    """Returns the kind of media that a `datasets` feature declares, alone or in any of its forms of list."""
     if isinstance(feature, list):
         return _kind(feature[0])
     declared = feature.get("_type")

@@ -1,4 +1,4 @@
-"""Turns a row's path or URL into something that can be opened."""
+"""Finds or fetches a row's media files, and reads an image's size, orientation and transparency from its header."""
 
 import contextlib
 import errno
@@ -31,7 +31,7 @@ Colour = tuple[int, ...]
 
 
 class NotFetched(ValueError):
-    pass
+    """A URL could not be downloaded."""
 
 
 class Files(NamedTuple):
@@ -41,7 +41,7 @@ class Files(NamedTuple):
     offline: bool = False
 
     def locate(self, source: Source) -> Source:
-        """A path made absolute, and anything else as it is. Raises `FileNotFoundError` or `ValueError`."""
+        """Makes a path absolute, and returns any other source as it is. Raises if there is no such file."""
         if isinstance(source, bytes) or sources.is_inline(source) or sources.is_remote(source):
             return source
         if source[:5].lower() == "file:":
@@ -58,7 +58,7 @@ class Files(NamedTuple):
         raise FileNotFoundError("no such file" if os.path.isabs(name) else f"no such file under {self.roots[0]}")
 
     def content(self, source: Source, first: int | None = None) -> Source:
-        """As `locate`, but a URL is fetched: whole, or only its `first` bytes. Raises `NotFetched` if that fails."""
+        """Like `locate`, but downloads a URL, or only its `first` bytes. Raises `NotFetched` if that fails."""
         if isinstance(source, bytes) or not sources.is_remote(source):
             return self.locate(source)
         if self.offline:
@@ -78,7 +78,7 @@ class Files(NamedTuple):
 
 
 def label(source: Source) -> str:
-    """A short name for a source."""
+    """Returns a short name for a source, to show in a finding."""
     if isinstance(source, bytes):
         return f"{len(source):,} embedded bytes"
     if sources.is_inline(source):
@@ -94,16 +94,16 @@ class ImageHeader(NamedTuple):
 
     @property
     def size(self) -> Size:
-        """Upright, as the generator sees it."""
+        """The (height, width) after the EXIF orientation is applied, as the generator sees it."""
         return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
 
 
 class Oversized(ValueError):
-    pass
+    """An image has more pixels than the generator accepts."""
 
 
 def read_header(source: Source, files: Files, background: Colour | None = WHITE) -> ImageHeader:
-    """The header of one image. Without a `background`, transparency does not matter and is not looked for.
+    """Reads one image's header. Without a `background`, transparency is not looked for.
 
     Raises:
         ValueError: it cannot be read. `Oversized` and `NotFetched` are two of the reasons.
@@ -114,7 +114,7 @@ def read_header(source: Source, files: Files, background: Colour | None = WHITE)
 
 @contextlib.contextmanager
 def opened_image(source: Source, files: Files) -> Iterator[Image.Image]:
-    """The image, undecoded. Whatever a bad file causes within the block becomes a `ValueError`."""
+    """Yields the undecoded image. Any error that a bad file causes within the block becomes a `ValueError`."""
     with as_bad_file(), warnings.catch_warnings(action="ignore"):
         try:
             with sources.opened(files.content(source)) as image:
@@ -126,7 +126,7 @@ def opened_image(source: Source, files: Files) -> Iterator[Image.Image]:
 
 
 def finding_code(error: ValueError) -> str:
-    """The finding for a file that could not be read."""
+    """Returns the finding's code for a file that could not be read."""
     if isinstance(error, Oversized):
         return "oversized"
     return "remote" if isinstance(error, NotFetched) else "unreadable"
@@ -134,7 +134,7 @@ def finding_code(error: ValueError) -> str:
 
 @contextlib.contextmanager
 def as_bad_file() -> Iterator[None]:
-    """Decoders raise errors of every type on a damaged file. A lack of memory or of a decoder is not its fault."""
+    """Turns a decoder's error of any type into a `ValueError`, unless memory or the decoder itself is missing."""
     try:
         yield
     except (MemoryError, ImportError, ValueError):
@@ -165,7 +165,7 @@ _read_named = functools.lru_cache(maxsize=4096)(_read)  # a dump names each imag
 
 
 def _orientation(image: Image.Image) -> int | None:
-    """None where `ImageOps.exif_transpose` fails: it reads the EXIF block, and rewrites it after a turn."""
+    """Returns the EXIF orientation, or None if `ImageOps.exif_transpose` would fail to read or rewrite the block."""
     try:
         if "exif" in image.info:
             Image.Exif().load(image.info["exif"])  # a JPEG has read it once already, and hides that it failed
@@ -185,7 +185,7 @@ def _orientation(image: Image.Image) -> int | None:
 
 
 def _metadata_follows_pixels(image: Any) -> bool:
-    """Hops over a PNG's chunks. Also true of one that is cut short, so that decoding it tells."""
+    """True if a PNG has EXIF or XMP chunks after its pixels, or is cut short. Either way it must be decoded."""
     if image.format != "PNG":
         return False
     position, past_pixels = 8, False

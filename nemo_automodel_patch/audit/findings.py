@@ -1,4 +1,4 @@
-"""What the audit reports: of one image, of one row, and of all rows."""
+"""The audit's results: a single finding, a row's findings, and the counts over all rows."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -43,13 +43,13 @@ class Finding:
 
     @property
     def item(self) -> str | None:
-        """Such as "image 0", or None if it is about the whole row."""
+        """The item that the finding is about, such as "image 0", or None for the whole row."""
         numbers = {"image": self.image, "video": self.video, "sound": self.sound}
         return next((f"{kind} {number}" for kind, number in numbers.items() if number is not None), None)
 
 
 class View(NamedTuple):
-    """One image on both sides. The generator's grid is None where a dump's token count leaves it open."""
+    """One image's grid on each side. The generator's is None if several grids fit a dump's token count."""
 
     source: Source
     generator: Grid | None

@@ -13,7 +13,7 @@ from .rows import DatasetRow
 
 @dataclass(frozen=True)
 class Loader:
-    """The default leaves every row as it is.
+    """Describes how a dataset loader changes rows and images. The default changes nothing.
 
     Attributes:
         exif: whether the EXIF block is "kept", "applied" for both sides, or "dropped" unread.
@@ -36,12 +36,12 @@ class Loader:
     one_video: bool = False
 
     def of(self, source: Source) -> "Loader":
-        """What is done to this one image."""
+        """Returns the loader that applies to one image, which changes nothing if `files_only` spares it."""
         spared = self.files_only and isinstance(source, str) and (is_inline(source) or is_remote(source))
         return _NOTHING if spared else self
 
     def hand_on(self, image: Image.Image) -> Image.Image:
-        """The picture that both sides are given, apart from its size."""
+        """Returns `image` as the loader passes it to both sides, but not resized."""
         image = upright(image) if self.exif == "applied" else image
         if self.opaque:
             image = image.convert("RGB")
@@ -49,14 +49,14 @@ class Loader:
         return image
 
     def refusal(self, row: DatasetRow) -> str | None:
-        """Why the loader stops the job at this row, if it does."""
+        """Returns why the loader would stop the job at this row, or None."""
         videos = len(row.media["video"]) + bool(row.frames)
         if self.one_video and (videos != 1 or row.images or row.media["sound"]):
             return "NeMo-RL's video recipes stop at a row that has anything but exactly one video"
         return None
 
     def adapt(self, row: DatasetRow) -> bool:
-        """Changes `row` as the loader does. False if the loader leaves it out."""
+        """Changes `row` in place as the loader does. Returns False if the loader leaves it out."""
         if self.several == "skipped" and len(row.images) > 1:
             return False
         if self.several == "first":

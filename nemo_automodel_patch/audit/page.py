@@ -1,4 +1,4 @@
-"""One self-contained HTML page with both views of the worst rows."""
+"""Renders the audit as one self-contained HTML page, with both sides' views of the worst rows."""
 
 import base64
 import bisect
@@ -63,7 +63,7 @@ def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown])
 
 
 def _severity(found: RowFindings) -> float:
-    """Another picture counts as 1, and another size as the share of tokens that differ."""
+    """Scores a row: different pixels count as 1, and a different size as the share of tokens that differ."""
     total = 0.0
     for finding in found.findings:
         if finding.generator_tokens is not None and finding.learner_tokens:
@@ -91,7 +91,7 @@ def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
 
 
 def _pair(view: View, auditor: Auditor) -> str:
-    """Both sides at one scale, so that a smaller grid looks smaller."""
+    """Draws the generator's and the learner's image at one scale, so that a smaller grid looks smaller."""
     scale = LONGEST_SIDE / max(max(grid[:2]) for grid in (view.generator, view.learner) if grid)
 
     def figure(side: str, grid: Grid | None, see: Callable[[Image.Image], Image.Image]) -> str:

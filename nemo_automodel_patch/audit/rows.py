@@ -1,4 +1,4 @@
-"""Reads the media, the text and the id of one row, in any of the layouts in which people keep requests."""
+"""Extracts a row's media, text and id from any common layout of requests, conversations or rollouts."""
 
 import json
 from collections import Counter
@@ -28,7 +28,7 @@ _ANSWERERS = ("assistant", "gpt", "model")
 
 
 class RawRow(NamedTuple):
-    """A row as its dataset holds it."""
+    """A row as its dataset stores it, before its media are looked for."""
 
     row: int  # counts from 0, as `datasets` does
     line: int  # counts from 1. Outside of JSON Lines, each row counts as one line.
@@ -36,14 +36,14 @@ class RawRow(NamedTuple):
 
 
 class JsonLine(NamedTuple):
-    """JSON that a worker is to parse."""
+    """One line of JSON Lines, left unparsed so that a worker process does the parsing."""
 
     text: str
 
 
 @dataclass
 class DatasetRow:
-    """One request or rollout.
+    """The media and text of one request or rollout.
 
     Attributes:
         frames: images that stand for the frames of one video, as NeMo Gym caches them.
@@ -76,7 +76,7 @@ class DatasetRow:
 
 
 def read(raw: RawRow, columns: Columns) -> DatasetRow:
-    """The row in `raw`. One that cannot be read comes with its `problem`, and without media."""
+    """Parses `raw`. A row that cannot be parsed is returned with its `problem` set, and without media."""
     row, content = DatasetRow(raw.row, raw.line), raw.content
     if isinstance(content, ValueError):
         row.problem = str(content)
@@ -95,7 +95,7 @@ def read(raw: RawRow, columns: Columns) -> DatasetRow:
 
 
 def is_message(value: Any) -> bool:
-    """Whether `value` is one turn of a conversation, and not a whole row."""
+    """True if `value` is one turn of a conversation, and not a whole row."""
     if not isinstance(value, dict) or not value.keys().isdisjoint(_PROMPTS[:-1]):
         return False
     return "role" in value or {"from", "value"} <= value.keys() or value.get("type") in _ITEMS
@@ -159,7 +159,7 @@ class _Walker:
                 self.walk([value.get(key) for key in ("content", "output", "text", "value")], role)
 
     def place_files(self, kind: str, named: bool) -> bool:
-        """Adds the files that no part took, and compares their number with the tags'. Says if the columns were used."""
+        """Adds the columns' files that no part took, and checks them against the tags. True if any was used."""
         row, left, taken = self._row, self._spare.get(kind, []), self._taken[kind]
         in_parts = len(row.media[kind]) - taken
         if in_parts and not taken and not (named and left):  # the column repeats what the parts say

@@ -1,4 +1,4 @@
-"""`audit`: which rows of a dataset the generator and the learner will see differently, and why."""
+"""The `audit` command: finds the rows of a dataset that the generator and the learner will see differently."""
 
 import argparse
 import contextlib
@@ -77,7 +77,7 @@ class _Supplies(argparse.Action):
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Every failure ends as `ERROR`: Python's own status for an uncaught error is the one that means findings."""
+    """Runs the audit. Every failure returns `ERROR`, because an uncaught one would exit with 1, as findings do."""
     report = audit_report.Json() if arguments.json else audit_report.Text()
     try:
         return _Audit(arguments, report).run()
@@ -195,7 +195,7 @@ def _job(recipe: Recipe, arguments: argparse.Namespace) -> AuditedJob:
 
 
 def _checkpoint(name: str, offline: bool) -> Path:
-    """A local folder, or the hub's cached copy, to which the few JSON files that are needed are downloaded."""
+    """Returns the model's folder. For a name on the Hub, it downloads only the few JSON files that are read."""
     if Path(name).is_dir():
         return Path(name)
     if not dataset.is_hub_name(name):
@@ -210,7 +210,7 @@ def _checkpoint(name: str, offline: bool) -> Path:
 
 
 def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
-    """An audit that looked at no media, or at fewer columns than it was told to, has shown nothing."""
+    """Raises `ValueError` if the audit saw no media, or none in a named column, so that it cannot pass."""
     if not summary.rows:
         raise ValueError(f"{name} has no rows")
     keys = f" Its rows have {quoted(summary.keys)}." if summary.keys else ""

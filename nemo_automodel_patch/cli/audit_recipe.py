@@ -1,4 +1,4 @@
-"""`audit --config`: the model, the lengths and the datasets of a NeMo-RL recipe."""
+"""Reads the model, the length limits and the datasets from a NeMo-RL recipe, for `audit --config`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -42,7 +42,7 @@ class Recipe:
 
 
 def read(path: Path, overrides: Sequence[str], data: str | None) -> Recipe:
-    """The recipe at `path`. `data` stands in for its datasets, and is read by the first one's loader.
+    """Reads the recipe at `path`. If given, `data` replaces its datasets, and is read by the first one's loader.
 
     Raises:
         OSError, ValueError: it cannot be read, or lacks what the audit needs.
@@ -103,7 +103,7 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
 
 
 def _entries(data: Any) -> list[dict[str, Any]]:
-    """The training and validation sets, each with the defaults that it does not set itself."""
+    """Returns the settings of each training and validation set, with the recipe's defaults filled in."""
     defaults, entries = data.get("default") or {}, []
     for part in (data.get("train"), data.get("validation")):
         for entry in [part] if isinstance(part, Mapping) else part or ():
@@ -151,5 +151,5 @@ def _located(name: str | None, entry: Mapping[str, Any], starts: Sequence[Path])
 
 
 def _found(name: str, starts: Sequence[Path]) -> str:
-    """A relative path from the first of `starts` under which it exists. Anything else stays as it is."""
+    """Resolves a relative path against the first of `starts` that has it. Returns any other name as it is."""
     return next((str(start / name) for start in starts if (start / name).exists()), name)

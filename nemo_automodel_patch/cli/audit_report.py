@@ -82,7 +82,7 @@ class Json:
         _write(f'{opening}], "datasets": {json.dumps(self._datasets)}, "summary": {totals}}}')
 
     def fail(self, message: str) -> None:
-        """Closes what was begun. An empty list of findings is never printed, since it would read as a pass."""
+        """Closes the JSON if it was begun. Otherwise prints nothing, as an empty list would read as a pass."""
         if self._listed:
             _write(f'], "error": {json.dumps(message)}}}')
 

@@ -1,4 +1,4 @@
-"""Runs mismatches through AutoModel's toy Omni model, and reports what it did: for `demo`, and for `doctor`."""
+"""Runs mismatched images through AutoModel's toy Omni model, and reports the outcome for `demo` and `doctor`."""
 
 import importlib
 from collections import Counter
@@ -91,7 +91,7 @@ def _run_stock(
 
 
 def _contents(placeholders: list[int], features: list[int]) -> Iterator[str]:
-    """What each run holds, once the slots are known to have taken the leading features in order."""
+    """Describes which images' features each run holds, given that stock fills the placeholders in order."""
     owners = [image for image, size in enumerate(features) for _ in range(size)]
     for run, (start, stop) in enumerate(pairwise(accumulate(placeholders, initial=0))):
         shares = Counter(owners[start:stop]).items()
@@ -110,11 +110,11 @@ def _run_patched(model: Any, inputs: dict[str, Tensor], stock: Tensor | None) ->
 
 
 class _Unchecked(Exception):
-    """A model without weights was asked for them."""
+    """The forward went past the check, and asked the weightless model for its embeddings."""
 
 
 def run_mismatch() -> tuple[bool, str]:
-    """Whether the installed class refuses 16 features for 4 placeholders, and what it did."""
+    """Gives the installed class 16 features for 4 placeholders. Returns whether it refused, and the outcome."""
     model = _model_or_shell()
     try:
         with torch.no_grad():

@@ -1,4 +1,4 @@
-"""`convert`: a checkpoint from one layout to another."""
+"""The `convert` command: rewrites a checkpoint in another layout."""
 
 import argparse
 import re

@@ -1,4 +1,4 @@
-"""`demo`: stock and patched AutoModel side by side."""
+"""The `demo` command: shows how stock and patched AutoModel treat the same mismatches, side by side."""
 
 import argparse
 import importlib.util

@@ -1,4 +1,4 @@
-"""`diagnose`: whether a run's log-prob error is high, and whether the media are why."""
+"""The `diagnose` command: says whether a run's log-prob error is high, and whether the media are why."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`doctor`. It never calls `apply()`: it must see what any other process of this environment gets."""
+"""The `doctor` command. It never calls `apply()`, so it sees the patches as any other process would."""
 
 import argparse
 import dataclasses
@@ -75,7 +75,7 @@ def _examine() -> dict[str, Any]:
 
 
 def _import(module: str) -> str:
-    """Why the module cannot be imported, or nothing."""
+    """Imports `module`, and returns why that failed, or an empty string."""
     package = module.partition(".")[0]
     try:
         if importlib.util.find_spec(package) is None:

@@ -1,4 +1,4 @@
-"""`doctor --device`: runs our fast paths on the user's own hardware, beside plain ones on the CPU in float32."""
+"""`doctor --device`: compares our fast paths on the user's hardware with plain float32 paths on the CPU."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -33,7 +33,7 @@ Forward = Callable[[Any, list[Tensor]], Tensor]
 
 @dataclass(frozen=True)
 class Gap:
-    """Distances from the float32 result, as shares of its norm."""
+    """How far a fast path's result lies from the float32 result, as a share of that result's norm."""
 
     what: str
     found: float
@@ -49,7 +49,7 @@ class Gap:
 
 
 def examine(name: str) -> tuple[dict[str, Any], str]:
-    """The report, and the same as text."""
+    """Runs the comparisons on the device `name`, and returns the report as JSON values and as text."""
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:  # the latter from a PyTorch without CUDA

@@ -1,4 +1,4 @@
-"""Checks where a command will write, before work that may take long."""
+"""What the commands share for their output: checks of destinations, notes, progress bars and silence."""
 
 import contextlib
 import io
@@ -32,7 +32,7 @@ def check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Pa
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Keeps what other projects print or log out of a report. It is mostly about missing GPU packages."""
+    """Hides what other projects print or log within the block, which is mostly about missing GPU packages."""
     logging.disable(logging.ERROR)
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):

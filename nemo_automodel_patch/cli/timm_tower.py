@@ -1,4 +1,4 @@
-"""RADIO on timm's blocks, with the names and the calls of the released checkpoints' own code, which we cannot ship."""
+"""A RADIO tower on timm's blocks. It stands in for the released checkpoints' own code, which we cannot ship."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -49,7 +49,7 @@ class TimmTower(nn.Module):
         return cls(config)
 
     def forward(self, pixels: Tensor) -> Any:
-        """[images, 3, height, width] -> `.features`, [images, patches, width]."""
+        """Maps pixels, [images, 3, height, width], to an output with `.features`, [images, patches, width]."""
         vit = self.radio_model.model
         tokens = vit.patch_generator(pixels)
         tokens = checkpoint_seq(vit.blocks, tokens) if vit.grad_checkpointing else vit.blocks(tokens)

@@ -48,7 +48,7 @@ class ToyTower(RadioTower):
 
 
 def build(*, layers: str = "*-", sound: bool = False, seed: int = 0, tower: Any = ToyTower) -> Any:
-    """A seeded model in bfloat16, which AutoModel's media paths assume. `layers`: * attention, - MLP, E experts."""
+    """Builds a seeded model in bfloat16, as AutoModel's media paths need. `layers`: * attention, - MLP, E experts."""
     module = importlib.import_module(MODULE)
     AutoModel.register(tower.config_class, tower, exist_ok=True)
     sizes = {"hidden_size": TOWER_WIDTH, "num_hidden_layers": 2, "num_attention_heads": 1, "max_img_size": 128}
@@ -81,7 +81,7 @@ def as_loaded(tower: nn.Module) -> nn.Module:
 
 
 def prompt(runs: Sequence[int]) -> Tensor:
-    """Ids, [1, length], with one framed run of each length between words."""
+    """Returns ids, [1, length], with one run of image placeholders of each length, between start and end tokens."""
     ids = [1]
     for length in runs:
         ids += [IMAGE_START, *[IMAGE] * length, IMAGE_END, 5]

@@ -1,1 +1,1 @@
-"""After a run: what NeMo-RL's training dumps say about a high log-prob error. Nothing here needs torch."""
+"""Explains a high log-prob error from NeMo-RL's training dumps, after the run. Nothing here needs torch."""

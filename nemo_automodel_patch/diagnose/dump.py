@@ -1,4 +1,4 @@
-"""Reads NeMo-RL's `train_data_step*.jsonl`: one rollout a line, padded to the batch, each value in a list of one."""
+"""Reads NeMo-RL's `train_data_step*.jsonl` dumps, which hold one rollout a line, and finds the media in a rollout."""
 
 import json
 import re
@@ -18,7 +18,7 @@ PATTERN = "train_data_step*.jsonl"
 CEILING = 88.0
 _EXCERPT = 100
 _GIVEN = "as given"
-_LONGER_THAN_PROSE = 16  # a run of this length needs no frame
+_LONGER_THAN_PROSE = 16  # a run this long is media even without start and end tokens
 
 
 @dataclass(frozen=True)
@@ -34,23 +34,23 @@ class DumpRow:
     content: Any
 
     def differences(self) -> np.ndarray:
-        """The learner's log-probs less the generator's, within `CEILING`."""
+        """Returns the learner's log-probs minus the generator's, clipped to `CEILING`."""
         with np.errstate(invalid="ignore"):
             return np.nan_to_num(self.learner - self.generator, nan=CEILING).clip(-CEILING, CEILING)
 
     def excerpt(self) -> str:
-        """The start of the conversation's text. Gym's rows have none."""
+        """Returns the start of the conversation's text. NeMo Gym's rows have none."""
         text = " ".join(_texts(self.content))
         text = re.sub(r"(<[^<>]{1,30}>)\1+", r"\1", text)  # an expanded placeholder would fill the excerpt
         return " ".join(text.split())[:_EXCERPT]
 
 
 class CutOff(Exception):
-    """The last line is not whole, as when the job is killed while it writes. Every row before it has been given."""
+    """A dump's last line is incomplete, as when the job was killed. All earlier rows have been yielded."""
 
 
 def find(paths: Iterable[Path]) -> list[Path]:
-    """The files among `paths`, and the dumps below the folders, each once and in the order of their steps."""
+    """Returns the files among `paths` and the dumps below its folders, each once, in the order of their steps."""
     files = []
     for path in paths:
         found = list(path.rglob(PATTERN)) if path.is_dir() else [path]
@@ -70,7 +70,7 @@ def step_of(path: Path) -> int | None:
 
 
 def rows(path: Path) -> Iterator[DumpRow]:
-    """One at a time. Raises `CutOff` at the end of a file that was cut, and `ValueError` for any other damage."""
+    """Yields a dump's rows. Raises `CutOff` at the end of a truncated file, and `ValueError` for other damage."""
     broken, index = None, 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -95,7 +95,7 @@ def rows(path: Path) -> Iterator[DumpRow]:
 
 
 def _may_be_cut(line: bytes) -> bool:
-    """It starts as a row, or with the zeros of a file system that lost the end, and does not end as one."""
+    """True if `line` starts as a row does, or with a crashed file system's zeros, but does not end as one."""
     return line.startswith((b"{", b"\0")) and not re.search(rb"},?[\r\n]", line[-4:])
 
 
@@ -117,6 +117,7 @@ def _row(fields: Any, index: int, line: int) -> DumpRow:
 
 
 def _numbers(fields: dict[str, Any], name: str, length: int | None = None) -> np.ndarray:
+    """Returns a field's numbers. NeMo-RL pads them to the batch, and wraps them in a list of one."""
     if name not in fields:
         raise ValueError(
             f"the row has no `{name}`. The {PATTERN} of GRPO and PPO have; those of validation and distillation do not."
@@ -139,7 +140,7 @@ def _agent(reference: Any) -> str | None:
 
 
 def _texts(content: Any) -> Iterator[str]:
-    """A message's content is a string, or a list of parts of which some are text."""
+    """Yields the text in a message's content, which is a string or a list of parts."""
     if isinstance(content, str):
         yield content
     elif isinstance(content, dict):
@@ -150,7 +151,7 @@ def _texts(content: Any) -> Iterator[str]:
 
 
 class MediaRun(NamedTuple):
-    """One run of placeholders."""
+    """The consecutive placeholder tokens of one image, video or sound in a rollout."""
 
     start: int
     tokens: int
@@ -159,13 +160,13 @@ class MediaRun(NamedTuple):
 
 
 def placeholders(ids: Iterable[int]) -> Sequence[Placeholder]:
-    """These ids as images' placeholders, or without any, those of the released models."""
+    """Returns `ids` as image placeholders, or if there are none, the placeholders of all released models."""
     given = [Placeholder(_GIVEN, "image", Tokens(each, NOWHERE, NOWHERE)) for each in set(ids)]
     return given or [each for family in FAMILIES for each in family.released]
 
 
 def media_runs(row: DumpRow, known: Sequence[Placeholder]) -> list[MediaRun]:
-    """In order. A placeholder that the policy sampled is text."""
+    """Returns a row's runs of placeholders in order. A placeholder that the policy sampled counts as text."""
     if not row.ids.size:
         return []
     given = np.ones(len(row.ids), dtype=bool)

@@ -1,7 +1,7 @@
-"""What a verdict rests on: how far off the tokens are, and which rows are wrong beyond what noise explains.
+"""Measures how far the two sides' log-probs differ, and which rows differ by more than noise explains.
 
-A token's *gap* is its capped difference in log-prob. Its *doubt* is one less the probability that the generator gave
-it. The same change of the logits moves a log-prob in proportion to the doubt, so rows are compared by gap for doubt,
+A token's *gap* is its capped difference in log-prob. Its *doubt* is one minus the probability that the generator gave
+it. The same change of the logits moves a log-prob in proportion to the doubt, so rows are compared by gap per doubt,
 their *drift*. Without that, a hard prompt would look wrong, and a prompt with a certain answer would look right.
 """
 
@@ -30,7 +30,7 @@ def gaps(differences: np.ndarray) -> np.ndarray:
 
 
 class Sums:
-    """A dataclass of numbers that are added field by field."""
+    """Gives a dataclass of numbers a `+` that adds field by field."""
 
     def __add__(self, other: Self) -> Self:
         return type(self)(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -38,7 +38,7 @@ class Sums:
 
 @dataclass(frozen=True)
 class Measure(Sums):
-    """The error over some sampled tokens, where `d` is the learner's log-prob less the generator's."""
+    """Sums of the error over some sampled tokens. `d` is the learner's log-prob minus the generator's."""
 
     rows: int = 0
     tokens: int = 0
@@ -51,7 +51,7 @@ class Measure(Sums):
         return cls(1, len(d), float(np.exp(np.abs(d)).sum()), float((np.expm1(d) - d).sum()), float(gaps(d).sum()))
 
     def figures(self) -> dict[str, float | None]:
-        """`error` is NeMo-RL's `token_mult_prob_error`. The three means are None without tokens."""
+        """Returns the counts and means, which are None without tokens. `error` is `token_mult_prob_error`."""
         return {
             "rows": self.rows,
             "tokens": self.tokens,
@@ -63,7 +63,7 @@ class Measure(Sums):
 
 @dataclass(frozen=True)
 class Part(Sums):
-    """Some of a row's sampled tokens."""
+    """The total gap and doubt of some sampled tokens."""
 
     tokens: int = 0
     gap: float = 0
@@ -85,7 +85,7 @@ class Part(Sums):
 
 @dataclass(frozen=True)
 class Side(Sums):
-    """All the tokens that were sampled after media, or all the others."""
+    """The evidence from one of two classes of tokens: those sampled after media, or all the others."""
 
     rows: int = 0
     whole: Part = Part()
@@ -100,7 +100,7 @@ class Side(Sums):
 
     @property
     def standard_error(self) -> float:
-        """Of the mean gap."""
+        """The standard error of the mean gap, with prompts as the independent draws."""
         mean = self.whole.mean
         squares = self.gap_gap - 2 * mean * self.gap_tokens + mean**2 * self.tokens_tokens
         return math.sqrt(max(squares, (_LEAST_SPREAD * mean) ** 2 * self.tokens_tokens)) / max(self.whole.tokens, 1)
@@ -119,7 +119,7 @@ class _Rollout(NamedTuple):
 
 
 class Collector:
-    """Takes a step's rows in order. NeMo-RL keeps the rollouts of a prompt together."""
+    """Builds a step's `GapEvidence` from its rows, in which NeMo-RL keeps each prompt's rollouts together."""
 
     def __init__(self, healthy_gap: float) -> None:
         self._healthy_gap = healthy_gap
@@ -129,7 +129,7 @@ class Collector:
         self._siblings: list[np.ndarray] = []  # the ids of the current prompt's rollouts
 
     def add(self, row: DumpRow, first_media: int | None) -> None:
-        """`first_media` is a position. What was sampled before it is evidence about text."""
+        """Adds the next row. Tokens sampled before the position `first_media` count as text."""
         shared = max((_shared_start(row.ids, ids) for ids in self._siblings), default=0)
         if shared < row.positions[0] or len(self._siblings) == _MOST_ROLLOUTS:
             if len(self._media) == _WINDOW:
@@ -159,11 +159,11 @@ class Collector:
         self._media, self._text = [], []
 
     def _usual_drift(self, whole: Part) -> float:
-        """That of these tokens, but no more than a healthy run's, because most of them may be wrong."""
+        """Returns these tokens' drift, capped at a healthy run's because most of them may be wrong."""
         return min(whole.gap, self._healthy_gap * whole.tokens) / max(whole.doubt, 1)
 
     def _side(self, rollouts: Sequence[_Rollout], usual: float, right: float) -> Side:
-        """One prompt's. Answers of a few tokens say little alone, but a wrong image spoils all of its rollouts."""
+        """Judges one prompt's rollouts, also together: a short answer says little, but a wrong image spoils all."""
 
         def is_high(part: Part, allowance: float) -> bool:
             return part.gap > max(_TIMES_USUAL * usual * part.doubt, self._healthy_gap * part.tokens) + allowance

@@ -1,4 +1,4 @@
-"""The report as one HTML page, with inline SVG and no outside resource."""
+"""Renders the diagnosis as one self-contained HTML page, with inline SVG plots."""
 
 import html
 import math
@@ -86,7 +86,7 @@ def _plots(report: Report) -> Iterator[str]:
 
 
 def _plot(title: str, labels: Sequence[str], series: Series, line: tuple[str, float]) -> str:
-    """`line` is the name and the error of a level to compare with."""
+    """Draws each series of errors over `labels`. `line` is the name and the value of a reference level."""
     largest = max([line[1], *(value for _, values in series.values() for value in values if value)])
     low, high = round(math.log10(_LOWEST)), math.floor(math.log10(largest - 1)) + 1
     high = max(high, low + 1)

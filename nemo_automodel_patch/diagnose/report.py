@@ -1,4 +1,4 @@
-"""Sums up one dump, which is one step."""
+"""Sums up each dump, which is one training step, and builds the run's report from those sums."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +56,7 @@ WITH_MEDIA, WITHOUT_MEDIA = Bucket("media", 1, "with media"), Bucket("media", 0,
 
 @dataclass
 class Step:
-    """The measures hold only tokens that were trained on. The evidence holds the masked rows too."""
+    """The sums of one dump. The measures cover only tokens that were trained on; `evidence` has masked rows too."""
 
     path: Path
     rows: int = 0
@@ -73,7 +73,7 @@ class Step:
 
 
 def _read_step(path: Path, known: Sequence[Placeholder], healthy_gap: float, worst: int) -> Step:
-    """Keeps the `worst` rows that were trained on, and as many masked ones."""
+    """Sums up one dump, and keeps its `worst` rows that were trained on, and as many masked ones."""
     step, collector = Step(path), Collector(healthy_gap)
     learner_scored = generator_scored = False
     try:
@@ -139,7 +139,7 @@ def _buckets(row: dump.DumpRow, runs: list[dump.MediaRun]) -> Iterator[Bucket]:
 
 
 def _doubling(breakdown: str, number: int) -> Bucket:
-    """5-8, 9-16, 17-32 and so on."""
+    """Returns the bucket for `number` among 5-8, 9-16, 17-32 and so on."""
     top = 1 << (number - 1).bit_length()
     return Bucket(breakdown, top, f"{top // 2 + 1}-{top}" if top > 2 else str(top))
 
@@ -159,14 +159,14 @@ def _entry(path: Path, row: dump.DumpRow, runs: list[dump.MediaRun], measure: Me
 
 
 def read(files: Sequence[Path], known: Sequence[Placeholder], judge: verdict.Judge, worst: int) -> Iterator[Step]:
-    """In order. Parsing JSON takes nearly all the time, so large dumps are read by several processes."""
+    """Yields each dump's sums in order. Parsing JSON takes nearly all the time, so large dumps use a pool."""
     read_one = partial(_read_step, known=known, healthy_gap=judge.healthy_gap, worst=worst)
     is_large = sum(file.stat().st_size for file in files) >= _WORTH_A_POOL
     return parallel_map(read_one, files, min(cores(), _MOST_PROCESSES) if is_large else 1)
 
 
 def build(given: Iterable[Step], judge: verdict.Judge, worst: int) -> dict[str, Any]:
-    """Raises `ValueError` if the steps hold no row at all."""
+    """Returns the report that `--json` prints. Raises `ValueError` if the steps hold no row at all."""
     steps: list[Step] = []
     lists: dict[str, list[dict[str, Any]]] = {"worst": [], "worst_masked": []}
     for each in given:

@@ -1,4 +1,4 @@
-"""The report's figures as tables of text, which the terminal and the page both show."""
+"""Formats the report's figures as tables of text, for both the terminal and the HTML page."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,7 +48,7 @@ def tables(report: Report) -> Iterator[Table]:
 
 
 def step_names(report: Report) -> dict[str, str]:
-    """By file: its step's number, or as much of its path as tells it from the others."""
+    """Returns each file's label: its step number, or as much of its path as tells it from the others."""
     files = [each["file"] for each in report["steps"]]
     numbers = [str(each["step"]) for each in report["steps"]]
     for names in (numbers, [Path(file).name for file in files], [str(Path(*Path(file).parts[-2:])) for file in files]):

@@ -1,4 +1,4 @@
-"""From evidence to a verdict in plain words."""
+"""Decides from the evidence whether a run is healthy, and if not, where the fault probably is."""
 
 import math
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ class Judge:
         self.limit = _MARGIN * self.healthy_gap
 
     def of_run(self, steps: Sequence[GapEvidence]) -> tuple[Verdict, list[int]]:
-        """The verdict, and the indices of the steps that it rests on."""
+        """Returns the run's verdict, and the indices of the steps that it rests on."""
 
         def pooled(indices: list[int]) -> tuple[Verdict, list[int]]:
             return self.of(sum((steps[index] for index in indices), GapEvidence())), indices
@@ -69,12 +69,12 @@ class Judge:
         whole, every = pooled(list(range(len(steps))))
         codes = [self.of(each).code for each in steps]
         if whole.code in _NO_FAULT:
-            # Healthy steps must not hide a late fault. But of many steps one will look bad by chance, so ask for more.
+            # Look for a late fault that healthy steps hide. Demand more, as one step of many looks bad by chance.
             errors = math.sqrt(_STANDARD_ERRORS**2 + 4 * math.log(len(steps)))
             sides = [(index, side) for index in every for side in (steps[index].media, steps[index].text)]
             narrow, chosen = pooled(sorted({index for index, side in sides if _is_off(side, self.limit, errors)}))
         else:
-            # Nor may their rows pass for the right ones among the wrong.
+            # Leave out healthy steps, so that a total fault does not look partial.
             narrow, chosen = pooled([index for index in every if codes[index] != HEALTHY])
         if narrow.code == UNCLEAR and EVERYTHING in codes:
             return pooled([index for index in every if codes[index] == EVERYTHING])
@@ -109,7 +109,7 @@ class Judge:
         return Verdict(HEALTHY, levels)
 
     def _media_limit(self, evidence: GapEvidence) -> float:
-        """Down to half as much, where the text shows that this run has far less noise than a healthy one may."""
+        """Returns the limit on the media's mean gap: up to half lower if the text shows an unusually quiet run."""
         media, text = evidence.media.whole, evidence.text.whole
         if not media.tokens or text.doubt < _LEAST_DOUBT:
             return self.limit
@@ -139,7 +139,7 @@ def _is_off(side: Side, limit: float, errors: float = _STANDARD_ERRORS) -> bool:
 
 
 def _is_divided(side: Side, limit: float, text: Side | None = None) -> bool:
-    """Whether the rows fall into wrong and right ones. A fault in all of them also makes some stand out."""
+    """True if some rows are wrong while others are right. A fault in all rows also makes some stand out."""
     if side.rows < _LEAST_ROWS or _share(side) < _LEAST_WRONG:
         return False
     excess = side.whole.gap - limit * side.whole.tokens
@@ -150,8 +150,8 @@ def _is_divided(side: Side, limit: float, text: Side | None = None) -> bool:
         return False
     if side.wrong.gap - limit * side.wrong.tokens >= excess / 2:
         return True
-    # Short answers are seldom wrong beyond doubt. But were all off by n times the text's noise, few would agree:
-    # fewer than 1 in n.
+    # Short answers are seldom wrong beyond doubt, so count the right rows. If all rows were off by n times the
+    # text's noise, fewer than 1 in n would look right.
     if text is None or text.whole.doubt < _LEAST_DOUBT:
         return False
     return right * side.whole.drift >= _TIMES_CHANCE * (text.whole.drift + ROUNDING)

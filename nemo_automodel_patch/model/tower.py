@@ -16,6 +16,8 @@ CPU_ROWS = 1024  # tokens in the MLP at a time on a CPU, where larger buffers pa
 
 
 class RadioTower(nn.Module):
+    """A vision transformer that encodes images of any sizes in one packed pass."""
+
     def __init__(self, config: TowerConfig) -> None:
         super().__init__()
         self.config = config
