@@ -2,12 +2,17 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..errors import UnsupportedUpstreamError
+from ..errors import UnsupportedUpstreamError, refusal
 from .edits import Edits, count_references
+
+LOOKUP_ERRORS = (AttributeError, KeyError, TypeError)  # what a renamed attribute, key or argument causes
+_LOOKUPS = ("__getattr__", "__getattribute__", "__getitem__")  # these fail on behalf of their caller
+_READERS = ("nemo_automodel_patch.integrations.", "nemo_automodel_patch.families.")  # they read outside objects
 
 
 class Call(dict[str, Any]):
@@ -48,11 +53,19 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
     # The name stays the original's, so Ray pickles it by reference and each process finds its own.
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return handler(Call(original, signature, args, kwargs)) if edits.active else original(*args, **kwargs)
+        try:
+            return handler(Call(original, signature, args, kwargs)) if edits.active else original(*args, **kwargs)
+        except LOOKUP_ERRORS as error:
+            explain_drift(error, name)
+            raise
 
     @functools.wraps(original)
     async def coroutine(*args: Any, **kwargs: Any) -> Any:
-        return await wrapper(*args, **kwargs)
+        try:
+            return await wrapper(*args, **kwargs)
+        except LOOKUP_ERRORS as error:
+            explain_drift(error, name)
+            raise
 
     replacement = coroutine if inspect.iscoroutinefunction(original) else wrapper
     if isinstance(owner, ModuleType):
@@ -60,6 +73,16 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
     else:
         bound = isinstance(declared, staticmethod | classmethod)
         edits.set(owner, name, type(declared)(replacement) if bound else replacement)
+
+
+def explain_drift(error: Exception, name: str) -> None:
+    """Raises `UnsupportedUpstreamError` from a failed lookup in the function `name`, if our own code made it.
+
+    Only signatures can be checked when a patch is applied. A renamed field shows when it is first read.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name not in _LOOKUPS]
+    if frames[-1].f_globals.get("__name__", "").startswith(_READERS):
+        raise refusal(f"`{name}`", f"its data has an unknown form ({type(error).__name__}: {error})") from error
 
 
 def required(owner: Any, name: str) -> Any:

@@ -2,12 +2,16 @@
 
 import importlib
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import nemo_automodel_patch
+from nemo_automodel_patch.activation.edits import Edits
+from nemo_automodel_patch.activation.wrapping import wrap
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.rows import host_copies
 from tests.support import stand_in
 from tests.support.stand_in import MODULE, SOURCE
 
@@ -104,3 +108,12 @@ def test_a_model_that_moved_to_another_module_cannot_be_built(monkeypatch):
         monkeypatch.undo()
         nemo_automodel_patch.revert()
         nemo_automodel_patch.apply()
+
+
+def test_a_renamed_field_is_refused_and_the_trainers_own_error_is_left_alone():
+    trainer = SimpleNamespace(train=lambda data: data["loss"])
+    wrap(Edits(), trainer, "train", lambda call: host_copies(call["data"]) and call())
+    with pytest.raises(UnsupportedUpstreamError, match=r"`train`: .*KeyError: 'input_ids'"):
+        trainer.train({"token_ids": IDS})
+    with pytest.raises(KeyError, match="loss"):
+        trainer.train({"input_ids": IDS})

@@ -1,4 +1,4 @@
-"""Whichever one name AutoModel's real Omni module changes, a batch gives stock's right result, or it stops."""
+"""Whichever one name AutoModel's real Omni module changes, a batch gives stock's right result, or we refuse it."""
 
 import importlib.util
 import sys
@@ -31,15 +31,19 @@ MISFITS = [
 
 
 def results(model, name):
-    """The logits of each batch, or None where it raised."""
+    """The logits of each batch, or its `described` error."""
     found = []
     for batch in [HEALTHY, *MISFITS]:
         try:
             with torch.no_grad():
                 found.append(model(**{drift.renamed(key, name): value for key, value in batch.items()}).logits)
-        except Exception:
-            found.append(None)
+        except Exception as error:
+            found.append(drift.described(error))
     return found
+
+
+def refused(result):
+    return isinstance(result, str) and result.startswith("refused")
 
 
 def stock_and_patched(name, source):
@@ -62,7 +66,7 @@ def stock_and_patched(name, source):
         with sound_as_in_vllm(SimpleNamespace(sound_encoder=encoder, training=False)) if encoder else nullcontext():
             before = results(model, name)
         installing.install_patches(module)
-        return None if before[0] is None else (before, results(model, name))
+        return None if isinstance(before[0], str) else (before, results(model, name))
 
 
 def test_no_single_change_lets_a_batch_through_wrongly():
@@ -76,10 +80,10 @@ def test_no_single_change_lets_a_batch_through_wrongly():
 
     found = {name: pair for name, pair in found.items() if pair is not None}
     assert {"NemotronOmniForConditionalGeneration", "sound_context_token_id", "extract_feature"} <= found.keys()
-    assert len(found) > 15 and found["nothing_at_all"][1][0] is not None
+    assert len(found) > 15 and torch.is_tensor(found["nothing_at_all"][1][0])
     for name, (before, after) in found.items():
-        assert sum(logits is not None for logits in before[1:]) >= 3, f"stock should be silent: {name}"
-        assert after[1:] == [None] * len(MISFITS), name
-        assert after[0] is None or torch.equal(after[0], before[0]), name
+        assert sum(map(torch.is_tensor, before[1:])) >= 3, f"stock should be silent: {name}"
+        assert all(map(refused, after[1:])), (name, after[1:])
+        assert refused(after[0]) or (torch.is_tensor(after[0]) and torch.equal(after[0], before[0])), (name, after[0])
     for name in {"cp_mesh", "cp_dispatcher_suspended"} & found.keys():  # ring attention would take the encoders
-        assert found[name][1][0] is None
+        assert refused(found[name][1][0])

@@ -1,4 +1,4 @@
-"""Whichever one name NeMo-RL changes, a job trains on what the generator saw, or it stops."""
+"""Whichever one name NeMo-RL changes, a job trains on what the generator saw, or this package says why not."""
 
 import importlib.util
 import json
@@ -43,10 +43,14 @@ def outcomes(tmp_path_factory):
             try:
                 done = forks.run(code, NEMO_AUTOMODEL_PATCH=str(int(patched)), TORCH_CUDA_ARCH_LIST="9.0")
             except AssertionError as error:  # not even the import works
-                return {"import": str(error)}
+                return {"import": f"crashed: {error}"}
             return json.loads(done.stdout.splitlines()[-1])
 
         yield run
+
+
+def crashed(jobs):
+    return {name: outcome for name, outcome in jobs.items() if outcome.startswith("crashed")}
 
 
 def test_unchanged_it_is_wrong_on_stock_and_right_with_us(outcomes):
@@ -60,7 +64,11 @@ def test_no_single_change_lets_a_job_train_on_a_misfit(outcomes):
     found = {name: outcomes(name) for name in NAMES}
     assert {name: jobs for name, jobs in found.items() if "wrong" in jobs.values()} == {}
 
-    # A name of Python's or of torch's breaks the job for anyone, which proves nothing. These must not be among them.
+    # A name of Python's or of torch's breaks a job on stock too, which proves nothing. Any other crash is our fault.
+    crashes = {name: crashed(jobs) for name, jobs in found.items() if crashed(jobs)}
+    ours = {name: jobs for name, jobs in crashes.items() if jobs.keys() - crashed(outcomes(name, patched=False)).keys()}
+    assert not ours, json.dumps({name: sorted(set(jobs.values())) for name, jobs in ours.items()}, indent=1)
+
     right = {name for name, jobs in found.items() if "right" in jobs.values()}
     stopped = {name for name, jobs in found.items() if "UnsupportedUpstreamError" in str(jobs)}
     assert {"NemotronH_Nano_Omni_Reasoning_V3Processor", "dtensor_cfg", "_v2", "backend", "cfg", "role"} <= right

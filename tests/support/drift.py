@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
+import traceback
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ import torch
 from tests.support.processes import ROOT
 
 PACKAGE = ROOT / "nemo_automodel_patch"
-OWN_OR_PYTHONS = {"Image", "cache", "ids", "length", "prompts", "ray", "requests", "self", "torch", "util"}
+OWN_OR_PYTHONS = {"Image", "cache", "ids", "length", "prompt", "prompts", "ray", "requests", "self", "torch", "util"}
 
 
 def _nodes(files):
@@ -55,6 +56,13 @@ def copy_renamed(files, name, folder):
         target.write_text(renamed(Path(source).read_text(), name))
 
 
+def described(error):
+    """Starts with "refused" if this package raised the error on purpose, and with "crashed" for any other."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    on_purpose = PACKAGE in Path(last.filename).parents and last.line.startswith("raise ")
+    return f"{'refused' if on_purpose else 'crashed'}: {type(error).__name__}: {error}"
+
+
 class NemotronOmniForConditionalGeneration(torch.nn.Module):
     """What these jobs train: it keeps the first image that it is given. Strict insertion is put around it by name."""
 
@@ -87,7 +95,7 @@ class NemotronOmniForConditionalGeneration(torch.nn.Module):
 
 
 def nemo_rl_outcomes(folder):
-    """For each kind of job, "right", "wrong" or the error that stopped it. Runs in a process of its own."""
+    """For each kind of job, "right", "wrong" or its `described` error. Runs in a process of its own."""
     import nemo_automodel_patch
     from tests.support.stand_in import MODULE
 
@@ -101,7 +109,7 @@ def nemo_rl_outcomes(folder):
         try:
             slots, pixels = job(model)
         except Exception as error:
-            outcomes[job.__name__] = f"{type(error).__name__}: {error}"
+            outcomes[job.__name__] = described(error)
         else:
             saw = getattr(model, "saw", torch.zeros(0))
             right = (model.ids == 18).sum() == slots and pixels is not None and saw.shape == pixels.shape

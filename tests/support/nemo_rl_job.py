@@ -67,7 +67,7 @@ class Tokenizer:
     model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids",), 0, 1, None
 
     def convert_tokens_to_ids(self, token):
-        return SPECIAL.get(token) or int(token[1:])
+        return SPECIAL.get(token) or (int(token[1:]) if token[1:].isdigit() else 0)  # 0 is the unknown token
 
     def encode(self, text):
         return [self.convert_tokens_to_ids(word) for word in text.replace("<", " <").replace(">", "> ").split()]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import json
 import logging
 import weakref
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ... import settings
-from ...activation.control import require
+from ...activation.control import is_gone, require
 from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
@@ -99,7 +98,7 @@ def _take_job(actor: Any, description: str) -> None:
 
 def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
     """Returns the route of a policy in the installed NeMo-RL. `known` is as for `Route.of`."""
-    first = importlib.util.find_spec("nemo_rl.models.policy.workers.dtensor_policy_worker") is not None
+    first = not is_gone("nemo_rl.models.policy.workers.dtensor_policy_worker")
     route = Route.of(policy_config, has_first_dtensor=first, **known)
     try:
         require("nemo_rl")
