@@ -1,4 +1,4 @@
-"""Every environment variable, read in one place and on each use. Imported at start-up, so it stays light."""
+"""Reads every environment variable of this package, anew on each use. Imported at start-up, so it stays light."""
 
 import os
 
@@ -55,7 +55,7 @@ def max_masked() -> float:
 
 
 def resize() -> str:
-    """How the generator resizes, where it can be neither observed nor recorded."""
+    """The arithmetic in which the generator resizes images, for a job that can neither observe nor record it."""
     value = _read(RESIZE) or "float32"
     if value not in ("float32", "uint8"):
         raise ValueError(f"{RESIZE} must be float32 or uint8, not {value!r}")
@@ -90,7 +90,7 @@ def problems() -> list[str]:
 
 
 def validate() -> None:
-    """Raises `ValueError` for a bad value now, and not hours into a job when it is first needed."""
+    """Raises `ValueError` if any setting is invalid, so that a job fails at its start and not hours later."""
     if problems():
         raise ValueError("; ".join(problems()))
 

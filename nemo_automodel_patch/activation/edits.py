@@ -12,7 +12,7 @@ _Place = tuple[dict[str, Any], str]  # a module's globals, and a name among them
 
 
 class NotNeeded(Exception):
-    """Raised by an installer when this release of its target has nothing to mend. The message says why."""
+    """Raised by an installer when this release of its target needs no patch. The message says why."""
 
 
 class Edits:

@@ -75,7 +75,7 @@ PATCHES = [
           reason="AutoModel cannot load an optimiser that has no state for an encoder which never had a gradient.",
           retire="AutoModel loads such a save."),
     Patch("bad-rows", target="nemo_automodel.recipes.base_recipe",
-          installer="integrations.automodel.recipe:install",
+          installer="integrations.automodel.bad_rows:install",
           reason="When a fine-tuning row's media do not fit, only the collator can name that row or mask it.",
           retire="AutoModel's collator checks each row."),
     _checked("qwen3-vl", "qwen-vl", "qwen3_vl", "Qwen3VLForConditionalGeneration"),

@@ -41,6 +41,7 @@ class Model(ABC):
         return None
 
     def normalises_alike(self) -> bool:
+        """Whether both sides scale pixels with the same mean and standard deviation."""
         return True
 
 
@@ -80,7 +81,7 @@ def room(grids: Sequence[Grid]) -> int:
 
 @dataclass(frozen=True)
 class SharedContext(Model):
-    """vLLM shares its context among a request's images, and the processor does not."""
+    """A model for which vLLM shares its context among a request's images, while the processor sizes each alone."""
 
     repaired = True
     tokens: Tokens
@@ -114,7 +115,7 @@ _candidates = functools.lru_cache(maxsize=4096)(geometry.candidates)
 
 @dataclass(frozen=True)
 class OneByOne(Model):
-    """vLLM runs the checkpoint's processor on each image alone. Only its own arguments can make the sides differ."""
+    """A model for which both sides size each image alone, so that only vLLM's own arguments can make them differ."""
 
     tokens: Tokens
     generator_rule: ResizeRule

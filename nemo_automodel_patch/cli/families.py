@@ -1,4 +1,4 @@
-"""`doctor`'s proof for the checked families: two placeholders and a larger image, through the installed class.
+"""`doctor`'s test of each checked family: the installed class must refuse an image with too few placeholders.
 
 The check comes before `forward`, so the models need a config and no weights, and no GPU package can get in the way.
 """

@@ -24,7 +24,7 @@ _FIRST_DTENSOR = "nemo_rl/models/policy/workers/dtensor_policy_worker.py"
 
 
 def examine(path: Path, overrides: Sequence[str]) -> tuple[dict[str, Any], str]:
-    """The report, and the same as text."""
+    """Returns the report on a recipe as JSON data and as text. Raises `ValueError` or `OSError` for a bad recipe."""
     settings.validate()
     with opened_recipe(path, overrides) as config:
         return _report(path, config)
@@ -52,7 +52,7 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
 
 
 def _checked_family(model: str) -> type[Family] | None:
-    """By the checkpoint's config, or else by its name, spelled as a model type."""
+    """Returns a model's checked family, by its config if that is on this machine, and otherwise by its name."""
     if checkpoint_config(model):
         return checked_family("", checkpoint_config(model))
     name = Path(model).name.lower().replace("gemma-", "gemma")
@@ -73,7 +73,7 @@ def _checked_route(path: Path, config: Any, family: type[Family]) -> Route:
 
 
 def _may_have_images(config: Any) -> bool:
-    """These models are also trained on text alone. A fine-tuning recipe does not say which it is."""
+    """False for an RL recipe that trains on text alone. A fine-tuning recipe does not show whether it has images."""
     data, policy = config.get("data") or {}, config["policy"]
     train, default = data.get("train") or {}, (data.get("default") or {}).get("processor")
     processors = [each.get("processor", default) for each in ([train] if isinstance(train, Mapping) else train)]
@@ -81,7 +81,7 @@ def _may_have_images(config: Any) -> bool:
 
 
 def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
-    """The checkpoint's config decides. A recipe is often read where its checkpoint is not, and then its name must."""
+    """Whether a model is Nemotron Omni, by its config if that is on this machine, and otherwise by the recipe."""
     if checkpoint_config(model):
         return is_strict("", model)
     banned = (policy.get("generation") or {}).get("bad_words") or ()
@@ -97,7 +97,7 @@ def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
 
 def _route(path: Path, config: Any, *, strict: bool) -> Route:
     policy, datasets = config["policy"], (config.get("data") or {}).get("default") or {}
-    # A recipe that lies outside of its checkout is of the old kind if it knows `_v2`.
+    # Outside of a checkout, only the key `_v2` shows that the recipe's NeMo-RL has the first DTensor worker.
     has_first = any((folder / _FIRST_DTENSOR).exists() for folder in path.resolve().parents)
     route = Route.of(
         policy,

@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def opened_recipe(path: Path, overrides: Sequence[str]) -> Iterator[Any]:
-    """The config. Values resolve as they are read, so a bad one becomes a `ValueError` anywhere in the block."""
+    """Yields the recipe's config. A value that cannot be used raises `ValueError`, wherever the block reads it."""
     if importlib.util.find_spec("omegaconf") is None:
         raise ValueError("--config needs OmegaConf: run it in NeMo-RL's environment, or install the extra [recipe]")
     from omegaconf.errors import OmegaConfBaseException

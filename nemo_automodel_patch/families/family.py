@@ -94,6 +94,11 @@ class Family:
         """
         raise UnknownForm("its batches are not known")
 
+    def images(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Item]:
+        """A checked family's `items` as one list. It is empty without pixels, and `items` is then not called."""
+        found = self.items(given, host) if self.media_arguments[0] in given else []
+        return [item for media in found for item in media.items]
+
     def runs(self, ids: np.ndarray, slots: np.ndarray | None = None) -> list[Run]:
         """One run for each image in `ids`, [rows, length]. If `slots` is given, it says which placeholders count."""
         return find_runs(ids, self.tokens["image"], has_media=True, valid=slots)

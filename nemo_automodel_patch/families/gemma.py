@@ -48,8 +48,6 @@ class Gemma4(Family):
         return replace(super().of_model(model), fills_by_type=own_moe)
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" not in given:
-            return []
         positions = shaped(host, "image_position_ids", None, None, 2)  # each patch's x and y, and -1 for padding
         counts = ((positions != -1).any(axis=2).sum(axis=1) // self.pooling**2).tolist()
         extents = ((positions.max(axis=1, initial=-1) + 1) * self.patch).tolist()

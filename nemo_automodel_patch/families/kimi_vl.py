@@ -33,8 +33,6 @@ class KimiVL(Family):
         return cls({"image": tokens}, number(config, "vision_config.patch_size"), tuple(merge))
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" not in given:
-            return []
         grids = shaped(host, self.small_arguments[0], None, None)
         if grids.shape[1] not in (2, 3):
             raise UnknownForm(f"`{self.small_arguments[0]}` has neither two nor three columns")

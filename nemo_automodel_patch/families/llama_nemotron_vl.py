@@ -46,8 +46,6 @@ class LlamaNemotronVL(Family):
         return replace(family, tokens={"image": Tokens(family.tokens["image"].placeholder, *frame)})
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" not in given:
-            return []
         tiles, _, height, width = shaped(given, "pixel_values", None, None, None, None).shape
         features = int(height // self.patch * self.ratio) * int(width // self.patch * self.ratio)
         real = np.ones(tiles, dtype=bool)

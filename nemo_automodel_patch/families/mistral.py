@@ -41,8 +41,6 @@ class Mistral(Family):
         return cls({"image": tokens}, number(config, "vision_config.patch_size") * number(config, "spatial_merge_size"))
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" not in given:
-            return []
         sizes = shaped(host, "image_sizes", None, 2).tolist()
         counts = [(height // self.cell) * (width // self.cell) for height, width in sizes]
         return whole_images(counts, sizes, given["pixel_values"])

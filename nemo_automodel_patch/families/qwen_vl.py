@@ -44,8 +44,6 @@ class QwenVL(Family):
         return cls({"image": tokens}, patch, merge)
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
-        if "pixel_values" not in given:
-            return []
         if getattr(given["pixel_values"], "ndim", 2) > 3:
             raise UnknownForm("`pixel_values` is not a table of patches")
         grids = shaped(host, "image_grid_thw", None, 3).tolist()

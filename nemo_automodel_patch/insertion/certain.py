@@ -1,4 +1,4 @@
-"""The check before a model's own insertion. These jobs ran without us, so it raises only on a certain misfit.
+"""The check before a checked family's model inserts its own images. It raises only on a certain misfit.
 
 Such a model fills every placeholder of the batch in order, whatever its frame or its row.
 """
@@ -39,7 +39,7 @@ def check(family: Family, given: Mapping[str, Any], host: Mapping[str, np.ndarra
         AlignmentError: on a certain misfit.
         UnknownForm: if the batch does not show whether it fits.
     """
-    items = [item for media in family.items(given, host) for item in media.items]
+    items = family.images(given, host)
     ids = host["ids"]
     slots = ids == family.tokens["image"].placeholder
     if not items:
@@ -71,7 +71,7 @@ def _misfit(family: Family, runs: Sequence[Run], items: Sequence[Item]) -> Align
 
 
 def with_processors_remedy(error: AlignmentError) -> AlignmentError:
-    """The error without advice on vLLM's shared context and on `reproduce`, which these families do not have."""
+    """Returns the error with a fix that suits a checked family, for which `reproduce` cannot be used."""
     if error.code not in _PROCESSORS:
         return error
     remedy = "make the ids and the pixels in one processor call, with the same size limits on both sides."

@@ -3,21 +3,28 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import settings
+from ...activation.edits import Edits
+from ...activation.wrapping import Call, required, wrap
+from ...core.causes import TOO_MANY_MASKED
 from ...core.fit import Media
-from ...errors import AlignmentError, listed, logger, restated
+from ...errors import AlignmentError, count, listed, logger, restated
 from ...families.family import Family
+from ...families.registry import family_of_model
 from ...insertion.check import MASK, SKIPPED, Skipped, check
 from ...insertion.packing import describe_documents
 from ...insertion.text import IGNORE
 
 Batch = dict[str, Any]
 _VIDEOS = "pixel_values_videos"
+_LOADERS = {"dataloader": "dataset", "val_dataloader": "validation dataset"}
 
 
 class Numbered(NamedTuple):
@@ -26,7 +33,7 @@ class Numbered(NamedTuple):
 
 
 class NumberedDataset:
-    """A dataset whose examples know their index."""
+    """Wraps a dataset so that each example comes with its index."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -43,12 +50,12 @@ class NumberedDataset:
         return Numbered(index, self.dataset[index])
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "dataset"), name)  # a copy asks before it has one
+        return getattr(object.__getattribute__(self, "dataset"), name)  # `copy` asks before `dataset` is set
 
 
 @dataclass(frozen=True)
 class CheckedCollator:
-    """The recipe's collator, for `Numbered` examples. A batch that fits is returned as it made it."""
+    """Wraps the recipe's collator: takes `Numbered` examples, and names or masks each row whose media do not fit."""
 
     collate: Callable[[list[Any]], Batch]
     family: Family
@@ -61,7 +68,7 @@ class CheckedCollator:
         error = self._misfit(batch)
         if error is None:
             return batch
-        # Nothing in a batch says whose each image is, so its rows are collated again, one by one.
+        # A batch does not say which row an image belongs to, so its rows are collated again, one by one.
         singles = [batch] if len(rows) == 1 else [self.collate([row.example]) for row in rows]
         errors = {place: found for place, found in enumerate(map(self._misfit, singles)) if found}
         videos = [single[_VIDEOS] for single in singles if single.get(_VIDEOS) is not None]
@@ -97,14 +104,14 @@ class CheckedCollator:
             except AlignmentError:
                 return error
             if not placements and not (labels != IGNORE).any():
-                return error  # so that it is named in the log
+                return error  # the row trains nothing, but the log should name it
             batch[MASK] = torch.zeros_like(ids, dtype=torch.bool)
             for span in (span for placement in placements for span in placement.spans):
                 batch[MASK].view(-1)[span.position : span.position + span.length] = True
         return None
 
     def _without(self, places: list[int], batch: Batch, singles: list[Batch], counted: int) -> Batch:
-        """The batch with no label and no slot in these rows. Their media stay, so every rank encodes as on stock."""
+        """Returns the batch without labels or slots in these rows. Their media stay, so every rank still encodes."""
         ids, labels = batch["input_ids"].clone(), batch["labels"].clone()
         placeholders = torch.tensor([tokens.placeholder for tokens in self.family.tokens.values()])
         ids[places], labels[places] = ids[places].masked_fill(torch.isin(ids[places], placeholders), 0), IGNORE
@@ -130,3 +137,41 @@ class CheckedCollator:
         where = f"{noun}{'s' * (len(rows) > 1)} {', '.join(str(row.number) for row in rows)} of the {self.dataset_name}"
         misfits = error.misfits if len(rows) > 1 or not error.misfits else listed(error, row=None)
         return restated(error, misfits, f"{where}: {error.summary}{more}")
+
+
+def install(module: ModuleType, edits: Edits) -> None:
+    # The launcher runs the recipe's own file as `__main__`, which no import hook sees. Its set-up ends with this call.
+    wrap(edits, required(module, "BaseRecipe"), "load_checkpoint", _guard, "self")
+
+
+def _guard(call: Call) -> Any:
+    """Puts the check into the data loaders of a recipe that trains a strict family's model."""
+    recipe = call["self"]
+    model = next(iter(getattr(recipe, "model_parts", ())), None)
+    family = family_of_model(getattr(model, "module", model))
+    # Only the VLM recipe has a processor. A pipeline's collator hides the media, so there `forward` alone checks.
+    if family is None or not hasattr(recipe, "processor") or getattr(recipe, "pp_enabled", False):
+        return call()
+    for attribute, name in _LOADERS.items():
+        loader: Any = getattr(recipe, attribute, None)
+        if getattr(loader, "batch_sampler", None) is None or isinstance(loader.collate_fn, CheckedCollator):
+            continue
+        if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
+            vars(loader)["dataset"] = NumberedDataset(loader.dataset)  # a `DataLoader` forbids setting it
+            loader.collate_fn = CheckedCollator(loader.collate_fn, family, name)
+    if settings.max_masked() and "_run_train_optim_step" not in vars(recipe):
+        recipe._run_train_optim_step = partial(_counted_step, recipe, recipe._run_train_optim_step)
+    return call()
+
+
+def _counted_step(recipe: Any, step: Any, batches: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
+    """Runs one optimiser step, unless too many rows are masked. All ranks share the count, so all stop or none."""
+    masked = sum(batch[SKIPPED].masked_rows for batch in batches if SKIPPED in batch)
+    masked, rows = recipe._dp_allreduce(torch.tensor([masked, sum(len(batch["labels"]) for batch in batches)])).tolist()
+    if masked / rows > settings.max_masked():
+        summary = f"{masked} of this step's {count(rows, 'row')} cannot be trained on their media"
+        allowed = f"{settings.MAX_MASKED}={settings.max_masked():g}"
+        raise AlignmentError(f"{summary}, more than {allowed} allows.", cause=TOO_MANY_MASKED)
+    logged = step(batches, *args, **kwargs)
+    logged.metrics["images/masked_samples"] = masked
+    return logged

@@ -46,6 +46,7 @@ def is_checked(model: Any) -> bool:
 
 
 def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) -> None:
+    """Wraps the `forward` of a checked family's class in `module`. `amend` may also change its arguments."""
     patch = forward_patch(module.__name__)
     cls, family = required(module, patch.model), family_of_class(patch.model)
 
@@ -172,7 +173,7 @@ def _as_tensor(name: str, value: Any) -> Tensor:
 
 
 def _staged(family: type[Family], model: Any) -> dict[str, Any]:
-    """This microbatch's pixels and grids, where a pipeline has left them on its first stage for `forward` to take."""
+    """Returns this microbatch's pixels and grids if a pipeline has stored them on its first stage, or else {}."""
     index = getattr(model, "_vlm_chunk_idx", None) or 0
     lists = (getattr(model, f"_vlm_{name}_chunks", None) or () for name in ("pixel_values", "image_grid_hws"))
     chunks = [each[index] if index < len(each) else None for each in lists]
@@ -180,7 +181,7 @@ def _staged(family: type[Family], model: Any) -> dict[str, Any]:
 
 
 def _need_no_pixels(ids: Tensor, arguments: Mapping[str, Any]) -> bool:
-    """Whether the images may be in the embeddings or in the cache already."""
+    """Whether the images may be in `inputs_embeds` or in the key-value cache already."""
     if ids.shape[-1] == 1 or arguments.get("inputs_embeds") is not None:
         return True
     cached = getattr(arguments.get("past_key_values"), "get_seq_length", None)

@@ -69,6 +69,7 @@ def _construct(call: Call) -> None:
 
 
 def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: Call) -> Any:
+    """Runs one `forward`: checks its media, takes them out of its arguments, and inserts their features."""
     model = call["self"]
     if _inserting.get() is model:
         return call()
@@ -95,7 +96,7 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
 
 @contextmanager
 def _after_embedding(model: nn.Module, embedding: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Changes the output of this thread's first token embedding only: MTP embeds its shifted ids later."""
+    """Applies `change` to this thread's first token embedding only, because MTP embeds shifted ids later."""
     pending, thread = [change], threading.get_ident()
 
     def hook(module: nn.Module, args: object, output: Tensor) -> Tensor | None:
@@ -112,7 +113,7 @@ def _after_embedding(model: nn.Module, embedding: nn.Module, change: Callable[[T
 
 
 def _keep_global_ids(call: Call) -> dict[str, Any]:
-    """0.7 keeps masks of the whole batch's placeholders before it shards packed ids. We need their frames too."""
+    """Adds the whole batch's ids before AutoModel 0.7 shards them. Its own masks do not show a run's frame."""
     prepared = call()
     if prepared and "cp_sharder" not in prepared:
         prepared[GLOBAL_IDS] = call["batch"]["input_ids"].reshape(-1)

@@ -32,7 +32,7 @@ def install_config(addons: ModuleType, edits: Edits) -> None:
 
 
 def _convert(argument: str, source: Layout, target: Layout, call: Call) -> dict[str, Any]:
-    """Stock's own saves have the model's names, and so pass through to it as before."""
+    """Renames a LoRA's weights from `source` to `target`, and leaves all other weights to AutoModel's adapter."""
     given = call[argument]
     loras = {name: given.pop(name) for name in list(given) if _is_saved_lora(name) and source.parse(name)}
     converted = rearrange(loras, plan.group(loras, source), target)[0]
@@ -44,6 +44,7 @@ def _is_saved_lora(name: str) -> bool:
 
 
 def _list_modules(call: Call) -> dict[str, Any]:
+    """Returns AutoModel's PEFT config, with `target_modules` under the checkpoint's names."""
     config, (model, *other_stages) = call(), call["model_state"].model
     if other_stages or family_of_model(model) is None or not hasattr(model, "state_dict_adapter"):
         return config

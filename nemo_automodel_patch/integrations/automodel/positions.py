@@ -1,4 +1,4 @@
-"""Qwen3.5 MoE's 3-D positions. AutoModel's class drops the ids before transformers' code could compute them."""
+"""Computes Qwen3.5 MoE's 3-D positions, which AutoModel's class loses by dropping the ids too early."""
 
 from collections.abc import Callable, Mapping, MutableMapping
 from types import ModuleType
@@ -21,6 +21,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _give_positions(model: Any, arguments: MutableMapping[str, Any], reading: Reading) -> Callable[[], None] | None:
+    """The `checked.Amendment` that sets `position_ids` for a batch that has media and no positions."""
     ids: Any = arguments.get("input_ids")
     # 0.5 computes them itself when it only embeds, for context parallelism.
     if arguments.get("position_ids") is not None or arguments.get("_pre_embed_only") or not checked.are_token_ids(ids):

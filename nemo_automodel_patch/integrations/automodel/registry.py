@@ -24,6 +24,7 @@ def install_guard(registry: ModuleType, edits: Edits) -> None:
 
 
 def install_composite(registry: ModuleType, edits: Edits) -> None:
+    """Registers the composite for Super, and for Nano too if the setting prefers it, without importing it."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
 
     from ...model.config import NanoOmniConfig, NemotronHOmniConfig
@@ -52,7 +53,7 @@ def install_composite(registry: ModuleType, edits: Edits) -> None:
 
 
 def _own_config_first(ours: dict[str, Any], registered: dict[str, Any], call: Call) -> Any:
-    """transformers lets a registered config win over a checkpoint's own, so ours step aside if the user trusts that."""
+    """Loads a trusted checkpoint's own config class first. transformers would prefer the one that we registered."""
     if not call.get("trust_remote_code"):
         return call()
     hidden = {name: registered.pop(name) for name, config in ours.items() if registered.get(name) is config}
@@ -65,7 +66,7 @@ def _own_config_first(ours: dict[str, Any], registered: dict[str, Any], call: Ca
 
 
 def _composite_or_own_code(call: Call) -> Any:
-    """A checkpoint that the composite cannot build goes to its own code, as without us, if the user trusts that."""
+    """Returns None, which selects a trusted checkpoint's own code, if the composite cannot build that checkpoint."""
     from ...model.config import obstacle
 
     cls, config = call(), call["config"]
@@ -78,7 +79,7 @@ def _composite_or_own_code(call: Call) -> Any:
 
 
 def __getattr__(name: str) -> type:
-    """The registry would swallow a failed import, and fall back to the checkpoint's code without a word."""
+    """Imports the composite on demand. If that fails, returns a class that raises: AutoModel would hide the error."""
     if name != _COMPOSITE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:

@@ -1,4 +1,4 @@
-"""Lets a job resume although some parameters had no gradient before its save, as an encoder without media has not."""
+"""Lets a job resume from a save in which some parameters have no optimiser state, such as an unused encoder's."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     create_state = required(state_dict, "_init_optim_state")
 
     def load(call: Call) -> Any:
-        """The loader asks the files for whatever state the optimiser has, so that is made to match them first."""
+        """Gives the optimiser state for exactly the saved parameters, because the loader asks the files for it."""
         (model, *other_stages), optimizers = _listed(call["model"]), _listed(call["optimizer"])
         if other_stages or len(optimizers) != 1 or family_of_model(model) is None:
             return call()
@@ -44,7 +44,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _with_state(folder: Path) -> set[str]:
-    """Empty for a save that is in the cloud or that we cannot read. AutoModel's loader then has the last word."""
+    """Returns the parameters that have state in a save. It is empty if the save is remote or cannot be read."""
     try:
         return {match[1] for match in map(_STATE_OF.fullmatch, dcp.saved_names(folder)) if match}
     except (CheckpointError, OSError):

@@ -15,7 +15,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _extract(call: Call) -> Any:
-    """Set on each call: `model.train()` reaches the encoder too, and the model may be older than the patch."""
+    """Sets the encoder up on each call, because `model.train()` resets it and a model may predate the patch."""
     encoder = call["self"].sound_encoder
     if not hasattr(getattr(encoder, "config", None), "scale_input"):  # none, or no Parakeet
         return call()

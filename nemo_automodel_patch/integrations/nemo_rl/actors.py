@@ -8,7 +8,7 @@ from typing import Any
 
 
 def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float | None = None) -> list[Any]:
-    """Each actor's `function(self)`, run where its methods run. All start at once. An awaitable result is awaited."""
+    """Calls `function(actor)` inside every actor at once, and returns the results, awaited where they are awaitable."""
     import ray
 
     call = partial(_call, function=function, loop=_ActorsLoop())
@@ -16,7 +16,7 @@ def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float
 
 
 class _ActorsLoop:
-    """Arrives as the actor's event loop, or as None if it has none.
+    """An argument that unpickles as the receiving actor's event loop, or as None if it has none.
 
     Ray unpickles an asynchronous actor's arguments on its loop, but runs `__ray_call__` beside it, on a small stack.
     """

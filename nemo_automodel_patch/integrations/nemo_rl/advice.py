@@ -1,4 +1,4 @@
-"""The opt-in settings that would help a job on the AutoModel learner, and that are not set yet."""
+"""Suggests the opt-in settings that would help a job on the AutoModel learner."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the release
 
 
 def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
-    """Maps each assignment worth making, `NAME=VALUE`, to its reason. `gpus` is the number of the learner's."""
+    """Returns each `NAME=VALUE` worth setting, with its reason, for a `policy` config whose learner has `gpus` GPUs."""
     if not route.strict_forward:
         return {}
     found, learner = {}, learner_config(policy)
@@ -31,6 +31,7 @@ def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]
 
 
 def _patches_of_a_rank(policy: Mapping[str, Any], gpus: int) -> int:
+    """Returns the most image patches that one rank can be given in a step."""
     learner, vllm = learner_config(policy), policy["generation"].get("vllm_kwargs") or {}
     sharing = (learner.get("tensor_parallel_size") or 1) * (learner.get("context_parallel_size") or 1)
     rows = math.ceil((policy.get("train_global_batch_size") or 1) * sharing / max(gpus, 1))

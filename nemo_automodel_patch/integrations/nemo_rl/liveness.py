@@ -1,4 +1,4 @@
-"""Asks workers whether the patch is live in them. Rebuilding an environment drops a wheel without a word."""
+"""Asks Ray actors whether the patches are live in them. A rebuilt environment silently loses this package."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -23,8 +23,8 @@ _FIX = (
 def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_processor: bool = False) -> bool:
     """Raises `UnsupportedUpstreamError` unless `patches` are live in every one of these Ray actors.
 
-    With `by_processor`, an actor is held to that only if its own processor is of a family that we protect.
-    Returns whether any actor was.
+    With `by_processor`, only the actors whose own processor is of a strict family are checked.
+    Returns whether any actor was checked.
     """
     import ray
 
@@ -53,7 +53,7 @@ def install_rollout_actor(module: ModuleType, edits: Edits) -> None:
 
 
 def _check_when_started(module: ModuleType, name: str, edits: Edits) -> None:
-    """For an actor that runs the rollouts in the driver's place. The class stays as it is, since Ray ships that."""
+    """Checks each new actor of the class `name`. A proxy replaces the class, because Ray ships the class itself."""
     cls = required(module, name)
 
     def options(**settings: Any) -> Any:
@@ -91,6 +91,7 @@ def _probe() -> Callable[[Any], dict[str, Any]]:
 
 
 def _fault(report: Mapping[str, Any], needed: Sequence[str]) -> str | None:
+    """Returns what is wrong with an actor, from its `_probe` report, or None."""
     if report["version"] is None:
         return "the package is missing, or its start-up hook did not run"
     if report["version"] != __version__:

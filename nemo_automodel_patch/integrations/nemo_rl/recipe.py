@@ -14,7 +14,7 @@ _RESOLVERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "di
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Any:
-    """The recipe as a `DictConfig`. A value is resolved when it is read, so those that we do not read need not resolve.
+    """Returns the recipe as a `DictConfig`. Its values resolve only when they are read.
 
     Args:
         overrides: as on NeMo-RL's command line: `key=value`, `+key=value`, `++key=value` or `~key`.
@@ -55,7 +55,7 @@ def _inherited(path: Path, children: tuple[Path, ...]) -> Any:
 
 
 def _merged(base: Any, own: Any) -> Any:
-    """A top-level section with `_override_: true` replaces the inherited one whole."""
+    """Merges a recipe into its parent. A top-level section with `_override_: true` replaces the inherited one."""
     for name, section in own.items_ex(resolve=False):
         if isinstance(section, DictConfig) and section.get("_override_"):
             del section["_override_"]

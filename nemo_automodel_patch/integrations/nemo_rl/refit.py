@@ -1,4 +1,4 @@
-"""Around a refit: one picture goes through the learner's vision encoder and every engine's, and they must agree."""
+"""Compares the learner's vision encoder with every vLLM engine's on one picture, around each refit."""
 
 from functools import partial
 from types import ModuleType
@@ -27,6 +27,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _refit(call: Call) -> Any:
+    """Wraps `refit_policy_generation`. A frozen encoder is compared at the first refit only."""
     policy, generation = call["policy"], call["policy_generation"]
     gate = gate_of(policy)
     if gate is None or not gate.route.strict:
@@ -39,9 +40,7 @@ def _refit(call: Call) -> Any:
         return call()
     engines, vision = engines_of(generation), Job.current().vision
     first, is_first = getattr(policy, _FIRST, None), not hasattr(policy, _FIRST)
-    if not gate.route.strict_forward:  # the summary has said so
-        return call()
-    if not engines or vision is None or not (is_first or (first and first.trains)):
+    if not (gate.route.strict_forward and engines and vision and (is_first or (first and first.trains))):
         return call()
 
     # The learner goes first: once it has sent its weights, it may leave its GPUs to the engines.

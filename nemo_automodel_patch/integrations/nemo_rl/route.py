@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from ... import settings
 
 AUTOMODEL, MEGATRON, FIRST_DTENSOR = "AutoModel", "Megatron", "the first DTensor worker"
-RAN_UNPROTECTED = (MEGATRON, FIRST_DTENSOR)  # release 0.1 let these run on any NeMo-RL, so they still may
+RAN_UNPROTECTED = (MEGATRON, FIRST_DTENSOR)  # on an unknown NeMo-RL these run with a warning, and do not stop
 PRUNING = "policy.generation.vllm_kwargs.video_pruning_rate"
 _OTHER_GENERATORS = ("megatron", "sglang", "trtllm")  # Dynamo is not among them: its engines are vLLM's
 

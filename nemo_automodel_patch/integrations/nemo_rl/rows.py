@@ -151,7 +151,7 @@ def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
     if others and pixels not in given:
         raise UnknownForm(f"only images are, and they hold {', '.join(others)}")
     host = read({name: torch.cat(given[name]) for name in family.small_arguments if name in given})
-    items = [item for media in family.items(given, host) for item in media.items]
+    items = family.images(given, host)
     if not items:  # a single placeholder is text that spells one out, and was text for the generator too
         row.runs = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
         fit(row.runs, [])
