@@ -22,7 +22,9 @@ _DECODER = json.JSONDecoder(strict=False)
 def as_text(file: io.BufferedReader) -> TextIO:
     """Decodes `file`, which may be gzipped or a pipe."""
     stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace")
+    encoding = json.detect_encoding(stream.peek(4))
+    # A path whose bytes are not UTF-8 must keep them, or its file would not be found.
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if "utf-8" in encoding else "replace")
 
 
 def read(text: TextIO) -> tuple[Iterator[RawRow], bool]:

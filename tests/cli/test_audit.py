@@ -103,6 +103,11 @@ def test_accents_in_names(audit, folder):
     assert "No findings" in run([*command, 8192], cwd=folder, env=in_ascii).stdout
 
 
+def test_a_path_that_is_not_utf_8_still_finds_its_file(audit, folder):
+    (folder / "phone.jpg").rename(folder / os.fsdecode("é.jpg".encode("latin-1")))
+    assert codes(audit(lines(chat("é.jpg")).encode("latin-1"), "--json")[1]) == [(1, 0, "rotated")]
+
+
 def test_a_dump_is_judged_by_its_own_ids(audit):
     def dump(*counts):
         return responses("big.jpg") | {"response": {"output": [{"prompt_token_ids": framed(*counts)}]}}
