@@ -24,9 +24,9 @@ def cached_folder(name: str, revision: str | None = None) -> Path | None:
 def download(name: str, patterns: list[str], **options: Any) -> Path:
     """Downloads a repository's files that match `patterns`, and returns their folder. Raises `CheckpointError`."""
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HFValidationError
 
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, **options))
-    except (HFValidationError, OSError) as error:
-        raise CheckpointError(f"{name!r} is not a folder, and the hub cannot provide it: {error}") from error
+    except Exception as error:  # each release of the client has its own types, from its own HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"the model {name!r} is not a folder, and the hub cannot provide it: {reason}") from error

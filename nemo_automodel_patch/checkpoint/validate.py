@@ -60,22 +60,19 @@ def check_complete(groups: Sequence[Group], config: Config) -> None:
     present = {found.pattern.removeprefix(catalogue.PEFT_PREFIX) for found in weights}
     rows = {row: spec for row, spec in SPECS.items() if spec.required}
     numbers: dict[tuple[str, str], set[int]] = defaultdict(set)  # (path up to the number, section) -> layers
+    stated, strays = _stated_layers(config), []
     for found in weights:
         row, spec = catalogue.row(found.pattern), _spec(found)
         if (number := catalogue.layer_number(found.pattern)) is not None:
-            numbers[row.partition("#")[0], spec.section].add(number)
+            kind = row.partition("#")[0], spec.section
+            numbers[kind].add(number)
+            if kind in stated and number not in stated[kind]:
+                strays.append(found.name)
             if spec.section != "layer":  # only an MTP head's first and last layers have extras
                 rows[row] = spec
-
-    expected = numbers | _stated_layers(config)
-    strays = [
-        found.name
-        for found in weights
-        if (number := catalogue.layer_number(found.pattern)) is not None
-        and number not in expected[catalogue.row(found.pattern).partition("#")[0], _spec(found).section]
-    ]
     raise_faults(strays, "tensor", "in a layer that config.json does not have, or has as another kind")
 
+    expected = numbers | stated
     sections = {"core"} | ({"sound"} if any(name.startswith("sound_") for name in present) else set())
     needed = [row for row, spec in rows.items() if "#" not in row and spec.section in sections]
     for row, spec in rows.items():

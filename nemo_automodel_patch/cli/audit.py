@@ -12,6 +12,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,12 +23,13 @@ from ..audit.dataset import Dataset
 from ..audit.files import Files
 from ..audit.findings import Summary
 from ..audit.recordings import Recordings
+from ..checkpoint import hub
 from ..errors import count
 from ..workers import cores, parallel_map
 from . import audit_recipe, audit_report
 from .audit_recipe import Recipe
 from .audit_report import quoted
-from .output import check_destinations, note, progress_bar
+from .common import check_destinations, note, progress_bar, whole_number
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
@@ -41,11 +43,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "       %(prog)s [DATA] --config RECIPE [KEY=VALUE ...] [OPTION ...]"
     )
     parser.epilog = "Exits with 0 if nothing was found, 1 on findings, and 2 if it could not run or found no media."
-    add = parser.add_argument
+    add, positive = parser.add_argument, partial(whole_number, least=1)
     needed = [
         add("data", metavar="DATA", help="JSON Lines, a JSON array, Parquet, a dataset's folder, or a name on the hub"),
         add("--model", metavar="DIR", required=True, help="a checkpoint's folder or name; no weights are read"),
-        add("--max-model-len", metavar="N", type=_positive, required=True, help="the generator's context"),
+        add("--max-model-len", metavar="N", type=positive, required=True, help="the generator's context"),
     ]
     add(
         "--config",
@@ -61,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for kind in KINDS:
         add(f"--{kind}-column", metavar="NAME", action="append", help=f"a column of {kind}s; may be repeated")
     add("--offline", action="store_true", help="fetch no URL, and look for names only in the hub's local cache")
-    add("--workers", metavar="N", type=_positive, help="how many processes (default: one for each core)")
+    add("--workers", metavar="N", type=positive, help="how many processes (default: one for each core)")
     add("--json", action="store_true", help="print the findings and the summary as one JSON object")
     add("--html", metavar="FILE", type=Path, help="write a page with both views of the worst rows")
     add("--drop-list", metavar="FILE", type=Path, help="write the rows that have findings, as JSON Lines")
@@ -113,8 +115,9 @@ class _Audit:
     def run(self) -> int:
         arguments, total = self._arguments, Summary()
         with tempfile.TemporaryFile("w+") as drops:  # an audit that fails must leave no list that looks whole
-            for each in self._datasets:
-                total.add(self._audit(each, drops))
+            summaries = [self._audit(each, drops) for each in self._datasets]
+            for _, summary in summaries:
+                total.add(summary)
             if arguments.drop_list:
                 drops.seek(0)
                 with arguments.drop_list.open("w") as file:
@@ -127,11 +130,12 @@ class _Audit:
             text = page.render(title, self._job.max_model_len, total, self._worst)
             arguments.html.write_text(text, encoding="utf-8", errors="backslashreplace")
             note(f"Wrote {arguments.html}")
-        self._report.finish(total, self._job)
+        self._report.finish(total, summaries, self._job)
         sys.stdout.flush()
         return FINDINGS if total.rows_with_findings else CLEAN
 
-    def _audit(self, source: Dataset, drops: IO[str]) -> Summary:
+    def _audit(self, source: Dataset, drops: IO[str]) -> tuple[str, Summary]:
+        """Audits one dataset, reports its findings as they come, and returns its name and counts."""
         arguments, summary = self._arguments, Summary()
         named = {kind: getattr(arguments, f"{kind}_column") for kind in KINDS if getattr(arguments, f"{kind}_column")}
         quiet_seconds = 0 if sys.stderr.isatty() else 30
@@ -156,8 +160,8 @@ class _Audit:
                             entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, found)}
                             print(json.dumps(entry | {"codes": codes}), file=drops)
         _check_coverage(opened.name, summary, columns)
-        self._report.dataset(opened.name, summary)
-        return summary
+        audit_report.note_columns(opened.name, summary)
+        return opened.name, summary
 
 
 def _recipe(arguments: argparse.Namespace) -> Recipe:
@@ -200,13 +204,7 @@ def _checkpoint(name: str, offline: bool) -> Path:
         return Path(name)
     if not dataset.is_hub_name(name):
         raise ValueError(f"the model {name} is not a local folder with a config.json; give one to --model")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES, local_files_only=offline))
-    except Exception as error:  # each release of the client has its own, from its own HTTP library
-        reason = "it is not in the hub's cache" if offline else str(error).strip().partition("\n")[0]
-        raise ValueError(f"the model {name} cannot be had; give its folder to --model. Cause: {reason}") from None
+    return hub.download(name, _MODEL_FILES, local_files_only=offline)
 
 
 def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
@@ -232,9 +230,3 @@ def _about(name: str) -> Iterator[None]:
         if isinstance(error, BrokenPipeError):
             raise
         raise ValueError(f"{name}: {error}") from None
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive whole number, such as 8192, not {text!r}")
-    return int(text)

@@ -11,7 +11,7 @@ from ..audit.auditor import AuditedJob
 from ..audit.findings import Finding, RowFindings, Summary
 from ..audit.rows import PROMPT_START
 from ..errors import count, printable
-from .output import note
+from .common import note
 
 JSON_VERSION = 1
 _SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context")
@@ -49,10 +49,7 @@ class Text:
         _write("\n".join(map(printable, lines)))
         self._listed = True
 
-    def dataset(self, name: str, summary: Summary) -> None:
-        _note_columns(name, summary)
-
-    def finish(self, summary: Summary, job: AuditedJob) -> None:
+    def finish(self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob) -> None:
         _write("\n" * self._listed + "\n".join(_conclusion(summary, job)))
 
     def fail(self, message: str) -> None:
@@ -64,7 +61,6 @@ class Json:
 
     def __init__(self) -> None:
         self._listed = False
-        self._datasets: list[dict[str, Any]] = []
 
     def row(self, dataset: str, place: str, found: RowFindings) -> None:
         row = identity(dataset, found) | {"prompt": found.prompt}
@@ -72,14 +68,11 @@ class Json:
             _write(f"{',' if self._listed else self._OPENING} {json.dumps(row | vars(finding))}")
             self._listed = True
 
-    def dataset(self, name: str, summary: Summary) -> None:
-        _note_columns(name, summary)
-        self._datasets.append({"name": name} | {field: getattr(summary, field) for field in _DATASET_FIELDS})
-
-    def finish(self, summary: Summary, job: AuditedJob) -> None:
+    def finish(self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob) -> None:
+        each = [{"name": name} | {field: getattr(own, field) for field in _DATASET_FIELDS} for name, own in datasets]
         totals = json.dumps({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
         opening = "" if self._listed else self._OPENING
-        _write(f'{opening}], "datasets": {json.dumps(self._datasets)}, "summary": {totals}}}')
+        _write(f'{opening}], "datasets": {json.dumps(each)}, "summary": {totals}}}')
 
     def fail(self, message: str) -> None:
         """Closes the JSON if it was begun. Otherwise prints nothing, as an empty list would read as a pass."""
@@ -95,7 +88,7 @@ def quoted(names: Sequence[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _note_columns(name: str, summary: Summary) -> None:
+def note_columns(name: str, summary: Summary) -> None:
     if summary.columns:
         note(f"{name}: media were read from {quoted(summary.columns)}")
     passed_over = [column for column in summary.passed_over if column not in summary.columns]

@@ -9,7 +9,7 @@ from ..checkpoint import Conversion, convert_checkpoint
 from ..checkpoint.folder import SIDE_FILE
 from ..checkpoint.layouts import TOWERS
 from ..errors import MAX_LISTED, count, printable
-from .output import progress_bar
+from .common import progress_bar
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _KINDS = {".mtp.": "MTP", "sound_": "sound", "input_conditioner": "input conditioner", "layer_scale": "layer scales"}

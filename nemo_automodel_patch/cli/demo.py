@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from .output import quietly
+from .common import quietly
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

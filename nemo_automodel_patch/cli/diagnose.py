@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ..diagnose import dump, page, report, tables, verdict
 from ..errors import printable
-from .output import check_destinations, note
+from .common import check_destinations, note, whole_number
 
 _WIDTH = 110
 _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
@@ -22,11 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dumps", metavar="DUMP", type=Path, nargs="+", help=f"a {dump.PATTERN}, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a page with plots")
-    parser.add_argument("--worst", metavar="N", type=_whole, default=10, help="how many rows to list (default: 10)")
+    parser.add_argument(
+        "--worst", metavar="N", type=whole_number, default=10, help="how many rows to list (default: 10)"
+    )
     parser.add_argument(
         "--placeholder",
         metavar="ID",
-        type=_whole,
+        type=whole_number,
         action="append",
         default=[],
         help="the token that stands for media, if the model is no Nemotron Omni, Qwen or Gemma; may be repeated",
@@ -87,12 +89,6 @@ def _aligned(table: tables.Table) -> Iterator[str]:
         if table.prose:
             cells[-1] = row[-1]
         yield f"  {'  '.join(cells)}".rstrip()
-
-
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"must be a whole number, not {text!r}")
-    return int(text)
 
 
 def _error(text: str) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 from .. import __version__, settings
 from ..activation.control import is_gone, status
 from ..activation.table import PATCHES, Patch
-from .output import quietly
+from .common import quietly
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
 
@@ -60,7 +60,7 @@ def _examine() -> dict[str, Any]:
             patch["detail"] = absent[patch["name"]]
     lenient = [patch for patch in PATCHES if patch.lenient and not is_gone(patch.target)]
     families = [] if absent["strict-insertion"] else [_prove_family(patch, absent[patch.name]) for patch in lenient]
-    refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove()
+    refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove("comparison")
     versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
     return {
         "protected": refused and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
@@ -89,25 +89,17 @@ def _import(module: str) -> str:
     return ""
 
 
-def _prove() -> tuple[bool, str]:
+def _prove(module: str, *arguments: Any) -> tuple[bool, str]:
+    """Calls a sibling module's `run_mismatch`. Returns whether the mismatch was refused, and the outcome in words."""
     try:
-        from .comparison import run_mismatch
-
-        return run_mismatch()
+        return importlib.import_module(f"{__package__}.{module}").run_mismatch(*arguments)
     except Exception as error:
         return False, _describe(error)
 
 
 def _prove_family(patch: Patch, absent: str) -> dict[str, Any]:
     current = status()[patch.name]
-    refused, outcome = False, absent or current.detail
-    if current.state == "live":
-        try:
-            from .families import run_mismatch
-
-            refused, outcome = run_mismatch(patch)
-        except Exception as error:
-            outcome = _describe(error)
+    refused, outcome = _prove("families", patch) if current.state == "live" else (False, absent or current.detail)
     return {"name": patch.name, "family": patch.family or None, "refused": refused, "outcome": outcome}
 
 

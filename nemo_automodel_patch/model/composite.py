@@ -27,8 +27,7 @@ from ..insertion.text import IGNORE
 from ..readback import Reading
 from . import backbone, pretrained, sound
 from .config import NemotronHOmniConfig
-from .encoder import encode
-from .projector import VisionProjector
+from .encoder import VisionProjector, encode
 from .state_dict_adapter import NemotronHOmniStateDictAdapter
 from .tower import RadioTower
 

@@ -1,4 +1,4 @@
-"""Runs the composite's encoders and projectors on images, video and sound."""
+"""Turns the composite's images, video and sound into token embeddings, through its encoders and projectors."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -8,10 +8,38 @@ from typing import Any
 import torch
 from einops import rearrange
 from nemo_automodel.components.models.nemotron_omni import model as omni
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.fit import Media
 from ..insertion.cache import Lookup
+from .config import NemotronHOmniConfig
+
+
+class VisionProjector(omni.SoundProjection):
+    """Applies Super 3.5's LayerNorm if there is one, the pixel shuffle, and the same MLP as the sound path has.
+
+    The first two happen inside `forward`, so that FSDP has gathered the norm's weights by then.
+    """
+
+    def __init__(self, config: NemotronHOmniConfig) -> None:
+        merge, width = round(1 / config.downsample_ratio), config.vit_hidden_size
+        super().__init__(width * merge**2, config.projector_hidden_size, config.llm_config.hidden_size)
+        self.merge = merge
+        self.vision_final_layernorm = (
+            nn.LayerNorm(width, eps=config.vision_config.layer_norm_eps) if config.vision_final_layernorm else None
+        )
+
+    def forward(self, features: Tensor, grids: Sequence[tuple[int, int]]) -> Tensor:
+        """Maps [patches, tower width] to [tokens, hidden]. `grids` are each image's (rows, columns) of patches."""
+        features = features.to(self.norm.weight.dtype)
+        if self.vision_final_layernorm is not None:
+            features = self.vision_final_layernorm(features)
+        images = features.split([rows * columns for rows, columns in grids])
+        merged = [
+            rearrange(image, "(h y w x) c -> (h w) (y x c)", h=rows // self.merge, y=self.merge, x=self.merge)
+            for image, (rows, _) in zip(images, grids, strict=True)
+        ]
+        return super().forward(torch.cat(merged))
 
 
 def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Finds, reads and saves the composite's checkpoint folder. None of a checkpoint's code is run."""
 
-import json
 import os
 from collections import deque
 from itertools import chain
@@ -11,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..checkpoint import companions, hub, refit_stream
-from ..checkpoint.folder import spellings_in, untrained
+from ..checkpoint.folder import read_json, require_file, spellings_in, untrained
 from ..checkpoint.model_io import read_tensor, save_weights, stored_shapes
 from ..checkpoint.staging import check_destination, staged
 from ..errors import CheckpointError, logger
@@ -34,11 +33,9 @@ def folder_of(path: str | os.PathLike[str], **options: Any) -> Path:
 
 def load_config(folder: Path) -> NemotronHOmniConfig:
     file = folder / "config.json"
-    try:
-        fields = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {file}: {error}") from error
-    if not isinstance(fields, dict) or not fields.keys() & {"llm_config", "text_config"}:
+    require_file(file)
+    fields = read_json(file)
+    if not fields.keys() & {"llm_config", "text_config"}:
         raise CheckpointError(f"{file} is not a Nemotron Omni config: it has no `llm_config` or `text_config`.")
     try:
         config = NemotronHOmniConfig.from_fields(fields)

@@ -14,8 +14,7 @@ from common import add_dtype, clock_for, parser, show, time_in_turns, verdict
 
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
-from nemo_automodel_patch.model.encoder import encode_images
-from nemo_automodel_patch.model.projector import VisionProjector
+from nemo_automodel_patch.model.encoder import VisionProjector, encode_images
 from nemo_automodel_patch.model.tower import RadioTower
 
 ROLLOUTS, RELEASED_LAYERS, RELEASED_PROJECTOR = 16, 32, 20480

@@ -133,7 +133,7 @@ def test_an_unsupported_config_is_named(folder, change, message):
 
 def test_what_is_not_a_checkpoint_is_refused(folder, tmp_path):
     for path, message in (
-        (tmp_path, "Cannot read .*config.json"),
+        (tmp_path, "config.json is missing"),
         (folder / "config.json", "is not a folder"),
         (str(tmp_path / "absent"), "is not a folder"),
     ):

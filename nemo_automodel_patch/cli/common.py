@@ -1,5 +1,6 @@
-"""What the commands share for their output: checks of destinations, notes, progress bars and silence."""
+"""What the commands share: checks of their arguments, notes, progress bars and the hiding of others' output."""
 
+import argparse
 import contextlib
 import io
 import logging
@@ -12,6 +13,12 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import printable
+
+
+def whole_number(text: str, least: int = 0) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"must be a whole number of {least} or more, not {text!r}")
+    return int(text)
 
 
 def check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Path]) -> None:
