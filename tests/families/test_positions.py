@@ -146,7 +146,9 @@ def test_a_dummy_image_moves_no_position():
 def test_they_hold_while_multi_token_prediction_trains():
     model, batch = build(NAME, qwen35_moe(mtp_num_hidden_layers=1)).train(), batch_of(NAME, *ROWS)
     assert model.mtp is not None and torch.equal(positions_used(model, batch), reference(batch))
-    assert model(**batch).mtp_per_depth_h[0].isfinite().all()
+    with stock():
+        expected = model(**batch, position_ids=reference(batch)).mtp_per_depth_h[0]
+    assert torch.equal(model(**batch).mtp_per_depth_h[0], expected)
 
 
 @pytest.mark.automodel

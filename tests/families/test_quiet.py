@@ -112,6 +112,11 @@ def test_automodels_dummy_image_runs_without_a_word(name, warnings):
     mask_fake_vision_tokens_batch(batch, vision_processors.tokenizer(), [0])
     assert not batch["attention_mask"][0][batch["input_ids"][0] == ID[TOYS[name].placeholder]].any()
     assert run(shared(name), batch).isfinite().all() and warnings() == ""
+    if name == "qwen3.5-moe":  # we mend its positions, which test_positions.py covers
+        batch["position_ids"] = torch.arange(batch["input_ids"].shape[1]).expand(3, 2, -1)
+    with stock():
+        expected = run(shared(name), batch)
+    assert torch.equal(run(shared(name), batch), expected)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", *TAKE_EXCESS])
@@ -254,7 +259,10 @@ def test_the_setting_turns_single_families_off(monkeypatch):
 def test_transformers_class_is_checked_only_where_automodel_loaded_it():
     loaded, lost = shared("qwen2.5-vl"), text_of(batch_of("qwen2.5-vl", [SMALL]))
     own = next(cls for cls in type(loaded).__mro__ if "forward" in vars(cls))
-    assert own.__module__.startswith("transformers.") and run(own(loaded.config), lost).isfinite().all()
+    direct = own(loaded.config).eval()
+    with stock():
+        expected = run(direct, lost)
+    assert own.__module__.startswith("transformers.") and torch.equal(run(direct, lost), expected)
 
 
 @pytest.mark.each_release

@@ -52,7 +52,7 @@ def test_same_size_images_swapped_across_rows(model):
     given = inputs()
     given["pixel_values"] = given["pixel_values"][[1, 0, 2]]
     with stock():
-        assert model(**without_record(given)).logits.isfinite().all()  # silent
+        assert not torch.allclose(model(**without_record(given)).logits, model(**without_record(inputs())).logits)
     with pytest.raises(
         AlignmentError, match="row 0, image 0: these are the pixels of the generator's image 1"
     ) as caught:
@@ -96,8 +96,11 @@ def test_tiles_are_grouped_by_the_record_past_padding_tiles(model):
     pixels = torch.cat([batch.pixel_values[:3], torch.zeros(1, 3, 64, 64), batch.pixel_values[3:]]).bfloat16()
     given = {"pixel_values": pixels, "image_flags": torch.tensor([1, 1, 1, 0, 1])[:, None]}
     given["image_record"] = batch.record.to_tensor()
-    assert model(input_ids=rows(framed(12, 4)), **given).logits.isfinite().all()
-    assert model(input_ids=rows(framed(8, 8)), **without_record(given)).logits.isfinite().all()  # counts cannot tell
+    with stock():
+        right, wrong = (model(input_ids=rows(framed(*runs)), **without_record(given)) for runs in ((12, 4), (8, 8)))
+    assert torch.equal(model(input_ids=rows(framed(12, 4)), **given).logits, right.logits)
+    # Counts alone cannot tell that these runs are wrong.
+    assert torch.equal(model(input_ids=rows(framed(8, 8)), **without_record(given)).logits, wrong.logits)
     with pytest.raises(AlignmentError, match="8 placeholders"):
         model(input_ids=rows(framed(8, 8)), **given)
 

@@ -86,7 +86,10 @@ def test_the_registry_returns_an_adapter_whose_output_trains(prime):
     assert made.forward_policy.requires_mm_token_type_ids and made.forward_policy.defer_context_parallelism
 
     kwargs = prime.materialize([url(480, 640)], [300]).kwargs
-    assert toy.build()(input_ids=torch.tensor([framed(300)]), **kwargs).logits.isfinite().all()
+    model, ids = toy.build(), torch.tensor([framed(300)])
+    with stock():
+        expected = model(kwargs["pixel_values"], ids, imgs_sizes=kwargs["imgs_sizes"]).logits
+    assert torch.equal(model(input_ids=ids, **kwargs).logits, expected)
 
 
 @pytest.mark.vllm

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import nemo_automodel_patch
 from nemo_automodel_patch.errors import CheckpointError
 from tests.support import checkpoints, reference
-from tests.support.composite import fresh, load, padded, pictures, prompt, slots
+from tests.support.composite import fresh, gradients, load, padded, pictures, prompt, slots
 
 pytestmark = pytest.mark.each_release
 
@@ -229,8 +229,10 @@ def test_bfloat16_leaves_the_float32_parameters_exact(kind):
     output = logits(half)
     assert output.dtype == torch.bfloat16
     assert (output - logits(full)).abs().median() < 0.03
-    output.sum().backward()
-    assert all(parameter.grad.isfinite().all() for parameter in half.vision_projector.parameters())
+    ours, wanted = (gradients(each.vision_projector, logits(each).sum()) for each in (half, full))
+    assert ours.keys() == dict(full.vision_projector.named_parameters()).keys()
+    for name, gradient in wanted.items():
+        assert (ours[name] - gradient).norm() < 0.1 * gradient.norm(), name
 
 
 def test_saving_keeps_the_tokenizers_files_and_replaces_nothing_unasked(folder, tmp_path):

@@ -311,7 +311,8 @@ def test_media_that_do_not_fit_are_refused_before_the_tower_runs(model, runs):
 def test_pixels_that_come_with_ready_embeddings_must_fit(model):
     ids = prompt([2])[None]
     arguments = {"input_ids": ids, "inputs_embeds": model.get_input_embeddings()(ids)}
-    assert model(**arguments, **padded(pictures((64, 32)))).logits.isfinite().all()
+    expected = model(inputs_embeds=arguments["inputs_embeds"]).logits
+    assert torch.equal(model(**arguments, **padded(pictures((64, 32)))).logits, expected)
     with pytest.raises(AlignmentError):
         model(**arguments, **padded(pictures((64, 64))))
 

@@ -77,7 +77,8 @@ def test_version_3_opens_whole_and_verifies_a_video_and_a_sound():
 def test_forward_checks_rows_of_both_versions_in_one_tensor(model):
     (_, first, batch), (_, second, _) = stored(1), stored(2)
     inputs = {"input_ids": rows(framed(2, 2)), "image_record": torch.cat([first, second])}
-    assert model(torch.cat([batch.pixel_values] * 2).bfloat16(), **inputs).logits.isfinite().all()
+    pixels = torch.cat([batch.pixel_values] * 2).bfloat16()
+    assert torch.equal(model(pixels, **inputs).logits, model(pixels, inputs["input_ids"]).logits)
     with pytest.raises(AlignmentError, match="row 0, image 0: the size is right"):
         model(torch.cat([-batch.pixel_values, batch.pixel_values]).bfloat16(), **inputs)
 

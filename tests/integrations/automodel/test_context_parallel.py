@@ -33,7 +33,8 @@ def test_the_second_copy_of_the_insertion_is_strict_too(pre_embedding, way):
     embed, images = pre_embedding[way], padded((64, 64), (32, 64))
     with stock():
         expected = embed(input_ids=rows(framed(4, 2)), **images)
-        assert embed(input_ids=rows(framed(2, 2)), **images).isfinite().all()
+        cut = embed(input_ids=rows(framed(2, 2)), **images)[rows(framed(2, 2)) == IMAGE]
+    assert torch.equal(cut, expected[0, 2:6]), "stock fills both runs from the first image"
     assert torch.equal(embed(input_ids=rows(framed(4, 2)), **images), expected)
     with pytest.raises(AlignmentError):
         embed(input_ids=rows(framed(2, 2)), **images)

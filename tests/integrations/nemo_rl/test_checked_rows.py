@@ -126,6 +126,8 @@ def test_a_batch_of_only_masked_misfits_becomes_text(checkpoint, learner_model):
     policy = checkpoint.policy()
     job.step(policy, job.train_data([changed(checkpoint, "cut")], masked=[0]))
     assert logits(learner_model, policy.worker_group.received[-1]).isfinite().all()
+    sent = policy.worker_group.received[-1]
+    assert IMAGE not in sent["input_ids"] and sent.get_multimodal_dict(as_tensors=True).get("pixel_values") is None
 
 
 @pytest.mark.parametrize("response", [[6, IMAGE], [OPEN, IMAGE, IMAGE, CLOSE]], ids=["loose", "framed"])

@@ -136,6 +136,8 @@ def test_ppos_log_probs_come_without_masks_and_leave_the_verdict_to_the_step(con
         assert totals(batch.select_indices([0, 2])) == (300, 300)
     else:
         assert job.forward(model, batch).logits.isfinite().all()
+        alone = job.forward(model, job.train_data([healthy()])).lm["inputs_embeds"][0]
+        assert torch.equal(job.forward(model, batch).lm["inputs_embeds"][0, : len(alone)], alone)
     with pytest.raises(AlignmentError, match=r"1 of 3 samples .* Sample 2"):
         policy.train(data, None, gbs=3)
 

@@ -54,6 +54,9 @@ def test_masking_takes_the_sample_out_of_every_call_and_is_counted_once(model, m
         assert sent["sample_mask"].tolist() == [1, 0, 1, 0]
     assert "sample 1, turn 1, image 1" in caplog.text
     assert job.forward(model, policy.worker_group.received[-1]).logits.isfinite().all()
+    alone = job.forward(model, job.train_data([shrunk()])).lm["inputs_embeds"][0]
+    beside_masked = job.forward(model, policy.worker_group.received[-1]).lm["inputs_embeds"][2]
+    assert torch.equal(beside_masked[: len(alone)], alone)
     assert job.step(policy, job.train_data([healthy()])) == {"geometry_reproduced": 1}
 
 

@@ -111,7 +111,10 @@ def test_video_without_a_record_is_counted_and_said_to_be_no_more(learner, warni
 
 def test_a_masked_video_that_was_cut_to_four_tokens_runs(model):
     data = job.train_data([unrecorded(framed(6, 6, 6)[:2])], masked=[0])
-    assert job.forward(model, step(begin({}), data)[1]).logits.isfinite().all()
+    ids, sent = data["input_ids"].clone(), step(begin({}), data)[1]
+    logits = job.forward(model, sent).logits
+    assert logits.isfinite().all() and logits.shape[:2] == ids.shape
+    assert sent["sample_mask"].tolist() == [0] and torch.equal(data["input_ids"], ids)
 
 
 def test_pruning_stops_a_job_with_video_before_its_first_step():
