@@ -16,12 +16,13 @@ OUTSIDE = {"nemo_automodel", "nemo_rl", "prime_rl", "ray", "transformers", "vllm
 ALLOWED = {
     "activation": set(),
     "core": set(),
-    "record": {"core"},
-    "families": {"core"},
+    "media": {"core", "transformers"},  # for the mel filters, which vLLM takes from there too
+    "record": {"core", "media"},
+    "families": {"core", "media"},
     "fsdp": {"activation"},
-    "insertion": {"core", "record", "families", "fsdp"},
-    "rollout": {"core", "record", "transformers"},  # for the mel filters, which vLLM takes from there too
-    "audit": {"core", "record", "families", "rollout"},
+    "insertion": {"core", "media", "record", "families", "fsdp"},
+    "rollout": {"core", "media", "record"},
+    "audit": {"core", "media", "families"},
     "diagnose": {"core", "families"},
     "checkpoint": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},

@@ -10,7 +10,7 @@ from ..core.fit import Item, fit
 from ..core.images import Size
 from ..core.runs import find_runs
 from ..errors import AlignmentError, count
-from ..record.image_settings import WHITE, Grid
+from ..media.image.settings import WHITE, Grid
 from . import rows
 from .columns import Columns, Source
 from .files import Files, ImageHeader, finding_code, label, read_header

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..rollout.sources import is_inline, is_remote
+from ..media.files import is_inline, is_remote
 
 Source = str | bytes  # a path, a URL, or a file's content
 

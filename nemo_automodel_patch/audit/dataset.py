@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..record.image_settings import read_json
+from ..media.settings import read_json
 from . import json_files
 from .loaders import Loader
 from .rows import RawRow

@@ -18,8 +18,9 @@ from PIL import Image, ImageChops
 
 from .. import __version__
 from ..core.images import Size
-from ..record.image_settings import WHITE
-from ..rollout import sources
+from ..media.files import is_inline, is_remote
+from ..media.image import sources
+from ..media.image.settings import WHITE
 from .columns import Source
 
 MAX_DOWNLOAD = 2**30  # bytes
@@ -42,7 +43,7 @@ class Files(NamedTuple):
 
     def locate(self, source: Source) -> Source:
         """Makes a path absolute, and returns any other source as it is. Raises if there is no such file."""
-        if isinstance(source, bytes) or sources.is_inline(source) or sources.is_remote(source):
+        if isinstance(source, bytes) or is_inline(source) or is_remote(source):
             return source
         if source[:5].lower() == "file:":
             return source
@@ -59,7 +60,7 @@ class Files(NamedTuple):
 
     def content(self, source: Source, first: int | None = None) -> Source:
         """Like `locate`, but downloads a URL, or only its `first` bytes. Raises `NotFetched` if that fails."""
-        if isinstance(source, bytes) or not sources.is_remote(source):
+        if isinstance(source, bytes) or not is_remote(source):
             return self.locate(source)
         if self.offline:
             raise NotFetched("it is a remote URL, and --offline fetches nothing")
@@ -81,7 +82,7 @@ def label(source: Source) -> str:
     """Returns a short name for a source, to show in a finding."""
     if isinstance(source, bytes):
         return f"{len(source):,} embedded bytes"
-    if sources.is_inline(source):
+    if is_inline(source):
         return "a data URL"
     return source if len(source) <= 200 else f"{source[:100]}...{source[-97:]}"
 
@@ -108,7 +109,7 @@ def read_header(source: Source, files: Files, background: Colour | None = WHITE)
     Raises:
         ValueError: it cannot be read. `Oversized` and `NotFetched` are two of the reasons.
     """
-    is_embedded = isinstance(source, bytes) or sources.is_inline(source)
+    is_embedded = isinstance(source, bytes) or is_inline(source)
     return (_read if is_embedded else _read_named)(source, files, background)
 
 
@@ -146,7 +147,7 @@ def as_bad_file() -> Iterator[None]:
 
 
 def _read(source: Source, files: Files, background: Colour | None) -> ImageHeader:
-    if isinstance(source, str) and sources.is_remote(source):
+    if isinstance(source, str) and is_remote(source):
         start = files.content(source, _FIRST_BYTES)
         if len(start) < _FIRST_BYTES:
             return _read(start, files, background)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..record.image_settings import Grid
+from ..media.image.settings import Grid
 from .columns import Source
 from .rows import DatasetRow
 

@@ -6,7 +6,8 @@ from typing import Literal
 from PIL import Image
 
 from ..core.images import Size
-from ..rollout.sources import is_inline, is_remote, upright
+from ..media.files import is_inline, is_remote
+from ..media.image.sources import upright
 from .columns import Source
 from .rows import DatasetRow
 

@@ -12,8 +12,9 @@ from ..core.images import Size
 from ..core.runs import Tokens
 from ..families.family import Family, ResizeRule, UnknownForm
 from ..families.registry import FAMILIES, family_named
-from ..record.image_settings import MERGE, Grid, ImageSettings, learner_settings, read_json
-from ..rollout import geometry
+from ..media.image import geometry
+from ..media.image.settings import Grid, ImageSettings, learner_settings
+from ..media.settings import MERGE, read_json
 
 FRAME = 2  # tokens around each image's run
 

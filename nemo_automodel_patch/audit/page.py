@@ -9,8 +9,8 @@ from html import escape
 from PIL import Image
 
 from ..errors import count
-from ..record.image_settings import Grid
-from ..rollout import sources
+from ..media.image import sources
+from ..media.image.settings import Grid
 from .auditor import Auditor
 from .files import label, opened_image
 from .findings import MISMATCHES, RowFindings, Summary, View

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..core.images import Size
-from ..record.image_settings import read_json
-from ..record.sound_settings import SoundSettings
-from ..record.video_settings import VideoSettings
-from ..rollout import sound_sources, video_sources
-from ..rollout.sound_geometry import plan_sound
-from ..rollout.video_geometry import frame_size, sampled_frames, tubelet_counts
+from ..media.settings import read_json
+from ..media.sound import sources as sound_sources
+from ..media.sound.geometry import SoundSettings, plan_sound
+from ..media.video import sources as video_sources
+from ..media.video.geometry import VideoSettings, frame_size, sampled_frames, tubelet_counts
 from .columns import Source
 from .files import Files, as_bad_file, finding_code, label, read_header
 from .findings import Finding

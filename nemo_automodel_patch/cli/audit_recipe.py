@@ -10,8 +10,8 @@ from ..audit import loaders
 from ..audit.dataset import Dataset
 from ..audit.loaders import Loader
 from ..audit.recordings import LEARNER_KEYS
-from ..record.image_settings import WHITE, ImageSettings
-from ..record.video_settings import sampling
+from ..media.image.settings import WHITE, ImageSettings
+from ..media.video.geometry import sampling
 from .recipe_file import opened_recipe
 
 _CLEVR = {"train": "TrainA_70K_Complex", "valA": "ValA", "valB": "ValB"}

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import rollout, settings
 from ..activation.control import apply, revert
 from ..errors import AlignmentError
-from ..record.batch import padded
+from ..media.pixels import padded
 from . import toy
 
 # Two processors that disagree, as a generator with a tight context and a learner do.

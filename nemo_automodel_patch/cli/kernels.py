@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..integrations.automodel.fast_tower import fast_encoder
+from ..media.pixels import padded
 from ..model.attention import refusals
 from ..model.composite import NemotronHOmniForCausalLM
 from ..model.config import NemotronHOmniConfig
-from ..record.batch import padded
 from . import toy
 from .timm_tower import TimmTower
 

@@ -13,9 +13,9 @@ from ..core.causes import NO_SOUND_ENCODER, malformed
 from ..core.fit import Item, Media, group_tiles
 from ..core.images import Images, grid_items
 from ..core.runs import Tokens
-from ..core.sounds import CLIP_SECONDS, clip_items, subsampled
-from ..core.videos import Videos, separate
 from ..errors import count, refusal
+from ..media.sound.geometry import CLIP_SECONDS, clip_items, subsampled
+from ..media.video.tubelets import Videos, separate
 from .family import Family, Placeholder
 
 MODULE = "nemo_automodel.components.models.nemotron_omni.model"

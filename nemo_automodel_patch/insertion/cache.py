@@ -11,8 +11,8 @@ from .. import settings
 from ..core.images import as_batches
 from ..errors import warn_once
 from ..fsdp.opt_in import frozen
+from ..media.measure import identify
 from ..readback import Reading, integers
-from ..record.measure import identify
 from .digests import Watch
 from .tower_state import CACHE, TowerState, Unknowable
 

@@ -1,9 +1,9 @@
 """The check at the top of `forward`: one read of the device, then integer work on the host."""
 
-from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -14,19 +14,20 @@ from ..core.fit import Media
 from ..core.runs import Run, find_runs
 from ..errors import AlignmentError, count, refusal, warn_once
 from ..families.family import Family
+from ..media.modality import Modality
+from ..media.registry import MODALITIES
 from ..readback import Reading, integers, read
-from ..record.measure import measure, measure_sound
 from ..record.record import Record, from_rows
 from . import packing
 from .packing import Span
-from .pairing import Paired, hold_to_record, pair_all
+from .pairing import Paired, hold_to_record, measure_arguments, pair_all
 from .text import without_text
 
 # The arguments that strict insertion adds to every family's `forward`.
 RECORD, COUNTS, MASK = "image_record", "num_tokens", "media_token_validity_mask"
 SKIPPED = "_skipped_media"
 GLOBAL_IDS = "_global_input_ids"  # the whole batch's, where packed context parallelism shards `input_ids`
-_MEASURED = {kind: f"measured_{kind}s" for kind in ("image", "tubelet", "clip")}
+_MEASURED = "measured."  # with a kind, the name under which `measure_arguments`' result is read
 
 
 @dataclass(frozen=True)  # not a tuple, which trainers take apart to move it to the device
@@ -69,12 +70,13 @@ def check(
         return []
 
     ids = input_ids if whole is None else whole
+    record = given.pop(RECORD) if isinstance(given.get(RECORD), Record) else None
     wanted = {name: integers(name, given[name]) for name in small if name in given}
     # Packing flattens the ids and leaves the mask as it was.
     if MASK in wanted and wanted[MASK].shape != ids.shape and ids.shape != (wanted[MASK].numel(),):
         malformed(f"`{MASK}` is shaped {list(wanted[MASK].shape)}, but `input_ids` {list(ids.shape)}.")
-    if RECORD in given:
-        wanted |= _measured(given, wanted)
+    if record is not None or RECORD in given:
+        wanted |= {_MEASURED + kind: rows for kind, rows in measure_arguments(given | wanted).items()}
     if whole is not None:
         wanted["local_ids"] = input_ids
     host = (reading or Reading()).ask({"ids": ids, **wanted, **packing.describe_documents(arguments, ids.numel())})()
@@ -84,15 +86,16 @@ def check(
     for kind, tokens in () if embedded else family.tokens.items():
         if all(family.tokens[media.kind] != tokens for media in found):
             found.append(Media(kind, [], []))  # its placeholders must then be absent too
+    record = from_rows(host[RECORD]) if RECORD in host else record
     try:
-        placements = _place(family, found, host, starts)
+        placements = _place(family, found, record, host, starts)
     except AlignmentError as error:
         # Only now: a dummy image's slots lie in the padding, and some collators label every slot.
         fewer = None if MASK in host else _without_text(family, found, host["ids"], arguments)
         if fewer is None:
             raise
         try:
-            placements = _place(family, found, {**host, "ids": fewer}, starts)
+            placements = _place(family, found, record, {**host, "ids": fewer}, starts)
         except AlignmentError:
             raise error from None
     if embedded:
@@ -100,24 +103,16 @@ def check(
     return placements if whole is None else _on_shard(family, placements, host, starts, arguments)
 
 
-def _measured(given: Mapping[str, Any], small: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Summaries of each argument that a record describes. `items` refuses those of a form that is left out here."""
-    found = {}
-    if "pixel_values" in given:
-        found[_MEASURED["image"]] = measure(given["pixel_values"], small.get("imgs_sizes"))
-    if "pixel_values_videos" in given:
-        found[_MEASURED["tubelet"]] = measure(given["pixel_values_videos"])
-    features, mask = given.get("sound_features"), small.get("sound_attention_mask")
-    if isinstance(features, Tensor) and features.dim() == 3 and (mask is None or mask.shape == features.shape[:2]):
-        found[_MEASURED["clip"]] = measure_sound(features, mask)
-    return found
-
-
-def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], starts: np.ndarray) -> list[Placement]:
-    record, width = from_rows(host[RECORD]) if RECORD in host else None, host["ids"].shape[-1]
-    if record is not None and record.videos and all(media.kind != "tubelet" for media in found if media.data):
-        videos = count(len(record.videos), "video")
-        malformed(f"`{RECORD}` describes {videos}, but neither `num_frames` nor `pixel_values_videos` gives any.")
+def _place(
+    family: Family, found: list[Media], record: Record | None, host: Mapping[str, np.ndarray], starts: np.ndarray
+) -> list[Placement]:
+    """Pairs the media with their runs in the host's "ids", and checks them against the record if there is one."""
+    width, present = host["ids"].shape[-1], {media.kind for media in found if media.data is not None}
+    missing = [each for each in MODALITIES if record and record.of_kind(each.kind) and each.unit not in present]
+    for modality in missing:
+        # Before pairing, or the kind that shares its placeholder would be blamed.
+        if family.tokens.get(modality.unit) in [family.tokens[unit] for unit in present]:
+            _refuse_missing(record, modality)
 
     def document_of(run: Run) -> int:
         return run.row + int(np.count_nonzero(starts <= run.row * width + run.start))
@@ -129,9 +124,21 @@ def _place(family: Family, found: list[Media], host: Mapping[str, np.ndarray], s
         runs = find_runs(host["ids"], tokens, has_media=has_media, valid=host.get(MASK), document_starts=starts)
         paired = pair_all(runs, sharing, record, host.get(COUNTS), document_of)
         pairs += paired if has_media else []
-    if record is not None:
-        _check_record(record, pairs, host)
+    for modality in missing:
+        _refuse_missing(record, modality)
+    measured = {name.removeprefix(_MEASURED): rows for name, rows in host.items() if name.startswith(_MEASURED)}
+    for each in pairs:
+        if record is not None and not hold_to_record(record, each, measured):
+            warn_once(
+                f"Some pixels agree with `{RECORD}` only to 1%, so a small change would pass. For an exact check, pass "
+                "the pixels and the record that `nemo_automodel_patch.rollout.reproduce` returns, and not in float16."
+            )
     return [Placement(each.media, list(_spans(each, width))) for each in pairs]
+
+
+def _refuse_missing(record: Any, modality: Modality) -> NoReturn:
+    described = count(len(record.of_kind(modality.kind)), modality.kind)
+    malformed(f"`{RECORD}` describes {described}, but {modality.absence.format(modality.argument)}.")
 
 
 def _without(media: Media, skipped: Skipped | None) -> Media:
@@ -149,21 +156,6 @@ def _without_text(
     kinds = {family.tokens[media.kind]: media.data is not None for media in found}
     fewer = without_text(rows["ids"], kinds, rows.get("attention_mask"), rows.get("labels")).reshape(ids.shape)
     return fewer if np.isin(ids[fewer != ids], [tokens.placeholder for tokens in kinds]).any() else None
-
-
-def _check_record(record: Record, pairs: Sequence[Paired], host: Mapping[str, np.ndarray]) -> None:
-    kinds = {each.media.kind for each in pairs}
-    if record and "image" not in kinds:
-        malformed(f"`{RECORD}` describes {count(len(record), 'image')}, but there are no `pixel_values` of images.")
-    if record.sounds and "clip" not in kinds:
-        malformed(f"`{RECORD}` describes {count(len(record.sounds), 'sound')}, but there are no `sound_features`.")
-    for each in pairs:
-        name = _MEASURED[each.media.kind]  # by `num_frames`, video lies among the images
-        if not hold_to_record(record, each, host[name if name in host else _MEASURED["image"]]):
-            warn_once(
-                f"Some pixels agree with `{RECORD}` only to 1%, so a small change would pass. For an exact check, pass "
-                "the pixels and the record that `nemo_automodel_patch.rollout.reproduce` returns, and not in float16."
-            )
 
 
 def _spans(paired: Paired, width: int) -> Iterator[Span]:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor
 
+from ..media.measure import block_size, multipliers
 from ..readback import Reading
-from ..record.measure import block_size, multipliers
 
 SAMPLED = 2**20  # about this many values of a tower are compared in each forward, whatever its size
 _ROW = 2**14  # 32-bit words that one checksum covers

@@ -1,24 +1,23 @@
-"""Pairs a batch's items of every kind with their runs, and holds them to their record. Host work on integers."""
+"""Pairs a batch's items of every kind with their runs, and checks them against their record, on the host."""
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from ..core.causes import MISCOUNTED
-from ..core.fit import Item, Media, fit, group_tiles
+from ..core import causes
+from ..core.fit import Item, Media
 from ..core.runs import Run
-from ..core.sounds import join_clips
-from ..core.videos import refuse_joined, share_runs
-from ..record.compare import compare, compare_evidence
-from ..record.measure import Measurement
-from ..record.record import Record
+from ..errors import AlignmentError, Misfit
+from ..media.registry import MODALITIES, modality_of
+from ..record.compare import compare
+from ..record.record import Record, recorded
 
 
 class Paired(NamedTuple):
-    """The nth run takes the nth item."""
+    """A batch's media of one kind, known to fit: the nth run takes the nth item."""
 
     media: Media
     runs: Sequence[Run]
@@ -32,58 +31,66 @@ def pair_all(
     counts: np.ndarray | None = None,
     document_of: Callable[[Run], int] = attrgetter("row"),
 ) -> list[Paired]:
-    """`pair` for the media that share one placeholder: images and video, or sound alone.
+    """Gives each run of one placeholder its item. Raises `AlignmentError` if they do not fit.
 
     Args:
+        found: the one or two kinds of media that have this placeholder, such as images and then video.
+        record: it says how tiles form images, and in which order the two kinds stand.
+        counts: the batch's `num_tokens`.
         document_of: gives the number of a run's packed sample. By default each row is one.
     """
-    by_kind = {media.kind: media for media in found}
-    if "tubelet" not in by_kind:
-        return [Paired(media, runs, pair(runs, media, record, counts)) for media in found]
-    images, tubelets = by_kind.get("image"), by_kind["tubelet"]
-    documents = {run: document_of(run) for run in runs}
-    image_runs, video_runs = share_runs(runs, images, tubelets, documents)
-    paired = [] if images is None else [Paired(images, image_runs, pair(image_runs, images, record, counts))]
-    paired.append(Paired(tubelets, video_runs, fit(video_runs, tubelets.items, "tubelet")))
-    refuse_joined(video_runs, tubelets, documents)
+    documents, paired = {run: document_of(run) for run in runs}, []
+    shares = [runs] if len(found) < 2 else modality_of(found[1].kind).share(runs, found[1], found[0], documents)
+    for media, own in zip(found, shares, strict=False):
+        modality = modality_of(media.kind)
+        entries = recorded(record, modality) or ()
+        paired.append(Paired(media, own, modality.pair(own, media, entries, counts, documents)))
+    if len(paired) > 1 and record is not None and record.ordered:
+        _check_order(runs, paired, record)
     return paired
 
 
-def pair(runs: Sequence[Run], media: Media, record: Record | None, counts: np.ndarray | None) -> list[Item]:
-    """`fit`, with all that the batch says about its images: the record's tiles, and the `counts` of `num_tokens`."""
-    items = join_clips(runs, media.items) if media.kind == "clip" else media.items
-    if media.kind != "image" or media.data is None:
-        return fit(runs, items, media.kind, media.cause)
-    if record and all(item.joinable for item in items):
-        items = group_tiles(items, [image.grid.tiles for image in record])
-    items = fit(runs, items)
-    if counts is not None:
-        fit(runs, [Item(features) for features in counts.reshape(-1).tolist()], cause=MISCOUNTED)
-    return items
+def _check_order(runs: Sequence[Run], paired: Sequence[Paired], record: Record) -> None:
+    """Raises `AlignmentError` if the record's order fits the runs too, and gives one of them to another kind.
+
+    A record whose order does not fit the runs was added up kind by kind. The lengths of the runs then decide alone.
+    """
+    kinds = {run: modality_of(each.media.kind).kind for each in paired for run in each.runs}
+    shared = set(kinds.values())
+    stated = [(entry.kind, tokens) for entry in record.entries if entry.kind in shared for tokens in entry.token_counts]
+    if [tokens for _, tokens in stated] != [run.length for run in runs]:
+        return
+    misfits = [
+        Misfit(
+            kinds[run], None, *run.place, detail=f"the record has {kind} for the run at {run.start}, not {kinds[run]}"
+        )
+        for run, (kind, _) in zip(runs, stated, strict=True)
+        if kind != kinds[run]
+    ]
+    if misfits:
+        summary = "The media stand in another order than their record, which must be added up in the prompt's order."
+        raise AlignmentError(summary, misfits, causes.REORDERED)
 
 
-def hold_to_record(record: Record, paired: Paired, measured: np.ndarray) -> bool:
+def measure_arguments(given: Mapping[str, Any]) -> dict[str, Tensor]:
+    """By kind, the checksums and fingerprints of the media among `forward`'s arguments. It does not read the device."""
+    measured = {
+        each.kind: each.measure_argument(given[each.argument], given.get(each.layout_argument))
+        for each in MODALITIES
+        if each.argument in given
+    }
+    return {kind: rows for kind, rows in measured.items() if rows is not None}
+
+
+def hold_to_record(record: Record, paired: Paired, measured: Mapping[str, np.ndarray]) -> bool:
     """Raises `AlignmentError` unless these are the recorded media. Returns whether that was shown bit for bit.
 
-    A record without any video, or without any sound, says nothing of them: version 1 has neither.
-
     Args:
-        measured: what `measure` gave for the entries of the argument that the media came in.
+        measured: the host's copy of what `measure_arguments` gave.
     """
-    media, runs, items = paired
-    if media.kind == "image":
-        rows = measured if media.data.places is None else measured[media.data.places]
-        exact = compare(record, [Measurement.join(item.size, rows[list(item.entries)]) for item in items], runs)
-        return all(same or not image.fingerprint for image, same in zip(record, exact, strict=True))
-    entries = record.sounds if media.kind == "clip" else record.videos
-    if not entries:
+    modality = modality_of(paired.media.kind)
+    entries = recorded(record, modality)
+    if entries is None:
         return True
-    if media.kind == "clip":
-        bins = media.data[0].shape[-1]
-        found = [Measurement.join((sum(item.size or ()), bins), measured[list(item.entries)]) for item in items]
-    else:
-        owners = media.data.owners
-        videos = groupby(items, lambda item: owners[item.entries[0]])
-        found = [Measurement.join(next(each).size, measured[media.data.entries(owner)]) for owner, each in videos]
-    exact = compare_evidence(entries, found)
+    exact = compare(modality, entries, modality.measurements(paired.media, paired.items, measured), paired.runs)
     return all(same or not entry.fingerprint for entry, same in zip(entries, exact, strict=True))

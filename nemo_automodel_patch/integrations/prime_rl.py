@@ -11,13 +11,13 @@ from ..activation.control import require
 from ..activation.edits import Edits, NotNeeded
 from ..activation.wrapping import Call, required, wrap
 from ..core.fit import Item, fit
-from ..core.images import Images
 from ..core.runs import find_runs, runs_of
 from ..families.nemotron_omni import NemotronOmni
 from ..insertion.check import COUNTS, MASK
+from ..media.image.sources import Source
+from ..media.modality import Tensors
+from ..media.pixels import padded
 from ..readback import read
-from ..record.batch import padded
-from ..rollout.sources import Source
 from ..rollout.verification import reconcile
 
 _TYPES, _IMAGE = "mm_token_type_ids", 1  # Prime-RL's mask of slots, and its value for an image's
@@ -109,10 +109,10 @@ def install_sources(module: ModuleType, edits: Edits) -> None:
 
 def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
     """What Prime-RL's own adapter makes, bit for bit, where that is what vLLM saw. Otherwise what vLLM saw."""
-    made, own = None, Images.read([])
+    made, own = None, None
     with contextlib.suppress(ValueError):  # it refuses an image that vLLM shrank
         made = call()
-        own = Images.read(made.kwargs["pixel_values"], made.kwargs["imgs_sizes"].numpy())
+        own = Tensors(made.kwargs["pixel_values"], made.kwargs["imgs_sizes"].numpy())
     known = _settings(call["processor"].image_processor, {})
     images, record = reconcile(runs_of(lengths), urls, own, known)
     if not any(image.repaired for image in record):

@@ -1,1 +1,1 @@
-"""What was done to each image, the seal on its pixels, and every stored form of both."""
+"""The record of what was done to a prompt's media: its entries, their comparison with tensors, and its stored forms."""

@@ -7,10 +7,12 @@ from PIL import Image
 
 from ..core.images import Size
 from ..errors import count
-from ..record.image_settings import MERGE, Grid, ImageSettings
-from . import sources
-from .geometry import RESERVED_TOKENS, dynamic_grid, plan
-from .sources import Source
+from ..media.files import listed
+from ..media.image import sources
+from ..media.image.geometry import RESERVED_TOKENS, dynamic_grid, plan
+from ..media.image.settings import Grid, ImageSettings
+from ..media.image.sources import Source
+from ..media.settings import MERGE
 
 
 def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0) -> list[Image.Image]:
@@ -25,8 +27,7 @@ def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0)
     """
     if not settings.dynamic:
         raise ValueError("only dynamic resolution can be pinned: tiles do not depend on the context")
-    given = sources.listed(images)
-    loaded = [sources.load(index, source, settings) for index, source in enumerate(given)]
+    loaded = [sources.load(index, source, settings) for index, source in enumerate(listed(images))]
     grids = stable_grids([(picture.shape[0], picture.shape[1]) for picture in loaded], settings, text_tokens)
     return [
         Image.fromarray(picture).resize(grid.entry_size(settings)[::-1], Image.Resampling.BICUBIC)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..core import causes
 from ..errors import AlignmentError
-from ..record.image_settings import MERGE, ImageSettings
+from ..media.image.settings import ImageSettings
+from ..media.settings import MERGE
 
 # At the released depth and width, with random weights, two bfloat16 encoders lie up to NOISE apart if their attention
 # rounds differently, and each lies about as far from float32. Equal kernels give 0, but vLLM chooses its own.

@@ -1,114 +1,153 @@
-"""Rebuilds the generator's pixels from the source images and the rollout's runs of placeholders."""
+"""`plan` and `reproduce`: the generator's geometry and values, rebuilt from the sources and the rollout's runs."""
 
 import operator
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
 
 from ..core import causes
-from ..core.fit import Item, fit, fit_number
+from ..core.fit import fit, fit_number
 from ..core.runs import Run, runs_of
-from ..errors import AlignmentError, Cause, Misfit, count
-from ..record.batch import ImageBatch, canvas, entry_sizes, views
+from ..errors import AlignmentError, Misfit, count
+from ..media.entry import Entry
+from ..media.files import listed
+from ..media.measure import Measurement
+from ..media.registry import modality_of
 from ..record.compare import check_number, compare, wrong_media
-from ..record.image_settings import ImageSettings
-from ..record.measure import Measurement
-from ..record.record import ImageRecord, Record
-from . import sources
-from .geometry import candidates, reachable
-from .pixels import normalise, resized
-from .sources import Source
+from ..record.record import Record, recorded
+from .batches import batch_of
 
 
-def reproduce(
-    images: Iterable[Source], token_counts: Iterable[int], settings: ImageSettings, record: Record | None = None
-) -> ImageBatch:
-    """The public `reproduce`, for images."""
-    request = Request(images, runs_of(whole_numbers("token_counts", token_counts)), settings, record)
-    request.refuse_ambiguity()
-    return request.render()
+def plan(sizes_hw: Iterable[Sequence[Any]], settings: Any, text_tokens: int = 0) -> list[Any]:
+    """Predicts, from sizes alone, what the generator makes of each item of a request that misses its cache.
+
+    Args:
+        sizes_hw: an image's upright (height, width), a video's (frames, height, width, fps), or a sound's
+            (samples, rate).
+        settings: `ImageSettings`, `VideoSettings` or `SoundSettings`. Their type says which modality is meant.
+        text_tokens: how much of the context the generator holds back for the text. It matters to images alone.
+
+    Returns:
+        A `Grid` for an image. For a video its `frames`, their `size` and each tubelet's `token_counts`. For a sound
+        the samples in its `clips`, and its `tokens`.
+
+    Raises:
+        ValueError: the generator refuses this request, or it is beyond our limits.
+    """
+    return modality_of(settings).plan(sizes_hw, settings, text_tokens)
 
 
-class Request:
-    """A request's source images, opened, and known to fit their runs and their record."""
+def reproduce(images: Iterable[Any], token_counts: Iterable[int], settings: Any, record: Record | None = None) -> Any:
+    """Rebuilds the tensors that the generator made of a request's images, videos or sounds.
+
+    Args:
+        images: the sources, as the generator got them: paths, data URLs or the bytes of files; or else PIL images,
+            a video's (frames, metadata), or a sound's (samples, rate).
+        token_counts: the length of each run of placeholders in the rollout. A video has one for each tubelet.
+        settings: as for `plan`.
+        record: the generator's. It supplies the settings, an image's grid and a video's frames. Without one, an
+            image's count must fit exactly one grid that the generator could have chosen.
+
+    Returns:
+        An `ImageBatch`, or its like for video or sound: `forward`'s arguments, and a `record` that seals them.
+
+    Raises:
+        AlignmentError: the sources are not the recorded ones, or do not fit the counts in exactly one way.
+        ValueError: a source cannot be read, or is beyond our limits.
+        ImportError: a file needs the extra `video` or `sound`.
+    """
+    return Reproduction(images, runs_of(whole_numbers("token_counts", token_counts)), settings, record).batch()
+
+
+class Reproduction:
+    """A request's sources of one modality, decoded, and known to fit their runs and their record.
+
+    The arguments are those of `reproduce`. With `runs=None`, video or sound is made without being fitted to any.
+    """
 
     def __init__(
-        self, images: Iterable[Source], runs: Sequence[Run], settings: ImageSettings, record: Record | None
+        self, sources: Iterable[Any], runs: Sequence[Run] | None, settings: Any, record: Record | None = None
     ) -> None:
-        given = sources.listed(images)
-        fit_number(runs, len(given))
-        if record is not None:
-            check_number(record, len(given))
-        self._record = record and Record(replace(image, sealed=False, repaired=False) for image in record)
-        self._settings = [settings] * len(given) if record is None else [image.settings for image in record]
-        self._pictures = [sources.load(n, source, self._settings[n]) for n, source in enumerate(given)]
-        self._digests = list(map(sources.digest, self._pictures))
-        self._sizes = [(picture.shape[0], picture.shape[1]) for picture in self._pictures]
-        if record is None:  # every grid that the generator may have given each image
-            self._options = [
-                candidates(size, run.length, settings) for size, run in zip(self._sizes, runs, strict=True)
-            ]
-            # An image that no grid fits is reported at its largest.
-            grids = [each or reachable(size, settings) for each, size in zip(self._options, self._sizes, strict=True)]
-            counts = [max((grid.tokens for grid in each), default=None) for each in grids]
-            fit(runs, list(map(Item, counts, self._sizes)), cause=causes.IMPOSSIBLE_COUNT)
-        else:
-            self._options = [[image.grid] for image in record]
-            self._refuse_other_sources(record)
-            fit_record(runs, record)
+        self.modality = modality = modality_of(settings)
+        given, entries = listed(sources), recorded(record, modality)
+        tokens = [0] * len(given)
+        if modality.resizable:
+            fit_number(runs or (), len(given))
+            tokens = [run.length for run in runs or ()]
+        if entries is not None:
+            check_number(modality, len(entries), len(given))
+        self._recorded = [replace(entry, sealed=False, repaired=False) for entry in entries or ()]
+        self._loaded = []
+        for index, source in enumerate(given):
+            entry = entries[index] if entries else None
+            self._loaded.append(
+                modality.load(index, source, entry.settings if entry else settings, entry, tokens[index])
+            )
+        self._refuse_other_sources()
+        if runs is not None:
+            items = [item for each in self._loaded for item in each.items or each.options[0].items()]
+            fit(runs, items, modality.unit, causes.IMPOSSIBLE_COUNT if modality.resizable else None)
 
     @property
     def doubtful_sources(self) -> list[str]:
-        """Every image's source digest, if several grids fit any of them. Otherwise none."""
-        return self._digests if any(len(grids) > 1 for grids in self._options) else []
+        """The digests of all sources if several geometries fit any one of them, and otherwise an empty list."""
+        in_doubt = any(len(each.options) > 1 for each in self._loaded)
+        return [str(each.options[0].source) for each in self._loaded] if in_doubt else []
 
-    def render(self, own: Sequence[Measurement] = ()) -> ImageBatch:
-        """The pixels, sealed. Where several grids fit, that of the learner's `own` image is taken, at level COUNT."""
-        made = []
-        for index, (grids, settings) in enumerate(zip(self._options, self._settings, strict=True)):
-            same = [grid for grid in grids if own and grid.entry_size(settings) == own[index].size]
-            source = self._digests[index] if len(grids) == 1 else None
-            made.append(ImageRecord(index, source, (same or grids)[0], settings, None, False))
-        pixel_values, found = canvas(entry_sizes(Record(made))), []
-        for picture, image, view in zip(self._pictures, made, views(pixel_values, Record(made)), strict=True):
-            normalise(resized(picture, image.grid, image.settings), image.settings, out=view)
-            found.append(Measurement.of(view))
-        made = [replace(image, fingerprint=each.fingerprint) for image, each in zip(made, found, strict=True)]
-        if self._record:
-            for index, (given, exact) in enumerate(zip(self._record, compare(self._record, found), strict=True)):
-                # The generator's own entry stays only on exact evidence: its source digest, or its checksum.
-                proven = given.fingerprint is not None and (given.source is not None or exact)
-                made[index] = given if proven else replace(made[index], index=given.index)
-        sealed = (replace(image, checksum=each.checksum, sealed=True) for image, each in zip(made, found, strict=True))
-        return ImageBatch(pixel_values, Record(sealed))
+    def batch(self) -> Any:
+        """What `reproduce` returns."""
+        self.refuse_ambiguity()
+        tensor, entries = self.render()
+        return batch_of(self.modality.kind, tensor, Record.of(entries))
+
+    def render(self, own: Sequence[Measurement] = ()) -> tuple[Tensor, list[Entry]]:
+        """The generator's values as one padded tensor, and the entries that seal them.
+
+        Where several geometries fit an item, the one of the learner's `own` values is taken, at `Level.COUNT`.
+        """
+        modality, made = self.modality, []
+        for index, (_, options, *_) in enumerate(self._loaded):
+            same = [entry for entry in options if own[index:] and entry.shape[1] == own[index].size]
+            made.append(options[0] if len(options) == 1 else replace((same or options)[0], source=None))
+        tensor = modality.render([each.data for each in self._loaded], made)
+        found = list(map(modality.measure, modality.views(tensor, made)))
+        made = [replace(entry, fingerprint=each.fingerprint) for entry, each in zip(made, found, strict=True)]
+        exact = compare(modality, self._recorded, found) if self._recorded else []
+        for index, given in enumerate(self._recorded):
+            # The generator's entry, with its level, is kept only on exact evidence: its source digest or its checksum.
+            if given.fingerprint is not None and (exact[index] or given.source == made[index].source):
+                made[index] = given
+        return tensor, [replace(e, checksum=each.checksum, sealed=True) for e, each in zip(made, found, strict=True)]
 
     def refuse_ambiguity(self, excused: Container[int] = ()) -> None:
-        """Raises `AlignmentError` if several grids fit an image, other than those `excused`."""
-        misfits = []
-        for index, (size, grids) in enumerate(zip(self._sizes, self._options, strict=True)):
-            if len(grids) > 1 and index not in excused:
-                shapes = " or ".join(f"{grid.height}x{grid.width}" for grid in grids)
-                detail = f"{size[0]}x{size[1]} pixels in {grids[0].tokens} placeholders may have been {shapes} patches"
-                misfits.append(Misfit(item=index, placeholders=grids[0].tokens, size=size, detail=detail))
+        """Raises `AlignmentError` if several geometries fit an item whose index is not `excused`."""
+        kind, misfits = self.modality.kind, []
+        for index, (_, options, items, doubt) in enumerate(self._loaded):
+            if len(options) > 1 and index not in excused:
+                misfits.append(Misfit(kind, index, placeholders=items[0].features, size=items[0].size, detail=doubt))
         if misfits:
-            summary = f"Several grids fit the token count of {len(misfits)} of {count(len(self._sizes), 'image')}."
+            summary = f"Several grids fit the token count of {len(misfits)} of {count(len(self._loaded), kind)}."
             raise AlignmentError(summary, misfits, causes.AMBIGUOUS_GRID)
 
-    def _refuse_other_sources(self, record: Record) -> None:
-        wrong = [index for index, image in enumerate(record) if image.source not in (None, self._digests[index])]
-        places = {record[index].source: f"the generator's image {index}" for index in wrong}
-        origins = {index: places.get(self._digests[index], "not the generator's") for index in wrong}
+    def _refuse_other_sources(self) -> None:
+        modality, entries = self.modality, self._recorded
+        made = [each.options[0] for each in self._loaded[: len(entries)]]
+        details = enumerate(map(modality.source_difference, made, entries))
+        wrong = {index: detail for index, detail in details if detail}
+        places = {entries[index].source: index for index in wrong if entries[index].source != made[index].source}
+        moved = {index: places[made[index].source] for index in wrong if made[index].source in places}
+        wrong |= {index: f"its source is the generator's {modality.kind} {place}" for index, place in moved.items()}
         if wrong:
-            misfits = [Misfit(item=index, detail=f"its source is {origin}") for index, origin in origins.items()]
-            swapped = all(self._digests[index] in places for index in wrong)
-            raise wrong_media(misfits, len(record), causes.SWAPPED if swapped else causes.SUBSTITUTED)
-
-
-def fit_record(runs: Sequence[Run], record: Record, cause: Cause = causes.IMPOSSIBLE_COUNT) -> None:
-    """Raises `AlignmentError` unless each run has the length that the record gives its image."""
-    fit(runs, [Item(image.grid.tokens, image.size, tuple(range(image.grid.tiles))) for image in record], cause=cause)
+            misfits = [Misfit(modality.kind, index, detail=detail) for index, detail in wrong.items()]
+            raise wrong_media(
+                misfits, len(made), modality.swapped if len(moved) == len(wrong) else modality.substituted
+            )
 
 
 def whole_numbers(name: str, values: Iterable[int]) -> list[int]:
+    """The argument `name` as a list of ints. Raises `ValueError` if it holds anything else."""
     try:
         return [operator.index(value) for value in values]
     except TypeError:

@@ -1,125 +1,156 @@
-"""Judges the pixels that a learner already has: `verify` says how far they are proven, and `reconcile` mends them."""
+"""Judges the values that a learner already has: `verify` says how far they are proven, and `reconcile` repairs them."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import causes
-from ..core.fit import Item, fit, fit_number, group_tiles
-from ..core.images import Images, grid_items
+from ..core.fit import Item, fit, fit_number
 from ..core.runs import Run, runs_of
 from ..errors import AlignmentError
+from ..media.entry import Level
+from ..media.modality import Parts, Tensors
+from ..media.registry import modality_of
 from ..readback import integers
-from ..record.batch import views
-from ..record.compare import agrees, compare, wrong_media
-from ..record.image_settings import MERGE, ImageSettings
-from ..record.measure import Measurement
-from ..record.record import Level, Record
-from .pixels import same_pixels
-from .reproduction import Request, fit_record, whole_numbers
-from .sources import Source
+from ..record.compare import check_number, compare, fit_record, wrong_media
+from ..record.record import Record, recorded
+from .reproduction import Reproduction, whole_numbers
 
 # How far a normalised value may lie from a reproduction's. One grey level is 0.014.
-REPAIR_SLACK = 1e-4  # the order of float32 operations. Beyond it the image is replaced, which does no harm.
-VERIFY_SLACK = 1e-3  # another resize kernel. Beyond it is an error.
+REPAIR_SLACK = 1e-4  # covers the order of float32 operations. Beyond it the item is replaced, which does no harm.
+VERIFY_SLACK = 1e-3  # covers another resize kernel. Beyond it is an error.
 
 
 def verify(
-    pixel_values: Tensor | Sequence[Tensor],
+    pixel_values: Any,
     imgs_sizes: Tensor | Sequence[Sequence[int]] | None,
     token_counts: Iterable[int],
-    settings: ImageSettings,
+    settings: Any,
     *,
-    images: Iterable[Source] | None = None,
+    images: Iterable[Any] | None = None,
     record: Record | None = None,
     num_patches: Iterable[int] | None = None,
+    num_frames: Tensor | Sequence[int] | None = None,
 ) -> list[Level]:
-    """The public `verify`, for images."""
-    runs = runs_of(whole_numbers("token_counts", token_counts))
-    sizes = None if imgs_sizes is None else integers("imgs_sizes", imgs_sizes).long().cpu().numpy()
-    if num_patches is None and record and not all(image.settings.dynamic for image in record):
-        num_patches = [image.grid.tiles for image in record]
-    own = Images.read(pixel_values, sizes)
-    items, tiles = _split(own, runs, record[0].settings if record else settings, num_patches)
-    fit_number(runs, len(items))
-    if images is None and record is None:
-        fit(runs, items, cause=causes.RESIZED)
-        return [Level.COUNT] * len(items)
+    """Returns how surely each of the learner's images, videos or sounds is the generator's.
 
-    found = list(map(Measurement.of, tiles))
-    if images is None and record is not None:
-        exact = compare(record, found)
-        fit_record(runs, record)
-        return [image.level if exact[n] else min(image.level, Level.GEOMETRY) for n, image in enumerate(record)]
-    made = Request(() if images is None else images, runs, settings, record).render(found)
+    Args:
+        pixel_values: [parts, 3, height, width], or a list of such. For sound, `sound_features`.
+        imgs_sizes: [parts, 2], where the parts are padded. For sound, `sound_attention_mask`.
+        token_counts: the length of each run of placeholders. These alone earn `Level.COUNT`.
+        settings: as for `plan`. A record's own settings win over them.
+        images: the sources, as for `reproduce`. Every value must then equal a reproduction's, which earns
+            `Level.GEOMETRY`.
+        record: one that was captured in the generator earns `Level.PIXELS`, if its source digest or checksum matches.
+        num_patches: how many tiles each image has, where the settings have tiles.
+        num_frames: how many frames each video has. By default each tensor is one video.
+
+    Raises:
+        AlignmentError: it names each item that differs, and how.
+    """
+    modality, runs = modality_of(settings), runs_of(whole_numbers("token_counts", token_counts))
+    entries = recorded(record, modality)
+    settings = entries[0].settings if entries else settings
+    layout = None if imgs_sizes is None else integers("imgs_sizes", imgs_sizes).long().cpu().numpy()
+    tiles = None if num_patches is None else whole_numbers("num_patches", num_patches)
+    frames = None if num_frames is None else integers("num_frames", num_frames).cpu().numpy()
+    items, own = modality.split(Tensors(pixel_values, layout, tiles, frames), runs, settings, entries or ())
+    if modality.resizable:  # a record or a source can tell more than the counts do about an item of the wrong size
+        fit_number(runs, len(items))
+    else:
+        fit(runs, items, modality.unit)
+    if images is None and entries is None:
+        fit(runs, items, modality.unit, causes.RESIZED)
+        return [Level.COUNT] * len(own)
+
+    found = list(map(modality.measure, own))
+    if images is None:
+        exact = compare(modality, entries or (), found)
+        if modality.resizable:
+            fit_record(modality, entries or (), runs, causes.IMPOSSIBLE_COUNT)
+        return [e.level if exact[n] else min(e.level, Level.GEOMETRY) for n, e in enumerate(entries or ())]
+
+    tensor, made = Reproduction(images, runs, settings, record).render(found)
+    check_number(modality, len(made), len(found), modality.miscounted)
     judged = []
-    for index, (image, wanted) in enumerate(zip(made.record, views(made.pixel_values, made.record), strict=True)):
-        pixels = torch.stack(tiles[index])
-        pixels = pixels if pixels.dtype == torch.float16 else pixels.bfloat16()  # as they may have been on the way
-        if record and record[index].fingerprint is None:  # the generator resized on its GPU, in a way that we cannot
-            judged.append(record[index])
-        else:  # a seal that is kept fails the comparison, which then names the cause
-            exact_copy = record and found[index].checksum and found[index].checksum == record[index].checksum
-            near = exact_copy or image.level is Level.COUNT or same_pixels(pixels, wanted, VERIFY_SLACK)
-            judged.append(replace(image, sealed=not near))
+    for index, (entry, wanted) in enumerate(zip(made, modality.views(tensor, made), strict=True)):
+        given = entries[index] if entries else None
+        if given and given.captured and given.fingerprint is None:  # made on the generator's GPU, beyond reproduction
+            judged.append(given)
+            continue
+        # Compare in bfloat16, because transport may have cast the values.
+        rounded = [part if part.dtype == torch.float16 else part.bfloat16() for part in own[index]]
+        certain = (given and given.is_exactly(found[index])) or entry.level is Level.COUNT
+        # An entry that keeps its seal fails the comparison below, which then names the cause.
+        judged.append(replace(entry, sealed=not (certain or same_values(rounded, wanted, VERIFY_SLACK))))
     try:
-        compare(Record(judged), [each._replace(checksum=each.checksum or "") for each in found])
+        compare(modality, judged, [each._replace(checksum=each.checksum or "") for each in found])
     except AlignmentError as error:
-        if error.code == causes.SUBSTITUTED.code and record and all(image.source for image in record):
+        if error.code == causes.SUBSTITUTED.code and entries and all(entry.source for entry in entries):
             raise wrong_media(error.misfits, len(found), causes.PROCESSED_DIFFERENTLY) from None
         raise
-    return made.levels
+    return [entry.level for entry in made]
 
 
 def reconcile(
-    runs: Sequence[Run],
-    images: Sequence[Source],
-    own: Images,
-    settings: ImageSettings,
+    runs: Sequence[Run] | None,
+    sources: Sequence[Any],
+    own: Tensors | None,
+    settings: Any,
     record: Record | None = None,
     ask: Callable[[list[str], list[int]], Record | None] | None = None,
-) -> tuple[list[list[Tensor]], Record]:
-    """The tiles that the learner must train on, image by image, and the record that seals them.
+    *,
+    keep: bool = True,
+) -> tuple[list[Parts], Record]:
+    """Returns the values that the learner must train on, item by item, and the record that seals them.
 
-    `own` is what the learner's processor made of `images`. What is right already stays, bit for bit. Where there
-    is no `record` and several grids fit a run, `ask` is given the source digests and the runs' lengths, to find one.
-    Raises `AlignmentError` where the generator's pixels cannot be rebuilt exactly.
+    Args:
+        runs, sources, settings, record: as for `Reproduction`.
+        own: what the learner's processor made of the sources. An item that is wrong there is marked `repaired`.
+        ask: finds a record from the source digests and the runs' lengths. It is called if several geometries fit.
+        keep: whether an item of `own` that is right stays, bit for bit. Otherwise every item is the reproduction.
+
+    Raises:
+        AlignmentError: the generator's values cannot be rebuilt exactly.
+        ValueError: a source cannot be read.
     """
-    items, tiles = [Item(None)] * len(images), [list[Tensor]()] * len(images)
-    with contextlib.suppress(AlignmentError):  # pixels that cannot be told apart by image are all made anew
-        split = _split(own, runs, record[0].settings if record else settings)
-        if len(split[0]) == len(images):
-            items, tiles = split
-    fit(runs, [item._replace(resizable=True) for item in items], cause=causes.IMAGE_COUNT)
+    modality = modality_of(settings)
+    entries, items, values = recorded(record, modality), [Item(None)] * len(sources), list[Parts]()
+    settings = entries[0].settings if entries else settings
+    with contextlib.suppress(AlignmentError):  # values that cannot be told apart by item are all made anew
+        split = modality.split(own, runs or (), settings, entries or ()) if own else ([], [])
+        if len(split[1]) == len(sources):
+            items, values = split
+    if modality.resizable:
+        fit(runs or (), [item._replace(resizable=True) for item in items], modality.unit, causes.IMAGE_COUNT)
 
-    request = Request(images, runs, settings, record)
-    if ask is not None and request.doubtful_sources:
-        record = ask(request.doubtful_sources, [run.length for run in runs])
-        request = Request(images, runs, settings, record) if record else request
-    found = [Measurement.of(each) for each in tiles if each]
-    made = request.render(found)
-    # Among several grids, the learner's own gets the benefit of the doubt if its pixels are that grid's.
-    request.refuse_ambiguity([n for n, each in enumerate(found) if agrees(replace(made.record[n], sealed=False), each)])
-    sealed = []
-    for index, (image, wanted) in enumerate(zip(made.record, views(made.pixel_values, made.record), strict=True)):
-        if found and found[index].checksum and same_pixels(torch.stack(tiles[index]), wanted, REPAIR_SLACK):
-            sealed.append(replace(image, checksum=found[index].checksum))
-        else:
-            tiles[index] = list(wanted)
-            sealed.append(replace(image, repaired=True))
-    return tiles, Record(sealed)
+    reproduction = Reproduction(sources, runs, settings, record)
+    if ask is not None and reproduction.doubtful_sources:
+        record = ask(reproduction.doubtful_sources, [run.length for run in runs or ()])
+        reproduction = Reproduction(sources, runs, settings, record) if record else reproduction
+    found = list(map(modality.measure, values))
+    tensor, made = reproduction.render(found)
+    # Among several geometries, the learner's own is accepted if its values are those of that geometry.
+    reproduction.refuse_ambiguity([n for n, each in enumerate(found) if replace(made[n], sealed=False).agrees(each)])
+    result = modality.views(tensor, made)
+    for index, entry in enumerate(made):
+        if not (found and found[index].checksum and same_values(values[index], result[index], REPAIR_SLACK)):
+            made[index] = replace(entry, repaired=True)
+        elif keep:
+            result[index], made[index] = values[index], replace(entry, checksum=found[index].checksum)
+    return result, Record.of(made)
 
 
-def _split(
-    own: Images, runs: Sequence[Run], settings: ImageSettings, tiles: Iterable[int] | None = None
-) -> tuple[list[Item], list[list[Tensor]]]:
-    """Each image's item and unpadded tiles. Unless `tiles` gives their numbers, the settings and the runs do."""
-    cell, crops = MERGE * settings.patch_size, own.crops()
-    if tiles is None:
-        per_tile = max((settings.tile_size // cell) ** 2, 1)
-        tiles = [1] * len(crops) if settings.dynamic else [-(-run.length // per_tile) for run in runs]
-    items = group_tiles(grid_items(own.sizes, cell), whole_numbers("num_patches", tiles), causes.GROUPING)
-    return items, [[crops[entry] for entry in item.entries] for item in items]
+def same_values(found: Parts, wanted: Parts, slack: float) -> bool:
+    """Whether each value lies within `slack` of float32 `wanted`, once those bounds are rounded to `found`'s dtype."""
+
+    def within(part: Tensor, reference: Tensor) -> bool:
+        if part.shape != reference.shape or not part.is_floating_point():
+            return False
+        return bool((((reference - slack).to(part) <= part) & (part <= (reference + slack).to(part))).all())
+
+    return len(found) == len(wanted) and all(map(within, found, wanted))

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from nemo_automodel_patch.cli import audit_recipe
-from nemo_automodel_patch.rollout import ImageSettings, sources
+from nemo_automodel_patch.media.image import sources
+from nemo_automodel_patch.rollout import ImageSettings
 from tests.support.audit import chat, codes, lines, responses
 from tests.support.vllm_images import awkward_files, data_url, logo
 

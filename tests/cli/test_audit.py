@@ -15,7 +15,8 @@ from PIL import Image, ImageFile
 from nemo_automodel_patch.audit import auditor, json_files
 from nemo_automodel_patch.audit.files import Files, read_header
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.rollout import ImageSettings, sources
+from nemo_automodel_patch.media.image import sources
+from nemo_automodel_patch.rollout import ImageSettings
 from tests.support import audit as support
 from tests.support.audit import chat, chunk, codes, lines, png_header, responses
 from tests.support.omni import framed

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.core.fit import fit
 from nemo_automodel_patch.core.runs import runs_of
-from nemo_automodel_patch.core.sounds import clip_items, join_clips
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.insertion.pairing import pair_all
+from nemo_automodel_patch.media.sound.geometry import clip_items, join_clips
 
 FAMILY = NemotronOmni({}, cell=32, tubelet=2)
 items = st.lists(st.tuples(st.booleans(), st.integers(1, 3), st.integers(1, 5)), min_size=1, max_size=6)

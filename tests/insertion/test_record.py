@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.record.measure import measure
+from nemo_automodel_patch.media.measure import measure
 from nemo_automodel_patch.rollout import ImageSettings, reproduce
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import embeddings, framed, rows, stock

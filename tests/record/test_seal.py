@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.core.images import Images
 from nemo_automodel_patch.core.runs import runs_of
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni, framing
 from nemo_automodel_patch.insertion.check import check
-from nemo_automodel_patch.record.measure import Measurement
+from nemo_automodel_patch.media.measure import Measurement
+from nemo_automodel_patch.media.modality import Tensors
 from nemo_automodel_patch.rollout import ImageBatch, ImageSettings, Level, Record, reproduce, verify
 from nemo_automodel_patch.rollout.verification import reconcile
 from tests.support.omni import IMAGE, framed, noise, rows
@@ -172,5 +172,5 @@ def test_the_learners_pixels_are_kept_through_rounding_but_not_one_grey_level_of
     right = reproduce([source], [4], SMALL).pixel_values
     own = right.clone()
     own[0, 2, 5, 7] += error
-    ((tile,),), (entry,) = reconcile(runs_of([4]), [source], Images.read(own, None), SMALL, None)
+    ((tile,),), (entry,) = reconcile(runs_of([4]), [source], Tensors(own), SMALL, None)
     assert entry.repaired == repaired and torch.equal(tile, (right if repaired else own)[0])

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from nemo_automodel_patch.media.image.geometry import candidates, plan_unshared, reachable
 from nemo_automodel_patch.rollout import ImageSettings, plan
-from nemo_automodel_patch.rollout.geometry import candidates, plan_unshared, reachable
 from tests.support.vllm_images import COMMON_SIZES
 
 CASES = json.loads(Path(__file__).with_name("vllm_geometry.json").read_text())["cases"]

@@ -6,8 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
+from nemo_automodel_patch.media.image.geometry import candidates, plan_unshared
 from nemo_automodel_patch.rollout import ImageSettings, pin, plan, reproduce
-from nemo_automodel_patch.rollout.geometry import candidates, plan_unshared
 from nemo_automodel_patch.rollout.pinning import stable_grids
 from tests.support.vllm_images import COMMON_SIZES, encoded, logo, phone_photo, photo
 

@@ -84,7 +84,7 @@ def test_a_damaged_hand_over_is_refused():
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (lambda content: content.update(version=4), "format version is 4"),
+        (lambda content: content.update(version=5), "format version is 5"),
         (lambda content: content["images"][0].pop("grid"), "lacks the field 'grid'"),
         (lambda content: content["images"][0].update(source="xyz"), "16 hexadecimal"),
         (lambda content: content["images"][0]["fingerprint"].pop(), "24 numbers"),
@@ -101,6 +101,6 @@ def test_damaged_json_is_named(damage, words):
 
 def test_a_damaged_tensor_is_named():
     tensor = Record.from_json((FIXTURES / "record-v1.json").read_text()).to_tensor()
-    for damaged, words in ((tensor.float(), "cast to"), (tensor[:, :-1], "must be shaped"), (tensor + 2, "version 4")):
+    for damaged, words in ((tensor.float(), "cast to"), (tensor[:, :-1], "must be shaped"), (tensor + 3, "version 5")):
         with pytest.raises(ValueError, match=words):
             Record.from_tensor(damaged)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.media.image.geometry import dynamic_grid
 from nemo_automodel_patch.rollout import ImageSettings, Level, Record, plan, reproduce
-from nemo_automodel_patch.rollout.geometry import dynamic_grid
 from tests.support.vllm_images import data_url, encoded, logo, phone_photo, photo
 
 RELEASED = ImageSettings(max_model_len=8192)

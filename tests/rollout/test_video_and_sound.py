@@ -11,9 +11,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_automodel_patch.record.video_and_sound import SoundRecord, VideoRecord
-from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, plan, reproduce, sound_sources
-from nemo_automodel_patch.rollout import video_sources as videos
+from nemo_automodel_patch.media.sound import sources as sound_sources
+from nemo_automodel_patch.media.sound.modality import SoundRecord
+from nemo_automodel_patch.media.video import sources as videos
+from nemo_automodel_patch.media.video.modality import VideoRecord
+from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, plan, reproduce
 from tests.support.media_files import SOUNDS, decoded, sound_file, streamed_flac, url, video_file, waveform
 
 VIDEO, SOUND = VideoSettings(target_patches=24), SoundSettings(mel_bins=16)

@@ -200,7 +200,7 @@ class Run:
 
     def _plain_dataset(self):
         """The recipes' datasets are downloads. These rows have the form that their loaders give."""
-        from nemo_automodel_patch.rollout.sources import opened
+        from nemo_automodel_patch.media.image.sources import opened
 
         def row(urls):
             content = [{"type": "text", "text": "w3"}]

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from ...families.family import Family
 from ...fsdp.opt_in import CHAINS, frozen
 from ...insertion.tower_state import CACHE
-from ...record.image_settings import ImageSettings
-from ...rollout.pixels import normalise
+from ...media.image.settings import ImageSettings
+from ...media.pixels import normalise
 from ...rollout.probe import gap, probe_picture
 from .tower_view import Shortcuts
 

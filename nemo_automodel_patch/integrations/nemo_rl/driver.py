@@ -12,7 +12,7 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count, warn_once
 from ...families.family import Family, UnknownForm
-from ..vllm.video_and_sound import refuse_pruning
+from ..vllm.video import refuse_pruning
 from . import liveness
 from .advice import advice
 from .gate import Gate

@@ -11,13 +11,12 @@ from ... import settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count, warn_once
-from ...record.image_settings import ImageSettings
+from ...media.image.settings import ImageSettings
+from ...media.video.geometry import VideoSettings
 from ...record.record import Record
-from ...record.video_settings import VideoSettings
 from ..vllm import front_ends, observe
 from ..vllm.capture import prompt_key, records_ending_with
-from ..vllm.observe_video_and_sound import observe_frames
-from ..vllm.video_and_sound import video_settings
+from ..vllm.video import observe_frames, video_settings
 from . import liveness
 from .actors import run_in
 from .job import Job, logger
@@ -43,13 +42,13 @@ def engines_of(generation: Any) -> list[Any]:
         workers = generation.worker_group.workers
         reporting = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
         liveness.require_in("generation", workers, [reporting])
-        answers = {rank: answer for rank, answer in enumerate(run_in(workers, _observe)) if answer is not None}
+        answers = {rank: answer for rank, answer in enumerate(run_in(workers, _observe_images)) if answer is not None}
         if answers:
             agreed = _agreed({rank: seen for rank, (_, seen) in answers.items()}, job.vision.settings)
             names = tuple(name for name, _ in answers.values() if name)
             dataclasses.replace(job, vision=dataclasses.replace(job.vision, settings=agreed), engines=names).declare()
         if job.route.video:
-            _declare_video(run_in(workers, _observe_video))
+            _declare_video(run_in(workers, partial(_observe, kind="video")))
         setattr(generation, _ENGINES, [workers[rank] for rank in answers])
     return getattr(generation, _ENGINES, [])
 
@@ -80,31 +79,27 @@ def _records(worker: Any, sources: list[str], tokens: list[int]) -> list[tuple[i
     return records_ending_with(sources, tokens)
 
 
-def _observe(worker: Any) -> tuple[str | None, ImageSettings | str] | None:
-    """In a worker: its actor's name, and its engine's settings or why they cannot be had."""
-    import ray
-
-    if worker.llm is None or not worker.llm.model_config.get_multimodal_config().get_limit_per_prompt("image"):
-        return None
-    name = ray.get_runtime_context().get_actor_name()
-    try:
-        return name, observe(worker.llm)
-    except UnsupportedUpstreamError as error:
-        return name, str(error)
-    except Exception as error:  # the driver decides what follows, whatever a new vLLM raises
-        return name, f"vLLM could not be asked how it processes images: {type(error).__name__}: {error}"
-
-
-def _observe_video(worker: Any) -> VideoSettings | str | None:
-    """In a worker: how its engine sizes frames, or why that cannot be had. NeMo-RL's own loader picks them."""
-    if worker.llm is None or not worker.llm.model_config.get_multimodal_config().get_limit_per_prompt("video"):
+def _observe(worker: Any, kind: str) -> Any:
+    """In a worker: its engine's settings, text that says why it has none, or None if it takes no `kind`."""
+    llm = worker.llm
+    if llm is None or not llm.model_config.get_multimodal_config().get_limit_per_prompt(kind):
         return None
     try:
-        return observe_frames(front_ends.of_engine(worker.llm), video_settings(worker.llm.model_config))
+        if kind == "video":  # NeMo-RL's own loader picks the frames, so only their processing is asked for
+            return observe_frames(front_ends.of_engine(llm), video_settings(llm.model_config))
+        return observe(llm)
     except UnsupportedUpstreamError as error:
         return str(error)
-    except Exception as error:  # as for images
-        return f"vLLM could not be asked how it processes video: {type(error).__name__}: {error}"
+    except Exception as error:  # the driver decides what follows, whatever a new vLLM raises
+        return f"vLLM could not be asked how it processes {kind}s: {type(error).__name__}: {error}"
+
+
+def _observe_images(worker: Any) -> tuple[str | None, ImageSettings | str] | None:
+    """Runs in a worker. Returns its actor's name with `_observe`'s answer."""
+    import ray
+
+    answer = _observe(worker, "image")
+    return answer and (ray.get_runtime_context().get_actor_name(), answer)
 
 
 def _declare_video(answers: Sequence[VideoSettings | str | None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ... import settings
 from ...errors import AlignmentError, count, listed, restated, warn_once
 from ...families.family import Family
-from ...record.record import Level
+from ...media.entry import Level
 from .job import logger
 from .learners import learner_for
 from .route import Route

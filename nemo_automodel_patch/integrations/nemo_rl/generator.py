@@ -15,7 +15,6 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Proxy
 from ...core.runs import Tokens, find_runs
 from ...errors import UnsupportedUpstreamError
-from ...record.record import Record
 from ..vllm import captured_record
 from .job import Vision
 from .rollouts.lengths import shrunk
@@ -153,7 +152,7 @@ class PromptRecorder:
         if self._visions[row] is None or output.prompt_token_ids is None:
             return None
         record = captured_record(output)
-        return list(output.prompt_token_ids), None if record is None or record == Record() else record.to_json()
+        return list(output.prompt_token_ids), record.to_json() if record else None
 
 
 class Sources(NamedTuple):

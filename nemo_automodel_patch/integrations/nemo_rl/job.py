@@ -16,9 +16,9 @@ from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
 from ...families.registry import FAMILIES
-from ...record.image_settings import ImageSettings
-from ...record.sound_settings import SoundSettings
-from ...record.video_settings import VideoSettings
+from ...media.image.settings import ImageSettings
+from ...media.sound.geometry import SoundSettings
+from ...media.video.geometry import VideoSettings
 from .actors import run_in
 from .route import AUTOMODEL, RAN_UNPROTECTED, Route
 

@@ -18,10 +18,10 @@ from ...families.family import Family
 from ...insertion.certain import TYPES
 from ...insertion.check import COUNTS, MASK
 from ...insertion.pairing import hold_to_record
-from ...record.compare import compare_evidence
-from ...record.measure import measure
+from ...media.measure import measure
+from ...media.registry import modality_of
+from ...record.compare import compare
 from ...record.record import Record
-from ...rollout.sounds import clip_entries, measure_sounds
 from .route import AUTOMODEL, Route
 from .rows import HOST, Row, host_copies, located
 from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
@@ -167,11 +167,11 @@ def _check_seals(row: Row, batch: Any) -> None:
     record = Record(row.record or (), [video for video in row.videos if video.sealed])
     for paired in row.paired:
         if record.images if paired.media.kind == "image" else record.videos:
-            hold_to_record(record, paired, _measure(part_of(batch, "pixel_values", row.index), row.sizes))
+            hold_to_record(record, paired, {"image": _measure(part_of(batch, "pixel_values", row.index), row.sizes)})
     features, lengths = (part_of(batch, name, row.index) for name in MEGATRON_SOUND)
     if row.sounds and features:
-        mask = torch.arange(features[0].shape[1]) < torch.cat(lengths)[:, None]
-        compare_evidence(row.sounds, measure_sounds(torch.cat(features), mask, clip_entries(row.sounds)))
+        sound, clips = modality_of("sound"), map(lambda clip, n: clip[:n], torch.cat(features), torch.cat(lengths))
+        compare(sound, row.sounds, [sound.measure([next(clips) for _ in each.clips]) for each in row.sounds])
 
 
 def _refuse_stray_placeholders(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:

@@ -18,9 +18,10 @@ from ...core.images import grid_items
 from ...errors import listed, restated, warn_once
 from ...families.registry import family_of_model
 from ...insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
+from ...media.image.modality import unrecorded
+from ...media.video.modality import unrecorded_video
 from ...readback import upload
-from ...record.record import Record, unrecorded
-from ...record.video_and_sound import unrecorded_video
+from ...record.record import Record
 from ..automodel import checked
 from .job import Job
 from .rows import Row, check_rows

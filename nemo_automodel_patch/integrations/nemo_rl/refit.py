@@ -10,7 +10,7 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
 from ...errors import warn_once
 from ...families.registry import family_of_model
-from ...record.image_settings import ImageSettings
+from ...media.image.settings import ImageSettings
 from ...rollout.probe import gap, limit, require_same_encoder
 from ..automodel.probe import Probe, encode_probe
 from ..vllm.encoder import probe_features

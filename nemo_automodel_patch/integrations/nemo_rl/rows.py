@@ -10,16 +10,17 @@ import torch
 from ...core.causes import malformed
 from ...core.fit import Item, Media, fit
 from ...core.runs import Run, find_runs
-from ...core.videos import Videos
 from ...errors import AlignmentError, Misfit, listed, restated, warn_once
 from ...families.family import Family, UnknownForm
 from ...insertion.certain import with_processors_remedy
 from ...insertion.check import COUNTS, RECORD
 from ...insertion.pairing import Paired, pair_all
+from ...media.registry import modality_of
+from ...media.sound.modality import SoundRecord
+from ...media.video.modality import VideoRecord
 from ...readback import read
+from ...record.compare import fit_record
 from ...record.record import Record, from_rows
-from ...record.video_and_sound import SoundRecord, VideoRecord, unrecorded_video
-from ...rollout.sound_geometry import token_count
 from .transport import FIELDS, NOTES, SOUND, as_images, entries_in, part_of, row_index, row_refusal, row_repairs
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
@@ -121,18 +122,19 @@ def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mappin
     given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
     record = from_rows(own[RECORD]) if RECORD in own else Record()
     stills = row.lengths.count(1) if row.lengths else row.entries
-    if record and sum(image.grid.tiles for image in record) == stills:
-        row.record = record[:]
+    if record.images and sum(image.grid.tiles for image in record) == stills:
+        row.record = Record(record.images)
     found = family.items(given, own) if pixels else [Media("image", [], [])]
-    paired = pair_all(row.runs, found, row.record, own.get(COUNTS))
+    paired = pair_all(row.runs, found, row.record and record, own.get(COUNTS))
     if record.sounds:
-        fit(row.sound_runs, [Item(token_count(each.clips, each.settings)) for each in record.sounds], "clip")
+        fit_record(modality_of("sound"), record.sounds, row.sound_runs)
     row.paired, row.sounds = paired, record.sounds
     for media, _, items in paired:
         if media.kind == "image":
             row.items = items
         else:
-            row.videos = record.videos if len(record.videos) == len(media.data.lengths) else _counted(media.data)
+            counted: Any = modality_of(media.kind).counted(media, items)
+            row.videos = record.videos if len(record.videos) == len(counted) else counted
 
 
 def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
@@ -162,11 +164,6 @@ def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
         row.runs = family.runs(row.prompt)
         family.fit(row.runs, items)
     row.items = items
-
-
-def _counted(videos: Videos) -> list[VideoRecord]:
-    sizes = [videos.frames.sizes[place] for place in videos.places]
-    return [unrecorded_video(length, size, videos.tubelet) for length, size in zip(videos.lengths, sizes, strict=True)]
 
 
 def located(row: Row, error: AlignmentError) -> AlignmentError:

@@ -22,7 +22,8 @@ from ...core.causes import malformed
 from ...core.runs import Tokens
 from ...errors import AlignmentError, Cause, Misfit, listed, restated
 from ...insertion.check import RECORD
-from ...record.record import Record, unrecorded
+from ...media.image.modality import unrecorded
+from ...record.record import Record
 from .job import Job
 from .route import AUTOMODEL
 

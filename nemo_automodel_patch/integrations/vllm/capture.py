@@ -4,33 +4,27 @@ The processor sees the pixels but not the request's id, and the input processor 
 no pixels. The object that marks an image's place in the prompt passes from one to the other, and links them.
 """
 
-import dataclasses
-import functools
-import importlib
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
-from PIL import Image
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import logger
-from ...record.image_settings import WHITE, ImageSettings
 from ...record.record import Record
 from .engine import PROCESSOR, input_processor_class
-from .items import PIXELS, RAW_PIXELS, read_item
-from .video_and_sound import FRAMES, MEL, read_sound, read_video, sound_settings, video_settings
+from .front_ends import Reader
+from .observation import READERS
 
 MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
-# By vLLM's name for a modality: the fields that hold an item's values.
-_VALUES = {"image": (PIXELS, RAW_PIXELS), "video": (FRAMES,), "audio": (MEL,)}
 MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its items
 
 T = TypeVar("T")
@@ -87,7 +81,7 @@ def records_ending_with(sources: list[str], tokens: list[int]) -> list[tuple[int
     """Of each request whose last images have these source digests and counts: its `prompt_key`, and their record."""
     found = []
     for (_, prompt), record in _requests.items():
-        if record and record.images[-1].source == sources[-1]:
+        if record and record.images and record.images[-1].source == sources[-1]:
             last = record[-len(sources) :]
             if [image.source for image in last] == sources and last.token_counts == tokens:
                 found.append((prompt, last))
@@ -124,9 +118,9 @@ def _apply(call: Call) -> Any:
         result = call()
     finally:
         _thread.fresh = None
-    for modality in _VALUES:
+    for reader in READERS.values():
         with _harmless():
-            _note_items(modality, call["self"], call["inputs"], result, fresh)
+            _note_items(reader, call["self"], call["inputs"], result, fresh)
     return result
 
 
@@ -134,7 +128,7 @@ def _merge(call: Call) -> Any:
     """The shared-memory cache swaps even a new item for its address, so new items are taken on their way in."""
     if getattr(_thread, "fresh", None) is not None:
         with _harmless():
-            for modality in _VALUES:
+            for modality in (reader.name for reader in READERS.values()):
                 items = zip(*(call[name].get(modality, ()) for name in ("mm_hashes", "mm_is_cached")), strict=True)
                 missed = [name for name, cached in items if not cached]
                 _thread.fresh.update(zip(missed, call["mm_missing_kwargs"].get(modality, ()), strict=True))
@@ -147,89 +141,34 @@ def _assign_request_id(call: Call) -> Any:
     return call()
 
 
-def _note_items(modality: str, processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
+def _note_items(reader: Reader, processor: Any, inputs: Any, result: Any, fresh: dict[str, Any]) -> None:
     known = _images.setdefault(processor, Recent(MAX_IMAGES))
-    settings = functools.cache(lambda: _settings(modality, processor.info, inputs.hf_processor_mm_kwargs))
-    columns = (result[name].get(modality, ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
+    columns = (result[name].get(reader.name, ()) for name in ("mm_hashes", "mm_kwargs", "mm_placeholders"))
     for index, (name, item, place) in enumerate(zip(*columns, strict=True)):
         item = fresh.get(name, item)
         fields = {} if item is None else item.get_data()
         # An image that left vLLM's cache may come back at another size, under the same name.
         key = name, place.get_num_embeds()
-        seen, values = known.get(key), next((fields[each] for each in _VALUES[modality] if each in fields), None)
+        seen, values = known.get(key), next((fields[each] for each in reader.values if each in fields), None)
         if values is not None and (seen is None or seen.pixels() is not values):
-            entry = _entry(modality, index, fields, settings(), inputs.mm_data_items[modality], processor.info)
+            entry = reader.capture(index, fields, inputs, processor.info)
             known.put(key, seen := _Seen(entry, weakref.ref(values)))
         if seen is not None:
             _places[place] = seen.entry
 
 
-def _entry(modality: str, index: int, fields: Any, settings: Any, given: Any, info: Any) -> Any:
-    if modality == "video":
-        return read_video(fields, settings, given[index][0])
-    if modality == "audio":
-        return read_sound(fields, settings, given[index])
-    settings = dataclasses.replace(settings, background=_background(given.data[index], info))
-    return read_item(index, fields, settings, _picture(given[index]))[0]
-
-
 def _note_request(request: Any) -> None:
-    features, record = request.mm_features or (), None
-    images, videos, sounds = (
-        [_places.get(feature.mm_position) for feature in features if feature.modality == each] for each in _VALUES
-    )
-    if all(images):  # a record says nothing of a video or a sound that it lacks, so those never cost the images theirs
-        numbered = (dataclasses.replace(image, index=index) for index, image in enumerate(images))
-        record = Record(numbered, videos if all(videos) else (), sounds if all(sounds) else ())
+    features, record = request.mm_features or (), None  # in the prompt's order
+    unseen = {feature.modality for feature in features if feature.mm_position not in _places}
+    if "image" not in unseen:  # a record may leave out all of its videos or sounds, but never its images
+        entries, numbers = [_places[each.mm_position] for each in features if each.modality not in unseen], count()
+        record = Record.of(replace(each, index=next(numbers)) if each.kind == "image" else each for each in entries)
     _requests.put(_key(request.request_id, request.prompt_token_ids), record, 1 + len(features))
 
 
 def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
     """Every `LLM` counts its requests from 0, so an id alone could name another engine's request."""
     return request_id, prompt_key(prompt_token_ids or ())
-
-
-def _settings(modality: str, info: Any, overrides: Any) -> Any:
-    if modality != "image":
-        return (video_settings if modality == "video" else sound_settings)(info.ctx.model_config)
-    processor = info.get_hf_processor(**overrides)
-    config = processor.config
-    limits = config.vision_config.args if processor.dynamic_tiler else {}
-    return ImageSettings(
-        max_model_len=info.ctx.model_config.max_model_len,
-        patch_size=config.patch_size,
-        dynamic=processor.dynamic_tiler is not None,
-        tile_size=processor.image_size,
-        max_tiles=processor.max_num_tiles,
-        thumbnail=bool(processor.use_thumbnail),
-        color_key=_honours_color_key(),
-        mean=config.norm_mean,
-        std=config.norm_std,
-        **{name: limits[name] for name in ("min_num_patches", "max_num_patches") if name in limits},
-    )
-
-
-def _background(given: Any, info: Any) -> tuple[int, ...]:
-    """Only an image that vLLM loaded from a file gets the configured colour. From 0.29 on, it says which that was."""
-    if not hasattr(given, "original_bytes"):
-        return WHITE
-    options = getattr(given, "io_config", None) or info.ctx.get_mm_config().media_io_kwargs.get("image", {})
-    return options.get("rgba_background_color", WHITE)
-
-
-@functools.cache
-def _honours_color_key() -> bool:
-    clear = Image.new("RGB", (1, 1))
-    clear.info["transparency"] = (0, 0, 0)
-    converted = importlib.import_module("vllm.multimodal.image").convert_image_mode(clear, "RGB")
-    return converted.getpixel((0, 0)) != (0, 0, 0)
-
-
-def _picture(source: Any) -> np.ndarray | None:
-    """The source as vLLM's tiler takes it. vLLM has already turned it upright and made it opaque."""
-    if isinstance(source, Image.Image):
-        return np.asarray(source if source.mode == "RGB" else source.convert("RGB"))
-    return None
 
 
 @contextmanager

@@ -15,8 +15,8 @@ from einops import rearrange
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
-from ...record.image_settings import ImageSettings
-from ...rollout.pixels import normalise
+from ...media.image.settings import ImageSettings
+from ...media.pixels import normalise
 from ...rollout.probe import probe_picture
 from .engine import input_processor_class, refuse, serves, vllm_class
 from .weights import LEDGER

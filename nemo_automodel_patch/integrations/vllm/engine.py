@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 from ...activation.wrapping import required
 
 MODEL, PROCESSOR = "NemotronH_Nano_VL_V2", "NanoNemotronVLMultiModalProcessor"
+# The fields that hold a processed item. With `device_resize` an image has only RAW_PIXELS, and is resized on the GPU.
+PIXELS, RAW_PIXELS, FRAMES = "pixel_values_flat", "pixel_values_raw", "pixel_values_flat_video"
+MEL, MEL_MASK = "input_audio_features", "feature_attention_mask"
 
 
 def vllm_class(module: str, name: str) -> Any:

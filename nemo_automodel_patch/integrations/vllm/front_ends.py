@@ -4,14 +4,16 @@ import base64
 import json
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from .render import decode_item
+from ...errors import UnsupportedUpstreamError
+from .engine import PIXELS
 
+_DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
 _SECONDS = 120
 _SWITCH_ON = "Fix: start vLLM with `--enable-scale-out`. From 0.35 on, it renders only with that flag."
 _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholder there itself
@@ -29,6 +31,32 @@ class FrontEnd(NamedTuple):
     render: Callable[[str, str], Rendered]
     max_model_len: int
     pruning_rate: float | None = None  # a server does not say
+
+
+class Reader(NamedTuple):
+    """How to learn from vLLM what it does with one modality."""
+
+    name: str  # vLLM's name for the modality
+    values: tuple[str, ...]  # the fields of a processed item that may hold its values
+    configured: Callable[[Any], Any]  # the settings that an engine's `model_config` states
+    observe: Callable[[FrontEnd, Any], Any]  # the stated settings, confirmed or corrected by probes
+    # The record's entry, from an item's index and fields, the processor's `inputs`, and the processor's `info`.
+    capture: Callable[[int, Mapping[str, Any], Any, Any], Any]
+
+
+def first_match(what: str, why: str, matches: Callable[[Any], bool], options: Iterable[Any]) -> Any:
+    """The first of `options` that `matches` what vLLM made of a probe. If none does, `cannot_reproduce` says `why`."""
+    for settings in options:
+        try:
+            if matches(settings):
+                return settings
+        except ImportError as error:  # it may be the very library that this vLLM uses
+            why += f" ({error})" * (str(error) not in why)
+    cannot_reproduce(what, why)
+
+
+def cannot_reproduce(what: str, why: str) -> NoReturn:
+    raise UnsupportedUpstreamError(f"nemo-automodel-patch cannot reproduce this vLLM's {what}: {why}.")
 
 
 def data_url(media_type: str, file: bytes) -> str:
@@ -92,3 +120,32 @@ def of_server(url: str, api_key: str | None) -> FrontEnd:
 
 def _messages(modality: str, url: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": [{"type": f"{modality}_url", f"{modality}_url": {"url": url}}]}]
+
+
+def decode_item(index: int, item: str | None, modality: str = "image") -> dict[str, Any]:
+    """The fields of one entry of a reply's `kwargs_data`."""
+    try:
+        import msgpack
+    except ImportError:
+        raise ImportError("reading a render reply needs msgpack: install nemo-automodel-patch[render]") from None
+    try:
+        packed = msgpack.unpackb(base64.b64decode(item), strict_map_key=False) if item else {}
+        fields = {name: _value(field["data"]) for name, field in packed.items()}
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{modality} {index} of the reply is damaged: {type(error).__name__}: {error}") from None
+    if not fields or (modality == "image" and PIXELS not in fields):
+        raise ValueError(
+            f"the reply holds no pixels for {modality} {index}: the server left them in its cache, sent a reference, "
+            "or resizes on the GPU"
+        )
+    return fields
+
+
+def _value(data: Any) -> Any:
+    """A tensor is [dtype, shape, bytes]; anything else is a number or a list."""
+    if not isinstance(data, list):
+        return data
+    if data and isinstance(data[0], str):
+        dtype, shape, raw = data
+        return torch.frombuffer(bytearray(raw.data), dtype=_DTYPES[dtype]).reshape(shape)
+    return list(map(_value, data))

@@ -15,11 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
-from ...record.image_settings import MERGE
+from ...media.settings import MERGE
 from . import capture
-from .engine import PROCESSOR, input_processor_class, refuse, serves
-from .items import PIXELS
-from .video_and_sound import MEL_MASK
+from .engine import MEL_MASK, PIXELS, PROCESSOR, input_processor_class, refuse, serves
 
 # By vLLM's name for a modality: the token that opens an item, its placeholder, and the token that closes it.
 _TOKENS = {"image": ["<img>", "<image>", "</img>"], "audio": ["<so_start>", "<so_embedding>", "<so_end>"]}

@@ -1,20 +1,18 @@
 """Reads the reply of vLLM's `/v1/chat/completions/render`, without vLLM."""
 
-import base64
 import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-
-from ...record.batch import ImageBatch, padded
-from ...record.image_settings import ImageSettings
+from ...media.files import listed
+from ...media.image import sources
+from ...media.image.settings import ImageSettings
+from ...media.pixels import padded
 from ...record.record import Record
-from ...rollout import sources
-from .items import PIXELS, read_item
-
-_DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
+from ...rollout.batches import ImageBatch
+from .front_ends import decode_item
+from .images import read_item
 
 
 def read_render_reply(
@@ -32,7 +30,7 @@ def read_render_reply(
     features = content.get("features") or {}
     places = features.get("mm_placeholders", {}).get("image", [])
     encoded = (features.get("kwargs_data") or {}).get("image") or [None] * len(places)
-    given = None if images is None else sources.listed(images)
+    given = None if images is None else listed(images)
     if len(encoded) != len(places) or (given is not None and len(given) != len(places)):
         raise ValueError(f"the reply has placeholders for {len(places)} images, not {len(given or encoded)}")
 
@@ -52,32 +50,3 @@ def read_render_reply(
         entries.append(dataclasses.replace(entry, sealed=True))  # these very pixels go to the learner
         pixels.append(tiles)
     return ImageBatch(padded([tile for tiles in pixels for tile in tiles]), Record(entries))
-
-
-def decode_item(index: int, item: str | None, modality: str = "image") -> dict[str, Any]:
-    """The fields of one entry of a reply's `kwargs_data`."""
-    try:
-        import msgpack
-    except ImportError:
-        raise ImportError("reading a render reply needs msgpack: install nemo-automodel-patch[render]") from None
-    try:
-        packed = msgpack.unpackb(base64.b64decode(item), strict_map_key=False) if item else {}
-        fields = {name: _value(field["data"]) for name, field in packed.items()}
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise ValueError(f"{modality} {index} of the reply is damaged: {type(error).__name__}: {error}") from None
-    if not fields or (modality == "image" and PIXELS not in fields):
-        raise ValueError(
-            f"the reply holds no pixels for {modality} {index}: the server left them in its cache, sent a reference, "
-            "or resizes on the GPU"
-        )
-    return fields
-
-
-def _value(data: Any) -> Any:
-    """A tensor is [dtype, shape, bytes]; anything else is a number or a list."""
-    if not isinstance(data, list):
-        return data
-    if data and isinstance(data[0], str):
-        dtype, shape, raw = data
-        return torch.frombuffer(bytearray(raw.data), dtype=_DTYPES[dtype]).reshape(shape)
-    return list(map(_value, data))

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
-from .video_and_sound import FRAMES
+from .engine import FRAMES
 
 
 def install(module: ModuleType, edits: Edits) -> None:

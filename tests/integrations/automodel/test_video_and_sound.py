@@ -5,7 +5,7 @@ import torch
 
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.record.batch import padded as on_canvas
+from nemo_automodel_patch.media.pixels import padded as on_canvas
 from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, reproduce
 from tests.support.device_reads import DeviceReads
 from tests.support.media_files import decoded, waveform
@@ -164,7 +164,7 @@ def test_what_breaks_a_seal_is_refused(omni, recorded, case):
 
 
 def test_a_record_of_images_alone_says_nothing_of_the_rest(omni, recorded):
-    images = Record.from_tensor(recorded["image_record"])[:]
+    images = Record(Record.from_tensor(recorded["image_record"]).images)
     found, _ = embeddings(omni, **recorded | {"image_record": images.to_tensor()})
     assert torch.equal(found, embeddings(omni, **recorded)[0])
 

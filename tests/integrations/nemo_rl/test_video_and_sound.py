@@ -178,7 +178,7 @@ def test_a_sound_that_changes_on_the_way_is_refused_unless_its_row_is_masked(lea
 
 
 def test_a_sound_that_cannot_be_rebuilt_is_masked_and_taken_out_for_megatron(monkeypatch):
-    from nemo_automodel_patch.rollout import sound_geometry
+    from nemo_automodel_patch.media.sound import geometry as sound_geometry
 
     monkeypatch.setenv(settings.MAX_MASKED, "0.5")
     policy = begin(job.MEGATRON)

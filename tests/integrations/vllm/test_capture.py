@@ -17,7 +17,8 @@ from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.core.runs import Tokens, find_runs
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import capture, captured_record
-from nemo_automodel_patch.record.batch import views
+from nemo_automodel_patch.integrations.vllm import images as image_reader
+from nemo_automodel_patch.media.registry import modality_of
 from nemo_automodel_patch.rollout import ImageSettings, Level, Record
 from tests.support.cpu_engine import release
 from tests.support.vllm_checkpoints import write_checkpoint
@@ -58,7 +59,9 @@ def defaults(folder):
 
 
 def assert_same_pixels(batch, items):
-    for index, (ours, item) in enumerate(zip(views(batch.pixel_values, batch.record), items, strict=True)):
+    for index, (ours, item) in enumerate(
+        zip(modality_of("image").views(batch.pixel_values, batch.record), items, strict=True)
+    ):
         assert torch.equal(ours, tower_input(item)), f"image {index}"
 
 
@@ -232,7 +235,7 @@ def test_text_has_an_empty_record(engine):
 
 @needs_vllm
 def test_a_failure_to_record_never_fails_a_request(engine, monkeypatch, caplog):
-    monkeypatch.setattr(capture, "read_item", lambda *_: 1 / 0)
+    monkeypatch.setattr(image_reader, "read_item", lambda *_: 1 / 0)
     output = generate(engine, [photo(70, 70, seed=9)])
     assert output.finished and captured_record(output) is None
     assert "could not record" in caplog.text

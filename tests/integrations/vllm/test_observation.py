@@ -12,7 +12,7 @@ import torch
 from nemo_automodel_patch import rollout
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
-from nemo_automodel_patch.record.batch import views
+from nemo_automodel_patch.media.registry import modality_of
 from nemo_automodel_patch.rollout import ImageSettings
 from tests.support.cpu_engine import release
 from tests.support.vllm_checkpoints import MEAN, STD, toy, write_checkpoint
@@ -135,7 +135,7 @@ def test_with_random_settings_and_images_reproduce_equals_vllm_bit_for_bit(tmp_p
         (feature,) = core.requests[-1].mm_features
         made, theirs = rollout.reproduce([file], [feature.mm_position.get_num_embeds()], settings), feature.data
         theirs = tower_input(theirs, mean, std)
-        assert torch.equal(views(made.pixel_values, made.record)[0].to(theirs.dtype), theirs)
+        assert torch.equal(modality_of("image").views(made.pixel_values, made.record)[0].to(theirs.dtype), theirs)
 
 
 def changed(name, change):

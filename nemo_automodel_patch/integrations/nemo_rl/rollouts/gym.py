@@ -14,7 +14,7 @@ from .... import settings
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
 from ....errors import refusal
-from ....rollout.sources import Source
+from ....media.image.sources import Source
 from .. import engines, liveness
 from ..job import Job, Vision, keep_informed, protected_family, route_of
 from ..transport import FIELDS, MEGATRON_SOUND, SOUND, Message, record_of, segments

@@ -13,10 +13,10 @@ import torch
 from ....activation.edits import Edits
 from ....activation.wrapping import Call
 from ....core.runs import find_runs
-from ....record.batch import padded
-from ....record.image_settings import Grid
-from ....rollout import sources
-from ....rollout.geometry import plan
+from ....media.image import sources
+from ....media.image.geometry import plan
+from ....media.image.settings import Grid
+from ....media.pixels import padded
 from ..job import Job, Vision, protected_family
 from ..processors import wrap_processor
 from . import pictures

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....core.images import Images
 from ....core.runs import Run, Tokens, find_runs
 from ....errors import AlignmentError
-from ....record.batch import padded
-from ....record.image_settings import ImageSettings
+from ....media.image.settings import ImageSettings
+from ....media.image.sources import Source
+from ....media.modality import Parts, Tensors
+from ....media.pixels import padded
 from ....record.record import Record
-from ....rollout.sources import Source
 from ....rollout.verification import reconcile
 from ..transport import NOTES, RECORD, Message, note_of, packed_like, segments
 
@@ -42,7 +42,7 @@ def changes_for(
     key = tuple((run.length, run.cut) for run in runs), settings, record and record.images
     if key not in known:
         try:
-            tiles, sealed = reconcile(runs, sources, _own_images(message), settings, record, ask)
+            tiles, sealed = reconcile(runs, sources, _own_pixels(message), settings, record, ask)
         except AlignmentError as error:
             known[key] = {RECORD: None, NOTES: note_of(error)}
         except ValueError as error:  # a source that cannot be read
@@ -61,16 +61,13 @@ def apply(changes: Changes, message: Message) -> None:
             message[key] = value if isinstance(value, Tensor) else copy.copy(value)  # `.to()` changes a wrapper
 
 
-def _own_images(message: Mapping[str, Any]) -> Images:
-    """The processor's pixels, or none where they have a form that we cannot read."""
+def _own_pixels(message: Mapping[str, Any]) -> Tensors:
+    """The pixels that the learner's processor put into the message."""
     sizes = segments(message.get("imgs_sizes"))
-    try:
-        return Images.read(segments(message["pixel_values"]), torch.cat(sizes).numpy() if sizes else None)
-    except AlignmentError:
-        return Images.read([])
+    return Tensors(segments(message["pixel_values"]), torch.cat(sizes).numpy() if sizes else None)
 
 
-def _media(message: Mapping[str, Any], images: list[list[Tensor]], record: Record) -> Changes:
+def _media(message: Mapping[str, Any], images: list[Parts], record: Record) -> Changes:
     like = message["pixel_values"]
     tiles = [tile for image in images for tile in image]
     # Later releases stack images of one size, and keep others apart until they reach the worker.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ....activation.wrapping import Call
 from ....errors import warn_once
-from ....rollout import sources
+from ....media.image import sources
 from ..job import Job
 from ..transport import NOTES, note_of_repairs
 

@@ -13,9 +13,10 @@ from ....core import causes
 from ....core.fit import fit_number
 from ....core.runs import Run, Tokens
 from ....errors import AlignmentError, Misfit
-from ....record.image_settings import WHITE
+from ....media.image.settings import WHITE
+from ....media.registry import modality_of
+from ....record.compare import fit_record
 from ....record.record import Record
-from ....rollout.reproduction import fit_record
 from ..generator import Sources
 from ..job import Vision
 from ..transport import NOTES, Message, is_generated, record_of, refusal_in, segments
@@ -42,8 +43,8 @@ def follow_engine(
         misfits = [Misfit(item=index, detail="the engine framed its placeholders twice") for index in nested]
         raise AlignmentError(summary, misfits, causes.EXPANDED_TWICE)
     if later_turn:  # no repair now: the earlier responses were sampled from the prompt as it stands
-        before = sum(map(record_of, prompt), Record())
-        fit_record(runs[: len(before)], before, causes.RESIZED_BETWEEN_TURNS)
+        before = sum(map(record_of, prompt), Record()).images
+        fit_record(modality_of("image"), before, runs[: len(before)], causes.RESIZED_BETWEEN_TURNS)
         turned = [n for n, (old, new) in enumerate(zip(before, record or (), strict=False)) if old.size != new.size]
         if turned:
             misfits = [Misfit(item=index, detail="it has another grid of as many tokens") for index in turned]
@@ -77,10 +78,10 @@ def _changes(
     for index, (message, seen, heard) in enumerate(zip(prompt, images, sounds, strict=True)):
         media: Changes = {}
         if seen.own:
-            part = record[seen.part] if record else None
+            part = record[seen.part] if record and record.images else None
             media = changes_for(message, given.images[seen.part], seen.engine, settings, part)
         if heard.own and vision.sound and not media.get(NOTES):
-            part = Record(sounds=record.sounds[heard.part]) if record is not None and record.sounds else None
+            part = Record(sounds=record.sounds[heard.part]) if record and record.sounds else None
             sources = given.sounds[heard.part]
             media = media | sound.changes_for(message, sources, heard.engine, vision.sound, part, record_of(media))
         if media:

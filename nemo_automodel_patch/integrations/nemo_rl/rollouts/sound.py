@@ -2,19 +2,18 @@
 
 import importlib
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ....core.runs import Run
-from ....core.sounds import CLIP_SECONDS
 from ....errors import AlignmentError
+from ....media.modality import Tensors
+from ....media.sound.geometry import CLIP_SECONDS, SoundSettings
 from ....record.record import Record
-from ....record.sound_settings import SoundSettings
-from ....rollout.pixels import same_pixels
-from ....rollout.sounds import reproduce_sounds
-from ....rollout.verification import REPAIR_SLACK
+from ....rollout.batches import SoundBatch
+from ....rollout.verification import reconcile
 from ..job import Job
 from ..route import AUTOMODEL
 from ..transport import MEGATRON_SOUND, RECORD, SOUND, SOUND_FIELDS, packed_like, segments
@@ -33,24 +32,25 @@ def changes_for(
 
     `images` is the record of the message's images, which that joins. Raises `AlignmentError` if they cannot be rebuilt.
     """
-    try:
-        made = reproduce_sounds(sources, runs, settings, record)
+    own = next((parts[0] for name in (SOUND[0], "input_features") if (parts := segments(message.get(name)))), None)
+    # Not every processor returns a mask, but each pads with zeros.
+    held = None if own is None else Tensors(own, own.any(dim=-1).numpy())
+    try:  # stock gives no learner these features, so there are no bits to keep
+        sounds, sealed = reconcile(runs, sources, held, settings, record, keep=False)
     except AlignmentError:
         raise
     except ValueError as error:  # a source that cannot be read
         raise AlignmentError(str(error)) from error
-    own = next((parts[0] for name in (SOUND[0], "input_features") if (parts := segments(message.get(name)))), None)
-    repaired = own is None or not same_pixels(own, made.sound_features, REPAIR_SLACK)
 
     # Every clip is as wide as a full one, so that NeMo-RL joins rows without knowing how to pad them.
-    settings = made.record.sounds[0].settings
-    missing = CLIP_SECONDS * settings.rate // settings.hop + 1 - made.sound_features.shape[1]
-    features, mask = F.pad(made.sound_features, (0, 0, 0, missing)), F.pad(made.sound_attention_mask, (0, missing))
+    settings, clips = sealed.sounds[0].settings, [clip for sound in sounds for clip in sound]
+    width = CLIP_SECONDS * settings.rate // settings.hop + 1
+    features = torch.stack([F.pad(clip, (0, 0, 0, width - len(clip))) for clip in clips])
+    mask = SoundBatch(features, sealed).sound_attention_mask
     fields = zip(SOUND, (features, mask), strict=True)
     if Job.current().route.learner != AUTOMODEL:
         fields = zip(MEGATRON_SOUND, (features, mask.sum(dim=1)), strict=True)
-    sealed = images + Record(sounds=[replace(sound, repaired=repaired) for sound in made.record.sounds])
-    packed = {name: _packed(message, tensor) for name, tensor in (*fields, (RECORD, sealed.to_tensor()))}
+    packed = {name: _packed(message, tensor) for name, tensor in (*fields, (RECORD, (images + sealed).to_tensor()))}
     return dict.fromkeys(SOUND_FIELDS) | packed
 
 

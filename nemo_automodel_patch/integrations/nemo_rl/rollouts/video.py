@@ -5,7 +5,6 @@ between the runs must be the learner's own, which shows that it took the same fr
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from types import ModuleType
 from typing import Any
@@ -18,8 +17,9 @@ from ....core import causes
 from ....core.fit import Item, fit
 from ....core.runs import Run
 from ....errors import AlignmentError, Misfit, UnsupportedUpstreamError
-from ....record.record import Record
-from ....rollout.videos import reproduce_videos
+from ....media.modality import Tensors
+from ....rollout.batches import VideoBatch
+from ....rollout.verification import reconcile
 from ..job import Job
 from ..transport import NOTES, RECORD, Message, note_of
 from .messages import slot_runs
@@ -49,8 +49,9 @@ def _process(call: Call) -> Any:
     parts = [part for each in call["messages"] if isinstance(each.get("content"), list) for part in each["content"]]
     frames = [part for part in parts if isinstance(part, Mapping) and part.get("_is_video_frame")]
     metadata = {"fps": frames[0]["_video_fps"], "frames_indices": [part["_video_frame_index"] for part in frames]}
-    made = reproduce_videos([([part["image"].convert("RGB") for part in frames], metadata)], None, settings)
-    (video,), repaired = made.record.videos, not torch.equal(made.pixel_values, own["pixel_values"])
+    source = [part["image"].convert("RGB") for part in frames], metadata
+    (pixels,), record = reconcile(None, [source], Tensors(own["pixel_values"]), settings)
+    made, (video,) = VideoBatch(torch.as_tensor(pixels), record), record.videos
     if own["pixel_values"].shape[2:] != video.size or call["temporal_patch_size"] != settings.tubelet:
         # Again for the ids, whose length decides whether NeMo-RL masks the sample.
         square = (settings.tile_size // settings.patch_size) ** 2, False
@@ -61,7 +62,7 @@ def _process(call: Call) -> Any:
         "pixel_values": made.pixel_values,
         "imgs_sizes": made.imgs_sizes.to(own["imgs_sizes"]),
         "num_frames": made.num_frames.int(),
-        RECORD: Record(videos=[replace(video, repaired=repaired)]).to_tensor(),
+        RECORD: record.to_tensor(),
     }
 
 

@@ -7,21 +7,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..record.sound_settings import SoundSettings
+from .geometry import SoundSettings
 
 _LOG_FLOOR = 2**-24
 _EPSILON = 1e-5
 
 
-def mel_features(clips: Sequence[np.ndarray], settings: SoundSettings) -> tuple[Tensor, Tensor]:
-    """float32 [clips, frames, bins] and the int64 mask [clips, frames] of real frames. The rest is zeros."""
+def mel_features(clips: Sequence[np.ndarray], settings: SoundSettings) -> Tensor:
+    """The normalised log-mel features of mono clips: float32 [clips, frames, bins], padded with zeros."""
     longest = max(map(len, clips), default=0)
     features = torch.empty(len(clips), longest // settings.hop + 1, settings.mel_bins, device="cpu")
     real = torch.tensor([len(clip) // settings.hop for clip in clips], dtype=torch.int64, device="cpu")
     mask = torch.arange(features.shape[1], device="cpu") < real[:, None]
     for index, clip in enumerate(clips):  # one at a time: a spectrum takes four times the memory of its features
         features[index] = _normalised(_log_mel(torch.tensor(clip, device="cpu"), longest, settings), mask[index])
-    return features, mask.long()
+    return features
 
 
 def _log_mel(clip: Tensor, length: int, settings: SoundSettings) -> Tensor:

@@ -8,8 +8,9 @@ import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..core.images import Size
-from ..record.image_settings import MERGE, Grid, ImageSettings
+from ...core.images import Size
+from ..settings import MERGE
+from .settings import Grid, ImageSettings
 
 RESERVED_TOKENS = 4  # of the context, which the generator never gives to images
 ROUNDS = 10

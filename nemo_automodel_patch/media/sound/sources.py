@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from ..record.sound_settings import SoundSettings
-from . import sources
-from .sound_geometry import MAX_HOURS, SoundHeader, refuse_excess
+from .. import files
+from .geometry import MAX_HOURS, SoundHeader, SoundSettings, refuse_excess
 
 # A file, or what vLLM takes in its place: samples with their rate, or alone at the model's rate.
 SoundSource = bytes | str | os.PathLike[str] | np.ndarray | tuple[Any, float]
@@ -30,7 +29,7 @@ def header(source: SoundSource, folder: Path = Path()) -> SoundHeader:
     The length that a compressed format such as AAC or Opus states may be a few milliseconds off. Raises `OSError` or
     `ValueError` if the file cannot be read.
     """
-    with sources.binary(source, folder, _DECODED) as file:
+    with files.binary(source, folder, _DECODED) as file:
         return _header(file)
 
 
@@ -42,7 +41,7 @@ def load(index: int, source: SoundSource, settings: SoundSettings) -> np.ndarray
         elif hasattr(source, "shape"):
             samples, rate = np.asarray(source), settings.rate
         else:
-            with sources.binary(source, Path(), _DECODED) as file:
+            with files.binary(source, Path(), _DECODED) as file:
                 samples, rate = _decode(file, settings)
         if samples.ndim not in (1, 2):
             raise ValueError(f"its samples must be shaped [time] or [channels, time], not {list(samples.shape)}")
@@ -102,7 +101,7 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def _in_soundfile(file: BinaryIO) -> Iterator[Any]:
     """The open sound, or None for a format that the generator leaves to PyAV."""
-    soundfile = sources.require_extra("soundfile", _EXTRA)
+    soundfile = files.require_extra("soundfile", _EXTRA)
     file.seek(0)
     try:
         sound = soundfile.SoundFile(file)
@@ -114,7 +113,7 @@ def _in_soundfile(file: BinaryIO) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _in_pyav(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
-    av = sources.require_extra("av", _EXTRA)
+    av = files.require_extra("av", _EXTRA)
     file.seek(0)
     try:
         with av.open(file, "r") as container:
@@ -127,7 +126,7 @@ def _in_pyav(file: BinaryIO) -> Iterator[tuple[Any, Any]]:
 
 def _by_torchcodec(file: BinaryIO) -> tuple[np.ndarray, int]:
     file.seek(0)
-    decoder = sources.require_extra("torchcodec.decoders", _VLLMS).AudioDecoder(file)
+    decoder = files.require_extra("torchcodec.decoders", _VLLMS).AudioDecoder(file)
     decoded = decoder.get_samples_played_in_range(0.0, MAX_HOURS * 3600 + 1)
     samples, seconds = decoded.data.numpy().mean(axis=0), decoder.metadata.duration_seconds
     if decoder.metadata.codec == "vorbis" and seconds is not None:
@@ -140,12 +139,12 @@ def _resampled(samples: np.ndarray, rate: int, settings: SoundSettings) -> np.nd
     if settings.resampler == "torchaudio":
         import torch
 
-        resample = sources.require_extra("torchaudio", _VLLMS).transforms.Resample(rate, settings.rate)
+        resample = files.require_extra("torchaudio", _VLLMS).transforms.Resample(rate, settings.rate)
         with torch.backends.mkldnn.flags(enabled=False):  # as in the generator; that kernel rounds differently
             return resample(torch.tensor(samples, dtype=torch.float32)).numpy()
     if samples.ndim == 2:
         return np.stack([_resampled(channel, rate, settings) for channel in samples])
-    av = sources.require_extra("av", _EXTRA)
+    av = files.require_extra("av", _EXTRA)
     filled = np.pad(samples.astype(np.float32), (0, max(_SHORTEST_FRAME - len(samples), 0)))
     frame = av.AudioFrame.from_ndarray(filled[None], format="fltp", layout="mono")
     frame.sample_rate = rate

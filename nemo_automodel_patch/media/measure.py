@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..core.causes import malformed
@@ -19,6 +20,7 @@ from ..readback import upload
 
 CHANNELS, SUMS = 3, 8  # a fingerprint has this many sums of each channel
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+TOLERANCE = 0.01  # of the values' magnitude; a cast to bfloat16 moves a value by 0.004 of it at most
 UNIT = 2**16  # fingerprints are fixed-point, so that they fit in the int64 record
 
 
@@ -26,7 +28,7 @@ class Measurement(NamedTuple):
     """One image as the learner holds it."""
 
     size: Size  # of each tile
-    tiles: int
+    parts: int
     checksum: str | None  # None in float16, which rounds differently and so loses the bfloat16 bits
     fingerprint: tuple[int, ...]
 
@@ -44,6 +46,16 @@ class Measurement(NamedTuple):
         return cls(size, len(rows), checksum, tuple(fingerprint.tolist()))
 
 
+def magnitude(sums: ArrayLike) -> float:
+    """The root mean square of the values behind a fingerprint, or behind the difference of two."""
+    return float(np.mean(np.square(np.asarray(sums) / UNIT))) ** 0.5
+
+
+def allowance(fingerprint: Sequence[int]) -> float:
+    """The largest `magnitude` of a difference from this fingerprint that still counts as the same values."""
+    return TOLERANCE * max(magnitude(fingerprint), 0.5)
+
+
 def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
     """int64 [entries, 26], whatever the padding: whether the checksum is valid, the checksum, and the fingerprint."""
     rows = []
@@ -53,14 +65,6 @@ def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None =
         valid = real[0].new_full((len(batch), 1), batch.dtype != torch.float16, dtype=torch.int64)
         rows.append(torch.cat([valid, _checksums(batch, *real, torch.bfloat16), _fingerprints(batch, *real)], 1))
     return torch.cat(rows)
-
-
-def measure_sound(features: Tensor, mask: Tensor | None) -> Tensor:
-    """`measure` for mel features of [clips, frames, bins]. Without a mask, each clip's last frame is padding."""
-    clips, frames, bins = features.shape
-    sizes = torch.full((clips, 2), bins, device=features.device)
-    sizes[:, 0] = frames - 1 if mask is None else (upload(mask, features.device, torch.int64) != 0).sum(dim=1)
-    return measure(features[:, None].expand(-1, CHANNELS, -1, -1), sizes)
 
 
 def identify(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:

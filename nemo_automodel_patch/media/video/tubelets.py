@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..errors import AlignmentError, Misfit, count
-from . import causes
-from .fit import Item, Media
-from .images import Images, Size
-from .runs import Run
+from ...core import causes
+from ...core.fit import Item, Media
+from ...core.images import Images, Size
+from ...core.runs import Run
+from ...errors import AlignmentError, Misfit, count
 
 
 @dataclass(frozen=True)
@@ -74,13 +74,13 @@ def separate(entries: Images, num_frames: np.ndarray, tubelet: int) -> tuple[Ima
 
 
 def share_runs(
-    runs: Sequence[Run], images: Media | None, tubelets: Media, documents: Mapping[Run, int]
+    runs: Sequence[Run], tubelets: Media, images: Media, documents: Mapping[Run, int]
 ) -> tuple[list[Run], list[Run]]:
     """The images' runs and the tubelets'. Where no order fits, one is returned for `fit` to report on.
 
     Raises `AlignmentError` if several orders fit. `documents` numbers the row or packed sample of each run.
     """
-    if images is None or not images.items:
+    if not images.items:
         return [], list(runs)
     videos: Videos = tubelets.data
     if not videos.ordered:

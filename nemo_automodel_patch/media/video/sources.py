@@ -9,9 +9,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from ..record.video_settings import VideoSettings
-from . import sources
-from .video_geometry import VideoHeader, VideoPlan, plan_video
+from .. import files
+from ..image import sources as images
+from .geometry import VideoHeader, VideoPlan, VideoSettings, plan_video
 
 # A file, or what vLLM takes in its place: uint8 [frames, height, width, 3], with `fps` and `frames_indices`.
 VideoSource = bytes | str | os.PathLike[str] | tuple[Any, Mapping[str, Any]]
@@ -25,7 +25,7 @@ class Video(NamedTuple):
 
 def header(source: VideoSource, settings: VideoSettings, folder: Path = Path()) -> VideoHeader:
     """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read."""
-    with sources.binary(source, folder, _DECODED) as file, _opened(file, settings) as (stated, _):
+    with files.binary(source, folder, _DECODED) as file, _opened(file, settings) as (stated, _):
         return stated
 
 
@@ -34,7 +34,7 @@ def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple
     try:
         if isinstance(source, tuple):
             return _decoded(*source, settings)
-        with sources.binary(source, Path(), _DECODED) as file, _opened(file, settings) as (stated, capture):
+        with files.binary(source, Path(), _DECODED) as file, _opened(file, settings) as (stated, capture):
             frames = _decode(capture, plan_video(stated, settings, wanted).frames)
         # A header may count frames that are not there. The generator goes on without them.
         numbers = tuple(number for number in wanted or frames if number in frames)
@@ -47,7 +47,7 @@ def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple
 
 def digest(frames: Sequence[np.ndarray]) -> str:
     """Names the frames that are used by their decoded pixels, in order."""
-    return hashlib.sha256("".join(map(sources.digest, frames)).encode()).hexdigest()[:16]
+    return hashlib.sha256("".join(map(images.digest, frames)).encode()).hexdigest()[:16]
 
 
 def _decoded(given: Any, metadata: Mapping[str, Any], settings: VideoSettings) -> Video:
@@ -62,7 +62,7 @@ def _decoded(given: Any, metadata: Mapping[str, Any], settings: VideoSettings) -
 
 
 def _opencv() -> Any:
-    return sources.require_extra("cv2", "nemo-automodel-patch[video]")
+    return files.require_extra("cv2", "nemo-automodel-patch[video]")
 
 
 @contextlib.contextmanager

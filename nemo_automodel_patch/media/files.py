@@ -1,0 +1,72 @@
+"""Finds the bytes of a source that is given as a path, a `data:` or `file:` URL, or bytes. Nothing is downloaded."""
+
+import base64
+import binascii
+import importlib
+import io
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.request import url2pathname
+
+from PIL import Image
+
+
+def listed(sources: Iterable[Any]) -> list[Any]:
+    if isinstance(sources, Image.Image | bytes | str | os.PathLike):
+        raise ValueError("images must be a list, even of one image, video or sound")
+    return list(sources)
+
+
+def is_inline(source: str) -> bool:
+    return source[:5].lower() == "data:"
+
+
+def is_remote(source: str) -> bool:
+    return source[:8].lower().startswith(("http://", "https://", "s3://", "gs://", "ftp://"))
+
+
+def binary(source: Any, folder: Path, decoded: str) -> BinaryIO:
+    """The file, opened, so that no decoder takes its name for a pattern or an address."""
+    place = locate(source, folder, decoded)
+    return place if isinstance(place, io.BytesIO) else place.open("rb")
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Imports an optional decoder."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise ImportError(f"this needs the module {module}: install {extra}") from None
+
+
+def locate(source: bytes | str | os.PathLike[str], folder: Path, decoded: str) -> io.BytesIO | Path:
+    """Where a file's bytes are. `decoded` names the form that the caller takes besides, for the error."""
+    if isinstance(source, bytes):
+        return io.BytesIO(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(f"it is a {type(source).__name__}; pass {decoded}, a path, a data URL or a file's bytes")
+    if isinstance(source, str):
+        if is_inline(source):
+            return io.BytesIO(_data(source))
+        if source[:5].lower() == "file:":
+            source = url2pathname(urlsplit(source).path)
+        elif is_remote(source):
+            raise ValueError("it is a remote URL, and nothing is downloaded")
+        if sys.getfilesystemencoding() == "ascii":  # names on disk are UTF-8 even where the locale is not
+            source = os.fsdecode(source.encode(errors="surrogateescape"))
+    return folder / os.path.expanduser(source)
+
+
+def _data(url: str) -> bytes:
+    header, _, payload = url.partition(",")
+    content = unquote_to_bytes(payload) if "%" in payload else payload.encode()
+    if not header.lower().endswith(";base64"):
+        return content
+    try:
+        return base64.b64decode(content + b"==")  # surplus padding is ignored, and missing padding is common
+    except binascii.Error as error:
+        raise ValueError(f"its data URL is not valid base64: {error}") from None

@@ -1,0 +1,1 @@
+"""Images. Every module here but `modality` works without torch."""

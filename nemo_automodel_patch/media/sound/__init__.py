@@ -1,0 +1,1 @@
+"""Sound. Every module here but `modality` and `mel` works without torch."""

@@ -1,0 +1,1 @@
+"""Video. Every module here but `modality` works without torch."""
