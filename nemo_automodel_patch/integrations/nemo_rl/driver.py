@@ -175,4 +175,5 @@ def _learner_of(owner: Any, job: Job) -> Learner:
         return gate.learner
     if hasattr(owner, "get_reference_policy_logprobs") and job.route.strict and route_of(owner.cfg).strict_forward:
         return StrictLearner()
-    return StockLearner([each for each in (job.vision.tokens, job.vision.sound_tokens) if each] if job.vision else [])
+    tokens = {"image": job.vision.tokens, "clip": job.vision.sound_tokens} if job.vision else {}
+    return StockLearner({unit: each for unit, each in tokens.items() if each})

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from ... import settings
@@ -29,7 +30,7 @@ class Gate:
         self.refitted = False
         self.encoder_gap: float | None = None
         self._masked: dict[int, Row] = {}  # the rows that this step has masked, by index
-        self._modalities = {"images"}  # those that have metrics; any other joins in the step in which it first comes
+        self._kinds = {"image"}  # the modalities that have metrics; another joins when it first comes
 
     def admit(self, batch: Any, *, final: bool = False) -> list[Row]:
         """Checks every row, and zeroes the `sample_mask` of those whose media do not fit.
@@ -61,22 +62,20 @@ class Gate:
     def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
         """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
         trained, masked, self._masked = [row for row in rows if not row.masked], list(self._masked.values()), {}
-        counted = Counter[str]()
+        counted = Counter[tuple[str, Level | str]]()
         for row in trained:
-            for modality, (entries, total) in _media_of(row).items():
-                counted.update(_metric(modality, entry.level) for entry in entries)
-                counted[_metric(modality, Level.COUNT)] += max(total - len(entries), 0)
-                counted[f"{modality}/repaired"] += sum(entry.repaired for entry in entries)
-            counted["images/repaired"] += (row.repaired or 0) if row.items else 0
+            for kind, total in row.counts().items():
+                entries = row.record.of_kind(kind)
+                counted.update((kind, entry.level) for entry in entries)
+                counted[kind, Level.COUNT] += max(total - len(entries), 0)
+                counted[kind, "repaired"] += sum(entry.repaired for entry in entries) + (row.repaired or 0)
         for row in masked:
-            videos, sounds = sum(length > 1 for length in row.lengths), len(row.sound_runs)
-            images = row.lengths.count(1) if videos else max(len(row.runs), not sounds)
-            counted.update({"images/masked": images, "videos/masked": videos, "sounds/masked": sounds})
-        self._modalities |= {name.partition("/")[0] for name in +counted}
-        kinds = (*reversed(Level), "repaired", "masked")
-        names = [_metric(modality, kind) for modality in sorted(self._modalities) for kind in kinds]
+            counted.update({(kind, "masked"): total for kind, total in (row.counts() or {"image": 1}).items()})
+        self._kinds |= {kind for kind, _ in +counted}
+        names = product(sorted(self._kinds), (*reversed(Level), "repaired", "masked"))
+        metrics = {f"{kind}s/{what}".replace(" ", "_"): counted[kind, what] for kind, what in names}
         gap = {} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}
-        return {name: counted[name] for name in names} | {"images/masked_samples": len(masked)} | gap
+        return metrics | {"images/masked_samples": len(masked)} | gap
 
     def _within_limit(self, broken: Sequence[Row], batch: Any) -> AlignmentError:
         """Returns one error for all the `broken` rows if they may be masked, and otherwise raises it."""
@@ -97,32 +96,17 @@ class Gate:
         return error
 
 
-def _media_of(row: Row) -> dict[str, tuple[Sequence[Any], int]]:
-    """By modality: the row's entries of the record, and how many items it has."""
-    images, sounds = (row.record or (), len(row.items)), (row.sounds, len(row.sound_runs))
-    return {"images": images, "videos": (row.videos, len(row.videos)), "sounds": sounds}
-
-
-def _metric(modality: str, what: object) -> str:
-    return f"{modality}/{what}".replace(" ", "_")
-
-
 def _warn_of_unrecorded(rows: Sequence[Row], family: Family) -> None:
     """Warns once of each modality whose rollouts went around this package."""
-    if not family.strict:
-        if any(row.items and row.repaired is None for row in rows):
-            warn_once(
-                "Some prompts were made without this package, or not by `vlm_hf_data_processor`, so their images are "
-                "only counted, and neither turned nor flattened as vLLM does."
-            )
-        return
-    unrecorded = {
-        "images": any(row.items and not row.record for row in rows),
-        "videos": any(video.source is None for row in rows for video in row.videos),
-        "sounds": any(row.sound_runs and not row.sounds for row in rows),
-    }
-    for modality in filter(unrecorded.get, unrecorded):
-        warn_once(
-            f"Some rollouts were made without this package, or by code that it does not wrap, so their {modality} are "
-            "only counted, and neither repaired nor verified."
-        )
+    for row in rows:
+        for kind in row.counts():
+            if family.strict and not row.record.of_kind(kind):
+                warn_once(
+                    "Some rollouts were made without this package, or by code that it does not wrap, so their "
+                    f"{kind}s are only counted, and neither repaired nor verified."
+                )
+            elif not family.strict and row.repaired is None:
+                warn_once(
+                    "Some prompts were made without this package, or not by `vlm_hf_data_processor`, so their images "
+                    "are only counted, and neither turned nor flattened as vLLM does."
+                )

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ...core import causes
+from ...core.fit import fit
 from ...core.runs import Run, Tokens
 from ...errors import AlignmentError, Misfit, count
 from ...families.family import Family
@@ -19,11 +20,11 @@ from ...insertion.certain import TYPES
 from ...insertion.check import COUNTS, MASK
 from ...insertion.pairing import hold_to_record
 from ...media.measure import measure
+from ...media.modality import Modality, Tensors
 from ...media.registry import modality_of
 from ...record.compare import compare
-from ...record.record import Record
 from .route import AUTOMODEL, Route
-from .rows import HOST, Row, host_copies, located
+from .rows import HOST, Row, host_copies, located, modalities_apart
 from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
 
 _IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS)
@@ -54,7 +55,7 @@ def learner_for(family: Family, route: Route) -> Learner:
     """Returns the learner of a policy with this family and route."""
     if not family.strict:
         return CheckedLearner(family, by_type=family.fills_by_type and route.learner == AUTOMODEL)
-    return StrictLearner() if route.strict_forward else StockLearner(list(dict.fromkeys(family.tokens.values())))
+    return StrictLearner() if route.strict_forward else StockLearner(family.tokens)
 
 
 class StrictLearner(Learner):
@@ -62,7 +63,7 @@ class StrictLearner(Learner):
 
     def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
         """A row that has media and only seems broken would train later, so it must not get a stand-in's log-probs."""
-        return [row for row in rows if row.entries and not row.refused]
+        return [row for row in rows if row.parts and not row.refused]
 
     def prepare(self, batch: Any, broken: list[int]) -> Any:
         batch = copy.copy(batch)
@@ -81,30 +82,37 @@ class StockLearner(Learner):
     the totals. So the driver checks the seal in its place, and takes a broken row's media and placeholders out.
 
     Attributes:
-        frames: the tokens of images, and then those of sounds if the model has any.
+        tokens: as in `Family`.
     """
 
-    frames: Sequence[Tokens]
+    tokens: Mapping[str, Tokens]
 
     def check(self, rows: Sequence[Row], batch: Any) -> None:
         for row in (row for row in rows if row.problem is None):
+            recorded = [each for each in modalities_apart(self.tokens) if row.record.of_kind(each.kind)]
             try:
-                if row.items or row.videos:
-                    _refuse_stray_placeholders(row, row.runs, self.frames[0], batch.get(MASK))
-                if row.sounds:
-                    _refuse_stray_placeholders(row, row.sound_runs, self.frames[1], batch.get(MASK))
+                if any(each.items for each in row.paired):
+                    _refuse_stray_placeholders(row, row.runs["image"], self.tokens["image"], batch.get(MASK))
+                for modality in recorded:
+                    _refuse_stray_placeholders(
+                        row, row.runs[modality.kind], self.tokens[modality.unit], batch.get(MASK)
+                    )
                 if not row.masked:
-                    _check_seals(row, batch)
+                    _check_seals(row, batch, recorded)
             except AlignmentError as error:
                 row.problem = located(row, error)
 
     def prepare(self, batch: Any, broken: list[int]) -> Any:
         batch = _without_our_fields(batch)
         pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
-        # A refused sound has placeholders and no clips, so for sound every broken row counts.
-        for tokens, names, rows in zip(self.frames, (_IMAGE_FIELDS, SOUND_FIELDS), (pictured, broken), strict=False):
-            if rows:
-                take_out(batch, rows, tokens, names)
+        if pictured and self.tokens:
+            take_out(batch, pictured, self.tokens["image"], _IMAGE_FIELDS)
+        # A refused sound has placeholders and no clips, so here every broken row counts.
+        for modality in modalities_apart(self.tokens) if broken else ():
+            fields = (
+                SOUND_FIELDS if modality.argument in SOUND_FIELDS else (modality.argument, modality.layout_argument)
+            )
+            take_out(batch, broken, self.tokens[modality.unit], fields)
         return batch
 
 
@@ -130,7 +138,7 @@ class CheckedLearner(Learner):
 
     def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
         """Clears the problem of each row without images: its placeholders may be text that the policy sampled."""
-        for row in (row for row in rows if not row.entries):
+        for row in (row for row in rows if not row.parts):
             row.problem = None
         return []
 
@@ -162,16 +170,28 @@ def _without_our_fields(batch: Any) -> Any:
     return batch
 
 
-def _check_seals(row: Row, batch: Any) -> None:
-    """Raises `AlignmentError` if the row's tensors are not those that its record was sealed with."""
-    record = Record(row.record or (), [video for video in row.videos if video.sealed])
+def _check_seals(row: Row, batch: Any, apart: Sequence[Modality]) -> None:
+    """Raises `AlignmentError` unless the row's pixels, and its values of the modalities `apart`, are the recorded."""
     for paired in row.paired:
-        if record.images if paired.media.kind == "image" else record.videos:
-            hold_to_record(record, paired, {"image": _measure(part_of(batch, "pixel_values", row.index), row.sizes)})
-    features, lengths = (part_of(batch, name, row.index) for name in MEGATRON_SOUND)
-    if row.sounds and features:
-        sound, clips = modality_of("sound"), map(lambda clip, n: clip[:n], torch.cat(features), torch.cat(lengths))
-        compare(sound, row.sounds, [sound.measure([next(clips) for _ in each.clips]) for each in row.sounds])
+        if row.record.of_kind(modality_of(paired.media.kind).kind):
+            measured = _measure(part_of(batch, "pixel_values", row.index), row.sizes)
+            hold_to_record(row.record, paired, {"image": measured})
+    for modality in apart:
+        entries, runs = row.record.of_kind(modality.kind), row.runs[modality.kind]
+        if (own := _tensors(batch, row.index, modality)) is None:
+            fit(runs, [], modality.unit)
+        else:
+            values = modality.split(own, runs, entries[0].settings, entries).values
+            compare(modality, entries, list(map(modality.measure, values)))
+
+
+def _tensors(batch: Any, row: int, modality: Modality) -> Tensors | None:
+    """Returns a row's values of one modality, from AutoModel's fields or Megatron's. None if it has neither."""
+    values, layout = (part_of(batch, name, row) for name in (modality.argument, modality.layout_argument))
+    if not values and modality.argument in SOUND_FIELDS:
+        values, lengths = (part_of(batch, name, row) for name in MEGATRON_SOUND)
+        layout = [torch.arange(values[0].shape[1]) < each[:, None] for each in lengths if values]
+    return Tensors(torch.cat(values), torch.cat(layout).numpy() if layout else None) if values else None
 
 
 def _refuse_stray_placeholders(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:

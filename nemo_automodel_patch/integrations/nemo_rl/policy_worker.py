@@ -2,8 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,18 +13,18 @@ import torch
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
-from ...core.images import grid_items
 from ...errors import listed, restated, warn_once
 from ...families.registry import family_of_model
 from ...insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
 from ...media.image.modality import unrecorded
+from ...media.registry import modality_of
 from ...media.video.modality import unrecorded_video
 from ...readback import upload
 from ...record.record import Record
 from ..automodel import checked
 from .job import Job
-from .rows import Row, check_rows
-from .transport import FIELDS, SOUND, part_of, segments
+from .rows import Row, check_rows, modalities_apart
+from .transport import FIELDS, part_of, segments
 
 _BATCH = "_nemo_automodel_patch_batch"
 
@@ -65,7 +64,7 @@ def install_forward(module: ModuleType, edits: Edits) -> None:
 
 
 def _amendment(model: Any, inputs: Any) -> Callable[[Mapping[str, Any]], dict[str, Any]] | None:
-    """A function that completes `forward`'s arguments for this microbatch, or None if they need nothing."""
+    """Returns a function that completes `forward`'s arguments for this microbatch, or None if they need nothing."""
     if checked.is_checked(model):  # the driver, which has the loss masks, looks for lost images
         return lambda arguments: {**arguments, checked.SAMPLED_IDS: True}
     family, batch = family_of_model(model), getattr(inputs, _BATCH, {})
@@ -84,7 +83,7 @@ def _amendment(model: Any, inputs: Any) -> Callable[[Mapping[str, Any]], dict[st
 
 
 def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str, Any]:
-    """`forward`'s arguments, with the record, and with a mask if some placeholders are not slots."""
+    """Returns `forward`'s arguments with the record, and with a mask if some placeholders are not slots."""
     arguments, batch, ids = dict(arguments), getattr(inputs, _BATCH), arguments["input_ids"]
     no_slots = {MASK: torch.zeros_like(ids, dtype=torch.bool)}
     if getattr(inputs, "cp_buffers", None):  # the rows are sharded by now, and NeMo-RL allows no media with that
@@ -95,35 +94,44 @@ def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str
     for row in rows:
         if row.problem is not None and not row.masked:
             raise restated(row.problem, listed(row.problem, row=row.index))
-        for run in ([] if row.problem else row.runs) + ([] if row.masked else row.sound_runs):
-            slots[row.index, run.start : run.start + run.length] = True
+        for kind, runs in row.runs.items():
+            placed = not row.problem if kind == "image" else not row.masked
+            for run in runs if placed else ():
+                slots[row.index, run.start : run.start + run.length] = True
 
-    # A masked row's clips are encoded, so that ranks keep equal collectives, and placed nowhere.
-    clips = [row for row in rows for part in part_of(batch, SOUND[0], row.index) for _ in range(len(part))]
-    if any(row.masked for row in clips):
-        arguments[SKIPPED] = Skipped({"clip": {entry for entry, row in enumerate(clips) if row.masked}}, 0)
+    skipped, partial_kinds = {}, set()
+    for modality in modalities_apart(family.tokens):
+        owners = [
+            row for row in rows for part in part_of(batch, modality.argument, row.index) for _ in range(len(part))
+        ]
+        # A masked row's parts are encoded, so that ranks keep equal collectives, and placed nowhere.
+        skipped[modality.unit] = {part for part, row in enumerate(owners) if row.masked}
+        if not all(row.masked or row.record.of_kind(modality.kind) for row in owners):
+            partial_kinds.add(modality.kind)  # a record must have all of a batch's items of a kind, or none
+    if any(skipped.values()):
+        arguments[SKIPPED] = Skipped(skipped, 0)
 
+    recorded = any(row.record for row in rows) and all(row.problem or not row.parts or row.paired for row in rows)
     placeholders = np.isin([row.ids for row in rows], [tokens.placeholder for tokens in family.tokens.values()])
-    broken = any(row.problem and (row.entries or row.sizes is not None) for row in rows)
+    broken = any(row.problem and (row.parts or row.sizes is not None) for row in rows)
     if broken:
         arguments |= _with_stand_ins(arguments, rows, slots, family)
-    known = all(row.problem or not row.entries or row.paired for row in rows)
-    if known and any(row.record or row.sounds or any(video.source for video in row.videos) for row in rows):
-        every_sound = all(row.sounds or row.masked for row in clips)  # a record has all of a batch's sounds, or none
-        sounds = [sound for row in rows if every_sound and not row.masked for sound in row.sounds]
-        arguments[RECORD] = sum(map(_record_of, rows), Record(sounds=sounds)).to_tensor()
+    if recorded:
+        arguments[RECORD] = sum((_record_of(row, partial_kinds) for row in rows), Record())
     if not broken and MASK not in arguments and np.array_equal(slots, placeholders):
         return arguments
     # Packed ids are shaped unlike the rows. They come without media, so a slot among them is an error anyway.
     return arguments | ({MASK: upload(slots, ids.device)} if slots.any() else no_slots)
 
 
-def _record_of(row: Row) -> Record:
-    """Its images and videos. A masked row's pixels are not checked, because it must never stop a run."""
-    counted = [unrecorded(item.size or (), len(item.entries)) for item in row.items]
-    if not row.masked:
-        return Record(row.record or counted, row.videos)
-    return Record(counted, [replace(video, fingerprint=None, checksum=None, sealed=False) for video in row.videos])
+def _record_of(row: Row, left_out: Collection[str]) -> Record:
+    """Returns the row's part of `forward`'s record. A masked row must never stop a run, so it gets no evidence."""
+    if row.problem:
+        return row.record  # of its stand-ins
+    kept = Record(entry for entry in row.record.entries if not row.masked and entry.kind not in left_out)
+    counted = [entry for media, _, items in row.paired for entry in modality_of(media.kind).counted(media, items)]
+    counted = [entry for entry in counted if not kept.of_kind(entry.kind)]
+    return Record.of([*kept.entries, *counted], ordered=row.record.ordered and not counted)
 
 
 def _with_stand_ins(
@@ -145,7 +153,7 @@ def _with_stand_ins(
         else:
             own = [item.size for item in row.items for _ in item.entries] if row.sizes is None else row.sizes.tolist()
         sizes |= dict(enumerate(own, first))
-        lengths, first = lengths + (row.lengths or [1] * len(own)), first + row.entries
+        lengths, first = lengths + (row.lengths or [1] * len(own)), first + row.parts
     changes = {"input_ids": ids, "imgs_sizes": torch.tensor(list(sizes.values()), device=ids.device) if sizes else None}
     if pixels is not None and len(sizes) < len(pixels):
         changes["pixel_values"] = pixels[list(sizes)]
@@ -155,12 +163,12 @@ def _with_stand_ins(
 def _stand_in(row: Row, room: range, family: Any) -> list[int]:
     """Leaves the row as many of its items as there is `room` for, one cell in size, and returns their slots."""
     tubelet, size, left = family.tubelet or 1, (family.cell, family.cell), len(room)
-    whole = row.lengths if sum(row.lengths) == row.entries and family.tubelet else [1] * row.entries
+    whole = row.lengths if sum(row.lengths) == row.parts and family.tubelet else [1] * row.parts
     row.lengths = []
     for length in whole:
         if left and length > 0:
             row.lengths.append(min(length, left * tubelet))
             left -= math.ceil(row.lengths[-1] / tubelet)
-    row.items = grid_items([size] * row.lengths.count(1), family.cell)
-    row.videos = [unrecorded_video(length, size, tubelet) for length in row.lengths if length > 1]
+    videos = [unrecorded_video(length, size, tubelet) for length in row.lengths if length > 1]
+    row.record = Record([unrecorded(size)] * row.lengths.count(1), videos)
     return list(room[: len(room) - left])

@@ -1,6 +1,6 @@
-"""Checks each row of a training batch on its own. `forward` cannot: it sees neither rows' images nor loss masks."""
+"""Checks each row of a training batch on its own. `forward` cannot, as it sees neither rows' media nor loss masks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,19 +9,18 @@ import torch
 
 from ...core.causes import malformed
 from ...core.fit import Item, Media, fit
-from ...core.runs import Run, find_runs
+from ...core.runs import Run, Tokens, find_runs
 from ...errors import AlignmentError, Misfit, listed, restated, warn_once
 from ...families.family import Family, UnknownForm
 from ...insertion.certain import with_processors_remedy
 from ...insertion.check import COUNTS, RECORD
 from ...insertion.pairing import Paired, pair_all
-from ...media.registry import modality_of
-from ...media.sound.modality import SoundRecord
-from ...media.video.modality import VideoRecord
+from ...media.modality import Modality
+from ...media.registry import MODALITIES
 from ...readback import read
 from ...record.compare import fit_record
 from ...record.record import Record, from_rows
-from .transport import FIELDS, NOTES, SOUND, as_images, entries_in, part_of, row_index, row_refusal, row_repairs
+from .transport import FIELDS, NOTES, as_images, entries_in, part_of, row_index, row_refusal, row_repairs
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
@@ -31,25 +30,53 @@ _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
 
 @dataclass
 class Row:
+    """One sample of a training batch, and what its check found.
+
+    Attributes:
+        prompt: its `ids`, with `SAMPLED` in place of whatever the policy sampled.
+        parts, sizes: the number of images, tiles and frames in its `pixel_values`, and their `imgs_sizes`.
+        lengths: its `num_frames`, if it has video.
+        runs: its runs of placeholders, by the kind of their modality. A video's are among the images'.
+        items: its images, once they are known to fit.
+        paired: those and its videos, each with their runs, for a strict family.
+        record: the entries of each kind of which every item has one. Any other item is only counted.
+        problem: why it cannot be trained on. Its misfits name the turn and the image.
+        refused: whether the problem was noted during the rollout.
+        exempt: whether it may be masked for its problem beyond the limit on masked rows.
+        repaired: for a checked family, how many pictures the data processor replaced. None if that did not say.
+        in_dataset: a fine-tuning row's index in its dataset.
+    """
+
     index: int
     masked: bool
     ids: np.ndarray
-    prompt: np.ndarray  # the ids, with SAMPLED for whatever the policy sampled
-    entries: int  # in `pixel_values`
-    sizes: np.ndarray | None  # its `imgs_sizes`
-    runs: list[Run] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)  # its `num_frames`, if it has video
-    sound_runs: list[Run] = field(default_factory=list)
-    refused: bool = False  # whether its problem was noted during the rollout
-    exempt: bool = False  # whether it may be masked for its problem beyond the limit on masked rows
-    repaired: int | None = None  # how many pictures the data processor replaced; None if it did not say
-    in_dataset: int | None = None  # a fine-tuning row's index there
-    items: list[Item] = field(default_factory=list)  # its images, once they are known to fit
-    paired: list[Paired] = field(default_factory=list)  # those, and its tubelets
-    record: Record | None = None  # of its images; None unless every one has an entry
-    videos: Sequence[VideoRecord] = ()  # an entry without evidence stands for a video that is only counted
-    sounds: Sequence[SoundRecord] = ()  # none for sounds that were made without us
-    problem: AlignmentError | None = None  # its misfits name the turn and the image
+    prompt: np.ndarray
+    parts: int
+    sizes: np.ndarray | None
+    lengths: list[int] = field(default_factory=list)
+    runs: dict[str, list[Run]] = field(default_factory=lambda: {"image": []})
+    items: list[Item] = field(default_factory=list)
+    paired: list[Paired] = field(default_factory=list)
+    record: Record = field(default_factory=Record)
+    problem: AlignmentError | None = None
+    refused: bool = False
+    exempt: bool = False
+    repaired: int | None = None
+    in_dataset: int | None = None
+
+    def counts(self) -> dict[str, int]:
+        """Returns how many items of each kind the row has. Where they do not fit, it goes by their placeholders."""
+        found = {kind: len(runs) for kind, runs in self.runs.items()}
+        if self.lengths:
+            found |= {"image": self.lengths.count(1), "video": sum(length > 1 for length in self.lengths)}
+        if self.items or not self.problem:
+            found["image"] = len(self.items)
+        return {kind: number for kind, number in found.items() if number}
+
+
+def modalities_apart(tokens: Mapping[str, Tokens]) -> list[Modality]:
+    """Returns the modalities, such as sound, that have their own placeholder among a family's `tokens`."""
+    return [each for each in MODALITIES if each.unit in tokens and tokens[each.unit] != tokens["image"]]
 
 
 def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
@@ -64,8 +91,8 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
     for index, own in enumerate(copies):
         ids, sizes = own["input_ids"][:width], own.get("imgs_sizes")  # a microbatch may have lost some of its padding
         prompt = np.where(own["token_mask"][:width], SAMPLED, ids) if "token_mask" in own else ids
-        entries = entries_in(part_of(batch, family.media_arguments[0], index), sizes)
-        row = Row(index, not own.get("sample_mask", True), ids, prompt, entries, sizes)
+        parts = entries_in(part_of(batch, family.media_arguments[0], index), sizes)
+        row = Row(index, not own.get("sample_mask", True), ids, prompt, parts, sizes)
         if NOTES in own:
             row.in_dataset, row.repaired = row_index(own[NOTES]), row_repairs(own[NOTES])
         try:
@@ -85,7 +112,7 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
 
 
 def host_copies(batch: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
-    """Each row's ids, masks and small fields. As a list, they stay on the host when a worker moves the batch."""
+    """Copies each row's ids, masks and small fields to the host, as a list, which workers leave there."""
     whole = {name: batch[name] for name in ("input_ids", "token_mask") if name in batch}
     if "sample_mask" in batch:
         whole["sample_mask"] = batch["sample_mask"] != 0
@@ -105,11 +132,10 @@ def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mappin
     """Pairs a strict family's media with the row's runs and its record. Raises `AlignmentError` for any misfit."""
     pixels = part_of(batch, "pixel_values", row.index)
     other = any(part_of(batch, name, row.index) for name in _OTHER_MEDIA)
-    row.runs = find_runs(row.prompt, family.tokens["image"], has_media=bool(pixels) or other)
-    if "clip" in family.tokens:
-        row.sound_runs = find_runs(
-            row.prompt, family.tokens["clip"], has_media=bool(part_of(batch, SOUND[0], row.index))
-        )
+    runs = row.runs["image"] = find_runs(row.prompt, family.tokens["image"], has_media=bool(pixels) or other)
+    for modality in modalities_apart(family.tokens):
+        has_media = bool(part_of(batch, modality.argument, row.index))
+        row.runs[modality.kind] = find_runs(row.prompt, family.tokens[modality.unit], has_media=has_media)
     if other:
         return
     row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
@@ -117,24 +143,26 @@ def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mappin
         row.problem, row.refused = refusal, True
         return
     if not pixels and row.sizes is not None and len(row.sizes):
-        fit(row.runs, [])
+        fit(runs, [])
         malformed("It has `imgs_sizes`, but no `pixel_values`.")
     given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
-    record = from_rows(own[RECORD]) if RECORD in own else Record()
-    stills = row.lengths.count(1) if row.lengths else row.entries
-    if record.images and sum(image.grid.tiles for image in record) == stills:
-        row.record = Record(record.images)
-    found = family.items(given, own) if pixels else [Media("image", [], [])]
-    paired = pair_all(row.runs, found, row.record and record, own.get(COUNTS))
-    if record.sounds:
-        fit_record(modality_of("sound"), record.sounds, row.sound_runs)
-    row.paired, row.sounds = paired, record.sounds
-    for media, _, items in paired:
-        if media.kind == "image":
-            row.items = items
-        else:
-            counted: Any = modality_of(media.kind).counted(media, items)
-            row.videos = record.videos if len(record.videos) == len(counted) else counted
+    record = _complete_kinds(from_rows(own[RECORD]), row) if RECORD in own else Record()
+    paired = pair_all(runs, family.items(given, own) if pixels else [Media("image", [], [])], record, own.get(COUNTS))
+    for modality in modalities_apart(family.tokens):
+        if entries := record.of_kind(modality.kind):
+            fit_record(modality, entries, row.runs[modality.kind])
+    row.paired, row.record = paired, record
+    row.items = next((each.items for each in paired if each.media.kind == "image"), [])
+
+
+def _complete_kinds(record: Record, row: Row) -> Record:
+    """Returns the record without the images, or the videos, if some turn brought one of them without an entry."""
+    stills = row.lengths.count(1) if row.lengths else row.parts
+    partial = {
+        "image": sum(image.grid.tiles for image in record.images) != stills,
+        "video": len(record.videos) != sum(length > 1 for length in row.lengths),
+    }
+    return Record.of([entry for entry in record.entries if not partial.get(entry.kind)], record.ordered)
 
 
 def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
@@ -155,33 +183,32 @@ def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
     host = read({name: torch.cat(given[name]) for name in family.small_arguments if name in given})
     items = family.images(given, host)
     if not items:  # a single placeholder is text that spells one out, and was text for the generator too
-        row.runs = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
-        fit(row.runs, [])
+        row.runs["image"] = [run for run in find_runs(row.prompt, tokens, has_media=False) if run.length > 1 or run.cut]
+        fit(row.runs["image"], [])
         return
     try:  # the model takes an image wherever it stands, even among the labels
         family.fit(family.runs(row.ids, row.ids == tokens.placeholder), items)
     except AlignmentError:
-        row.runs = family.runs(row.prompt)
-        family.fit(row.runs, items)
+        row.runs["image"] = family.runs(row.prompt)
+        family.fit(row.runs["image"], items)
     row.items = items
 
 
 def located(row: Row, error: AlignmentError) -> AlignmentError:
-    """The error, with each misfit's turn and its place in that turn."""
+    """Returns the error with each misfit's turn, and with its image's number within that turn."""
     return restated(error, [_located(row, misfit) for misfit in listed(error, row=None)])
 
 
 def _located(row: Row, misfit: Misfit) -> Misfit:
-    """The misfit with its image's turn, and its place in that turn."""
     if misfit.kind != "image":  # video and sound come with the first turn
         return misfit
-    image = misfit.item
+    image, runs = misfit.item, row.runs["image"]
     if image is None and misfit.positions is not None:  # a run whose image is missing
-        image = [run.start for run in row.runs].index(misfit.positions[0])
+        image = [run.start for run in runs].index(misfit.positions[0])
     if image is None:
         return misfit
     sampled = row.prompt == SAMPLED
     responses = np.cumsum(sampled & ~np.append(False, sampled[:-1]))
-    turns = [int(responses[run.start]) for run in row.runs]
+    turns = [int(responses[run.start]) for run in runs]
     turn = turns[min(image, len(turns) - 1)] if turns else 0
     return replace(misfit, turn=turn, item=image - sum(earlier < turn for earlier in turns))

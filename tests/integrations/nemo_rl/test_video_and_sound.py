@@ -186,3 +186,12 @@ def test_a_sound_that_cannot_be_rebuilt_is_masked_and_taken_out_for_megatron(mon
     metrics, sent = step(policy, heard()[0])
     assert (metrics["sounds/masked"], metrics["sounds/pixels_verified"], "masked" in metrics) == (1, 2, False)
     assert (sent["input_ids"] == SOUND).sum(dim=1).tolist() == [0, 9] and len(sent["sound_length"].as_tensor()) == 2
+
+
+def test_a_sound_that_is_lost_on_the_way_to_megatron_is_refused():
+    policy = begin(job.MEGATRON)
+    data, _ = heard([SOUNDS[1][:1]])
+    del data["sound_clips"], data["sound_length"]
+    with pytest.raises(AlignmentError, match="but no clip") as raised:
+        step(policy, data)
+    assert raised.value.code == "media-missing"
