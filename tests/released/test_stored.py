@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens and works. Version 1 is from release 0.1.0, and the others from 0.2.0."""
+"""What releases stored still opens and works. Version 1 is from 0.1.0, 2 and 3 from 0.2.0, and 4 from 0.3.0."""
 
 import dataclasses
 import json
@@ -70,6 +70,19 @@ def test_version_3_opens_whole_and_verifies_a_video_and_a_sound():
     assert record.to_json() == Record.from_tensor(torch.tensor(tensor)).to_json() == text.strip()
     video = np.load(HERE / "source-frames.npy"), {"fps": 2, "frames_indices": [0, 3, 6]}
     assert reproduce([video], [6, 6], VideoSettings(), record).levels == [Level.PIXELS]
+    assert reproduce([HERE / "source.wav"], [3], SoundSettings(), record).levels == [Level.PIXELS]
+
+
+def test_version_4_opens_whole_and_in_the_prompts_order():
+    """vLLM 0.25.1 made the record from source-frames.npy, source.png and source.wav, in that order."""
+    text, tensor = (HERE / "record-v4.json").read_text(), json.loads((HERE / "record-v4.tensor.json").read_text())
+    record = Record.from_json(text)
+    assert record.to_json() == Record.from_tensor(torch.tensor(tensor)).to_json() == text.strip()
+    assert record.to_tensor().tolist() == tensor
+    assert record.ordered and [entry.kind for entry in record.entries] == ["video", "image", "sound"]
+    video = np.load(HERE / "source-frames.npy"), {"fps": 2, "frames_indices": [0, 3, 6]}
+    assert reproduce([video], [6, 6], VideoSettings(), record).levels == [Level.PIXELS]
+    assert reproduce([HERE / "source.png"], record.token_counts, ImageSettings(), record).levels == [Level.PIXELS]
     assert reproduce([HERE / "source.wav"], [3], SoundSettings(), record).levels == [Level.PIXELS]
 
 

@@ -12,7 +12,8 @@ from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import captured_record, observe
 from nemo_automodel_patch.rollout import Level, Record, VideoSettings, plan, reproduce, verify
 from tests.support import vllm_engine, vllm_media
-from tests.support.media_files import VIDEOS, decoded, video_file
+from tests.support.media_files import VIDEOS, decoded, video_file, waveform
+from tests.support.vllm_images import photo
 from tests.support.vllm_media import IMAGE, chat, counts, generate, tower_frames
 
 pytestmark = pytest.mark.vllm
@@ -129,6 +130,17 @@ def test_other_frames_of_the_same_count_are_refused(two):
         with pytest.raises(AlignmentError) as raised:
             fault()
         assert raised.value.code == code
+
+
+@pytest.mark.parametrize("order", [("video", "image", "audio"), ("audio", "image", "video", "image")], ids=str)
+def test_the_record_follows_the_prompt_across_kinds(order):
+    tags = {"image": "<image>", "video": "<video>", "audio": "<so_embedding>"}
+    sources = {"image": photo(64, 64), "video": decoded(2), "audio": waveform(3200)}
+    media = {name: [source] * order.count(name) for name, source in sources.items()}
+    output, _ = generate(*engine()[:2], "a".join(map(tags.get, order)), **media)
+    record = Record.from_tensor(captured_record(output).to_tensor())
+    assert record.ordered and [entry.kind.replace("sound", "audio") for entry in record.entries] == list(order)
+    assert [image.index for image in record] == list(range(order.count("image")))
 
 
 def test_a_cached_video_keeps_its_record():
