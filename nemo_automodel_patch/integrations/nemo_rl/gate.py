@@ -62,7 +62,7 @@ class Gate:
     def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
         """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
         trained, masked, self._masked = [row for row in rows if not row.masked], list(self._masked.values()), {}
-        counted = Counter[tuple[str, Level | str]]()
+        counted = Counter[tuple[str, object]]()
         for row in trained:
             for kind, total in row.counts().items():
                 entries = row.record.of_kind(kind)

@@ -27,7 +27,11 @@ from .route import AUTOMODEL, Route
 from .rows import HOST, Row, host_copies, located, modalities_apart
 from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
 
-_IMAGE_FIELDS = ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS)
+# The batch fields of each modality that has more than its `argument` and its `layout_argument`.
+_FIELDS = {
+    "image": ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS),
+    "sound": SOUND_FIELDS,
+}
 
 # Measurements of rows, by their first tensor. A step shows each row three times, and a prompt's rollouts may share one.
 _measured = WeakIdKeyDictionary()
@@ -91,12 +95,8 @@ class StockLearner(Learner):
         for row in (row for row in rows if row.problem is None):
             recorded = [each for each in modalities_apart(self.tokens) if row.record.of_kind(each.kind)]
             try:
-                if any(each.items for each in row.paired):
-                    _refuse_stray_placeholders(row, row.runs["image"], self.tokens["image"], batch.get(MASK))
-                for modality in recorded:
-                    _refuse_stray_placeholders(
-                        row, row.runs[modality.kind], self.tokens[modality.unit], batch.get(MASK)
-                    )
+                for modality in ([modality_of("image")] if row.parts and row.paired else []) + recorded:
+                    _refuse_strays(row, row.runs[modality.kind], self.tokens[modality.unit], batch.get(MASK))
                 if not row.masked:
                     _check_seals(row, batch, recorded)
             except AlignmentError as error:
@@ -106,12 +106,10 @@ class StockLearner(Learner):
         batch = _without_our_fields(batch)
         pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
         if pictured and self.tokens:
-            take_out(batch, pictured, self.tokens["image"], _IMAGE_FIELDS)
+            take_out(batch, pictured, self.tokens["image"], _FIELDS["image"])
         # A refused sound has placeholders and no clips, so here every broken row counts.
         for modality in modalities_apart(self.tokens) if broken else ():
-            fields = (
-                SOUND_FIELDS if modality.argument in SOUND_FIELDS else (modality.argument, modality.layout_argument)
-            )
+            fields = _FIELDS.get(modality.kind, (modality.argument, modality.layout_argument))
             take_out(batch, broken, self.tokens[modality.unit], fields)
         return batch
 
@@ -188,13 +186,14 @@ def _check_seals(row: Row, batch: Any, apart: Sequence[Modality]) -> None:
 def _tensors(batch: Any, row: int, modality: Modality) -> Tensors | None:
     """Returns a row's values of one modality, from AutoModel's fields or Megatron's. None if it has neither."""
     values, layout = (part_of(batch, name, row) for name in (modality.argument, modality.layout_argument))
-    if not values and modality.argument in SOUND_FIELDS:
+    if not values and modality.kind == "sound":
         values, lengths = (part_of(batch, name, row) for name in MEGATRON_SOUND)
         layout = [torch.arange(values[0].shape[1]) < each[:, None] for each in lengths if values]
     return Tensors(torch.cat(values), torch.cat(layout).numpy() if layout else None) if values else None
 
 
-def _refuse_stray_placeholders(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:
+def _refuse_strays(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:
+    """Raises `AlignmentError` if the row has a placeholder outside of its `runs`."""
     stray = row.ids == tokens.placeholder
     if valid is not None:  # later releases tell the model which are slots
         stray &= valid[row.index].numpy() != 0
