@@ -60,7 +60,8 @@ def train(options: Options) -> Iterator[Step]:
 
 def table(steps: list[Step]) -> Table:
     caption = "mismatch KL; the last five are controls" if steps else "starting and warming up (a minute or so)"
-    result = Table("step", "reward", "trainable", "shrunk", *CURVES.values(), caption=caption, box=None)
+    headers = "step", "reward", "trainable", "shrunk", *(label.replace(" ", "\n") for label in CURVES.values())
+    result = Table(*headers, caption=caption, box=None, pad_edge=False, collapse_padding=True)  # for 80 columns
     for step in steps:
         shares = f"{step['reward']:.2f}", f"{step['trainable']:.0%}", f"{step['shrunk']:.0%}"
         result.add_row(str(step["step"]), *shares, *(f"{step[name]:.1e}" for name in CURVES))

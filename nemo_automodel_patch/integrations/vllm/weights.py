@@ -230,9 +230,11 @@ class Ledger:
             shares |= {key: own_share(piece, held[key]) for key, piece in pieces(target, tensor, name).items()}
         predictable = {} if self._model.model_config.quantization else shares
         self._sent |= dict.fromkeys(shares) | digests({k: each for k, each in predictable.items() if each is not None})
-        # A layerwise reload builds a layer anew, from only the tensors that it is sent.
-        layers = {target.rpartition(".")[0] for target, _, _ in loads if target in own and own[target].is_meta}
-        self._cleared |= {name for name in self._held if name.rpartition(".")[0] in layers}
+        # A layerwise reload builds a layer's meta tensors anew, from only what it is sent.
+        layers = {target.rpartition(".")[0] for target, _, _ in loads}
+        for name, tensor in own.items():
+            if tensor.is_meta and name.rpartition(".")[0] in layers:
+                self._cleared.update(pieces(name, tensor))
 
     def _write_defaults(self) -> None:
         """Released checkpoints hold no layer scales, so after a dummy load they would stay random."""

@@ -135,7 +135,8 @@ def test_static_tiles(tmp_path):
 
 
 @needs_vllm
-def test_a_bfloat16_generator_without_caches(folder):
+def test_a_bfloat16_generator_without_caches(tmp_path):
+    folder = write_checkpoint(tmp_path, dtype="bfloat16")
     in_floats = {} if release() < (0, 29) else {"mm_device_do_normalize": False}
     engine = start(folder, dtype="bfloat16", mm_processor_cache_gb=0, enable_prefix_caching=False, **in_floats)
     images = [page(300, 500), photo(300, 500)]
@@ -244,6 +245,7 @@ def test_a_failure_to_record_never_fails_a_request(engine, monkeypatch, caplog):
 @needs_vllm
 def test_memory_is_bounded(engine, monkeypatch):
     monkeypatch.setattr(capture, "_requests", capture.Recent(6))
+    generate(engine, [photo(32, 32, seed=5)])  # the model runner may hold on to its last request
     engine[1].requests.clear()
     gc.collect()
     before = len(capture._places)

@@ -192,20 +192,24 @@ def test_a_tensor_that_a_loader_accepts_and_does_not_write_is_an_error(name):
         sample(llm, PICTURE)
 
 
-def test_a_layerwise_refit_that_clears_a_tensor_by_leaving_it_out_is_an_error(monkeypatch):
+@pytest.mark.parametrize("leaf", ["weight", "bias"])
+def test_a_tensor_that_a_layerwise_refit_leaves_out_is_an_error_if_vllm_clears_it(monkeypatch, leaf):
     allocate = torch.empty_strided  # new memory may hold anything, even the old values
     monkeypatch.setattr(torch, "empty_strided", lambda *args, **kwargs: allocate(*args, **kwargs).fill_(3))
-    whole = weights("nano") | {f"{BLOCK}mlp.fc1.bias": torch.ones(128).bfloat16()}  # 0.36 clears to the toy's zeros
+    whole = features("nano", weights("nano"), dummy=False)
 
-    def cleared():
-        refit(llm := engine("nano", dummy=False), whole)
-        refit(llm, without(whole, rf"{BLOCK}mlp.fc1.bias"), "layerwise")
+    def partly():
+        refit(llm := engine("nano", dummy=False), without(weights("nano"), f"{BLOCK}mlp.fc1.{leaf}"), "layerwise")
         return features_of(model_of(llm), "image", item())
 
     with stock():
-        assert not torch.equal(cleared(), features("nano", whole, dummy=False))
-    with pytest.raises(CheckpointError, match=r"never given 1 of its .*\.1\.mlp\.fc1\.bias"):
-        cleared()
+        is_kept = torch.equal(partly(), whole)
+    assert is_kept == (leaf == "bias" and release() >= (0, 29))
+    if is_kept:
+        assert torch.equal(partly(), whole)
+    else:
+        with pytest.raises(CheckpointError, match=rf"never given 1 of its .*\.1\.mlp\.fc1\.{leaf}"):
+            partly()
 
 
 def test_a_refit_that_writes_straight_into_the_parameters_counts():
