@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import os
 import sys
@@ -115,6 +116,7 @@ class _TorchForEncoders:
 
 _inherited = []
 os.register_at_fork(after_in_child=_leave_the_parents_groups)
+os.register_at_fork(after_in_child=gc.freeze)  # freeing a resampler of PyAV would wait for the parent's threads
 _allow_ungated_experts()
 if release() < (0, 29):
     _replace_triton_mamba()
