@@ -17,7 +17,7 @@ from .files import Files, ImageHeader, finding_code, label, read_header
 from .findings import Finding, RowFindings, Summary, View
 from .loaders import Loader
 from .models import FRAME, Model, room
-from .recordings import Judged, Recordings
+from .recordings import Assessment, Recordings
 from .rows import DatasetRow, RawRow
 
 BYTES_PER_TOKEN = 4  # about what English gets; used only where a checkpoint has no tokenizer.json
@@ -77,7 +77,7 @@ class Auditor:
 
     def _findings(self, row: DatasetRow) -> tuple[list[Finding], list[View]]:
         has_recordings = row.frames or row.media["video"] or row.media["sound"]
-        recordings = self.job.recordings.judge(row, self.files) if has_recordings else Judged([])
+        recordings = self.job.recordings.judge(row, self.files) if has_recordings else Assessment([])
         findings, read = [*self._numbers(row), *recordings.findings], []
         for index, source in enumerate(row.images):
             try:
@@ -134,7 +134,7 @@ class Auditor:
             yield "normalisation", "the checkpoint's config and its processor give different means or deviations"
 
     def _geometry(
-        self, row: DatasetRow, sizes: list[Size], recordings: Judged
+        self, row: DatasetRow, sizes: list[Size], recordings: Assessment
     ) -> tuple[list[Finding], list[Grid | None]]:
         """Returns the findings about image sizes and prompt length, and the generator's grids."""
         model = self.job.model
@@ -167,7 +167,7 @@ class Auditor:
         return findings, grids
 
     def _lengths(
-        self, row: DatasetRow, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Judged
+        self, row: DatasetRow, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Assessment
     ) -> Iterator[Finding]:
         job = self.job
         generator = sum(grid.tokens + FRAME for grid in predicted) + recordings.generator

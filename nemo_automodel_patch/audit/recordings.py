@@ -1,4 +1,4 @@
-"""Judges a row's videos and sounds, from their headers."""
+"""Checks a dataset row's videos and sounds from their headers, and counts their tokens."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -27,8 +27,8 @@ LEARNER_KEYS = {
 }
 
 
-class Judged(NamedTuple):
-    """Findings, and how many tokens the media take on each side, with their frames."""
+class Assessment(NamedTuple):
+    """Findings, and how many tokens the media take in the generator and in the learner, framing tokens included."""
 
     findings: list[Finding]
     generator: int = 0
@@ -54,7 +54,7 @@ class Recordings:
 
     @classmethod
     def of_omni(cls, folder: Path, sampling: Mapping[str, Any], stated: Mapping[str, Any]) -> Self:
-        """From a checkpoint's files, the generator's `sampling` fields, and the `LEARNER_KEYS` that a recipe sets."""
+        """Reads a checkpoint's files, with the generator's `sampling` and the `LEARNER_KEYS` of a recipe."""
         config = read_json(folder / "config.json")
         generator = VideoSettings.from_config(config, **sampling)
         processor = {
@@ -69,12 +69,12 @@ class Recordings:
             return cls(video, SoundSettings.from_config(config))
         return cls(video, deaf=True)
 
-    def judge(self, row: DatasetRow, files: Files) -> Judged:
+    def judge(self, row: DatasetRow, files: Files) -> Assessment:
         each = list(self._each(row, files))
         findings = [finding for judged in each for finding in judged.findings]
-        return Judged(findings, sum(judged.generator for judged in each), sum(judged.learner for judged in each))
+        return Assessment(findings, sum(judged.generator for judged in each), sum(judged.learner for judged in each))
 
-    def _each(self, row: DatasetRow, files: Files) -> Iterator[Judged]:
+    def _each(self, row: DatasetRow, files: Files) -> Iterator[Assessment]:
         videos = row.media["video"]
         work: list[tuple[str, int, Any, Any]] = [
             ("video", index, self._video, each) for index, each in enumerate(videos)
@@ -87,16 +87,16 @@ class Recordings:
                     judged = judge(source, files)
             except ValueError as error:
                 code = "refused" if isinstance(error, _Refused) else finding_code(error)
-                judged = Judged([Finding(code, str(error))])
+                judged = Assessment([Finding(code, str(error))])
             about: dict[str, Any] = {kind: index, "source": label(source[0] if isinstance(source, list) else source)}
             yield judged._replace(findings=[dataclasses.replace(finding, **about) for finding in judged.findings])
 
-    def _video(self, source: Source, files: Files) -> Judged:
+    def _video(self, source: Source, files: Files) -> Assessment:
         settings = self.video[0] if self.video else VideoSettings()
         header = video_sources.header(files.content(source), settings)
         return self._sized(len(sampled_frames(header, settings)), (header.height, header.width))
 
-    def _frames(self, frames: list[Source], files: Files) -> Judged:
+    def _frames(self, frames: list[Source], files: Files) -> Assessment:
         sizes = []
         for frame in frames:
             try:
@@ -107,9 +107,9 @@ class Recordings:
             raise _Refused("its frames are not all of one size")
         return self._sized(len(frames), sizes[0])
 
-    def _sized(self, frames: int, size: Size) -> Judged:
+    def _sized(self, frames: int, size: Size) -> Assessment:
         if self.video is None:
-            return Judged([])
+            return Assessment([])
         sizes = [frame_size(*size, settings) for settings in self.video]
         runs = [tubelet_counts(frames, each, settings) for each, settings in zip(sizes, self.video, strict=True)]
         findings = []
@@ -119,9 +119,9 @@ class Recordings:
             findings.append(
                 Finding("video-resized", detail, generator_tokens=sum(runs[0]), learner_tokens=sum(runs[1]))
             )
-        return Judged(findings, *(sum(counts) + FRAME * len(counts) for counts in runs))
+        return Assessment(findings, *(sum(counts) + FRAME * len(counts) for counts in runs))
 
-    def _sound(self, source: Source, files: Files) -> Judged:
+    def _sound(self, source: Source, files: Files) -> Assessment:
         header = sound_sources.header(files.content(source))
         plan = plan_sound(header, self.sound or SoundSettings())
         seconds = header.samples / header.rate
@@ -130,9 +130,9 @@ class Recordings:
         if seconds > LONGEST_SOUND:
             raise _Refused(f"it lasts {seconds:.0f} s, and the generator decodes {LONGEST_SOUND} s by default")
         if self.sound is None:
-            return Judged([])
+            return Assessment([])
         findings = []
         if len(plan.clips) > 1:
             detail = f"the generator cuts its {seconds:.1f} s into {len(plan.clips)} clips, and the learner does not"
             findings.append(Finding("cut", detail, generator_tokens=plan.tokens))
-        return Judged(findings, plan.tokens + FRAME, plan.tokens + FRAME)
+        return Assessment(findings, plan.tokens + FRAME, plan.tokens + FRAME)

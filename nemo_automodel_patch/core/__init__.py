@@ -1,1 +1,1 @@
-"""Whether media fit their placeholders, in plain integers. Knows no model, no trainer and no torch."""
+"""Decides whether media fit their placeholders, from integers alone. It needs no model, trainer or torch."""

@@ -115,4 +115,5 @@ ENCODER_DIFFERS = Cause("encoder-differs",
 
 
 def malformed(summary: str, misfits: Sequence[Misfit] = ()) -> NoReturn:
+    """Raises the `AlignmentError` for arguments that contradict each other."""
     raise AlignmentError(summary, misfits, MALFORMED)

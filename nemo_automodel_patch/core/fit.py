@@ -1,4 +1,4 @@
-"""The one answer to "do these media fit these placeholders?". `forward`, the trainers and `audit` all ask here."""
+"""`fit` decides whether media fit their runs of placeholders. `forward`, the trainers and `audit` all use it."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, zip_longest
@@ -10,7 +10,7 @@ from .runs import Run, runs_of
 
 
 class Item(NamedTuple):
-    """One image, tubelet or sound clip: what one run of placeholders takes."""
+    """What one run of placeholders takes: an image, a tubelet of video frames, or a sound."""
 
     features: int | None  # from its geometry alone; None for a source image that has not been processed
     size: tuple[int, ...] | None = None  # (height, width) of each of its entries, or (frames,)
@@ -20,13 +20,13 @@ class Item(NamedTuple):
     resizable: bool = False  # whether it can still be made to fit a run of another length
 
     def takes(self, run: Run) -> bool:
-        """A cut run never justifies a resize: its length is not the one that the generator chose."""
+        """Whether this item can fill the run. A run that truncation has cut never justifies a resize."""
         exact = self.features is not None and 0 <= run.length - self.features <= self.spare
         return exact or (self.resizable and not run.cut)
 
 
 class Media(NamedTuple):
-    """A batch's items of one kind, which one encoder call turns into features."""
+    """A batch's items of one kind, which the model encodes together."""
 
     kind: str  # "image", "tubelet" or "clip"
     items: list[Item]
@@ -61,12 +61,12 @@ def fit(runs: Sequence[Run], items: Sequence[Item], kind: str = "image", cause: 
 
 
 def fit_number(runs: Sequence[Run], images: int, cause: Cause = causes.IMAGE_COUNT) -> None:
-    """`fit` for images that can still be given any size: there must be one run for each."""
+    """Raises `AlignmentError` unless there is one run for each image. The lengths of the runs are not checked."""
     fit(runs_of(run.length for run in runs), [Item(None, resizable=True)] * images, cause=cause)
 
 
 def group_tiles(items: Sequence[Item], tiles: Sequence[int], cause: Cause = causes.TILING) -> list[Item]:
-    """Joins single tiles into images of `tiles` tiles each. An image of no tiles is left out."""
+    """Joins single tiles into images of `tiles[n]` tiles each. Raises `AlignmentError` if they do not add up."""
     groups = [items[first:stop] for first, stop in pairwise(accumulate(tiles, initial=0))]
     if sum(tiles) != len(items) or min(tiles, default=0) < 0:
         summary = f"The images are said to have {count(sum(tiles), 'tile')}, but `pixel_values` holds {len(items)}."
@@ -77,7 +77,7 @@ def group_tiles(items: Sequence[Item], tiles: Sequence[int], cause: Cause = caus
 
 
 def _infer_tiles(runs: Sequence[Run], items: Sequence[Item]) -> list[Item]:
-    """Where nothing says how tiles form images, a run may take several in a row, if they are equal in size."""
+    """Groups tiles into images by the runs' lengths, for a batch that does not state the grouping."""
     if len(items) <= len(runs) or not all(item.joinable for item in items):
         return list(items)
     images, first = [], 0
@@ -109,7 +109,7 @@ def _misfit(kind: str, index: int, run: Run | None, item: Item | None) -> Misfit
 
 
 def _diagnose(kind: str, runs: Sequence[Run], features: Sequence[int], misfits: Sequence[Misfit]) -> Cause:
-    """The likeliest cause, from the runs and from each item's number of `features`."""
+    """Guesses the cause of a misfit from the runs and from each item's number of `features`."""
     lengths = [run.length for run in runs]
     doubled = any(length == 2 * size - 1 > 1 for length, size in zip(lengths, features, strict=False))
     short = any(m.item is not None and (m.features is None or (m.placeholders or 0) < m.features) for m in misfits)
@@ -133,7 +133,7 @@ def _diagnose(kind: str, runs: Sequence[Run], features: Sequence[int], misfits: 
 
 
 def _is_second_expansion(pair: tuple[Run, Run]) -> bool:
-    """Expanding the first of n placeholders again leaves a framed run of n, and then the other n - 1."""
+    """Whether two runs look like one that was expanded twice: a framed run of n, then the other n - 1."""
     first, second = pair
     follows = second.row == first.row and second.start == first.start + first.length + 1
     return follows and first.closed and not second.opened and second.length == first.length - 1

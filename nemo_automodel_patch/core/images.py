@@ -1,4 +1,4 @@
-"""Reads every form of `pixel_values`, from shapes alone. An entry is one image, or one tile of an image."""
+"""Reads every form of `pixel_values` from its shapes alone. An entry of it is one image, tile or frame."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ Size = tuple[int, int]  # height, then width
 
 @dataclass(frozen=True)
 class Images:
-    """A batch's pixels, with the real size of each entry."""
+    """A batch's `pixel_values`, with the unpadded size of each entry."""
 
     batches: list[Any]  # tensors of [entries, channels, height, width]
     sizes: list[Size]
@@ -25,7 +25,7 @@ class Images:
 
     @classmethod
     def read(cls, pixel_values: Any, imgs_sizes: np.ndarray | None = None) -> Self:
-        """From a tensor or a list of tensors, and [entries, 2] sizes. Raises `AlignmentError` if they disagree."""
+        """Reads a tensor or a list of tensors, with [entries, 2] sizes. Raises `AlignmentError` if they disagree."""
         batches, listed = as_batches(pixel_values), not hasattr(pixel_values, "shape")
         extents = [(batch.shape[2], batch.shape[3]) for batch in batches for _ in range(len(batch))]
         if imgs_sizes is None:
@@ -50,7 +50,7 @@ class Images:
         return [entry[:, :height, :width] for entry, (height, width) in zip(entries, self.sizes, strict=True)]
 
     def subset(self, places: list[int]) -> Self:
-        """These entries alone, in the form that they came in."""
+        """The entries at these indices, as a tensor or a list, whichever `pixel_values` was."""
         if self.listed:
             entries = [entry[None] for batch in self.batches for entry in batch]
             batches = [entries[place] for place in places]
@@ -59,7 +59,7 @@ class Images:
         return replace(self, batches=batches, sizes=[self.sizes[place] for place in places], places=places)
 
     def stacked(self, first: int, length: int) -> Any:
-        """Entries of one size as [length, channels, height, width], without their padding."""
+        """`length` entries of one size from index `first`, as [length, channels, height, width] without padding."""
         (height, width), start = self.sizes[first], first
         for batch in self.batches:
             if 0 <= start <= len(batch) - length:
@@ -69,7 +69,7 @@ class Images:
 
     @staticmethod
     def _gathered(entries: list[Any]) -> Any:
-        """`torch.stack`, by the tensors' own methods. Indexing with a list would wait for the device."""
+        """`torch.stack` without importing torch. Indexing with a list would wait for the device."""
         stacked = entries[0].new_empty((len(entries), *entries[0].shape))
         for index, entry in enumerate(entries):
             stacked[index] = entry
@@ -87,7 +87,7 @@ def as_batches(pixel_values: Any) -> list[Any]:
 
 
 def grid_items(sizes: Sequence[Size], cell: int, kind: str = "image") -> list[Item]:
-    """An item for each entry, for a model that makes one feature of each square of `cell` pixels a side."""
+    """An item for each size, with a feature for each square of `cell` pixels. Raises if a size is no multiple."""
     misfits = [
         Misfit(kind, index, size=(height, width), detail=f"{height}x{width} is not a positive multiple of {cell}")
         for index, (height, width) in enumerate(sizes)

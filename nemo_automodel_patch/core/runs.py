@@ -18,7 +18,7 @@ class Tokens(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Consecutive slots within one row and one document."""
+    """Consecutive placeholders that media must fill, within one row and one packed sample."""
 
     row: int
     start: int
@@ -28,7 +28,7 @@ class Run(NamedTuple):
 
     @property
     def cut(self) -> bool:
-        """Whether truncation took an end off: it has half of its frame, or starts its row without one."""
+        """Whether truncation has cut it: it has only half of its frame, or starts its row without a frame."""
         return self.opened != self.closed or (not self.opened and self.start == 0 and self.length > 1)
 
     @property
@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 
 def runs_of(lengths: Iterable[int]) -> list[Run]:
-    """Whole runs of which only the lengths are known."""
+    """Makes framed runs without positions, for callers that know only the lengths."""
     return [Run(NOWHERE, NOWHERE, length, True, True) for length in lengths]
 
 
@@ -50,9 +50,9 @@ def find_runs(
     valid: ArrayLike | None = None,
     document_starts: ArrayLike = (),
 ) -> list[Run]:
-    """The runs of slots in `ids` ([rows, length] or [length]), in order.
+    """Finds the runs of placeholders that media must fill in `ids`, [rows, length] or [length], in order.
 
-    Placeholders that touch their frame are slots, and loose ones are text, as they were for the generator.
+    A run next to its start or end token is made of slots. Other placeholders are text, as they were for the generator.
 
     Args:
         has_media: whether media came with the ids. If so, and no run is framed, every placeholder is a slot.

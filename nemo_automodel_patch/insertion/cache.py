@@ -1,4 +1,4 @@
-"""An opt-in cache of a frozen tower's features: RL shows the model each image dozens of times a step."""
+"""An opt-in cache of a frozen vision tower's features. RL shows the model each image dozens of times a step."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +18,7 @@ from .tower_state import CACHE, TowerState, Unknowable
 
 
 class FeatureCache(nn.Module):
-    """Least recently used features. It is a child of its tower, so that it goes wherever the model is moved."""
+    """Keeps the most recently used features. It is a child module of its tower, so it moves with the model."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class FeatureCache(nn.Module):
             self.size -= self.entries.popitem(last=False)[1].nbytes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Takes only the device from `fn`, which may also round values or leave them out, as `to_empty` does."""
+        """Moves the features to the device that `fn` gives. They keep their dtype and values, whatever `fn` does."""
         self.watch = Watch()  # it holds on to the memory that the weights are leaving
         for key, features in self.entries.items():
             self.entries[key] = features.to(fn(features[:0]).device)
@@ -53,7 +53,7 @@ class FeatureCache(nn.Module):
 
 
 class Lookup:
-    """One forward's use of a tower's cache. What it must know of the images and the weights joins `reading`.
+    """One forward's use of a tower's cache. The checksums that it needs are read from the device with `reading`.
 
     Args:
         pixel_values, imgs_sizes: as `forward` was given them. An image's index is that of its entry there.
@@ -124,7 +124,7 @@ class Lookup:
 
 
 def _state_of(tower: nn.Module, evaluated: bool) -> TowerState | None:
-    """None where skipping the tower would lose a collective, or might return what the tower would not."""
+    """The tower's state, or None with a warning if skipping the tower could lose a collective or change a result."""
     try:
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in tower.modules()):
             raise Unknowable(f"FSDP shards it. Freeze it before sharding, and set {settings.FSDP_VISION}=1")

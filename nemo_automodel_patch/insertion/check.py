@@ -1,4 +1,4 @@
-"""The check at the top of `forward`: one read of the device, then integer work on the host."""
+"""Checks a batch's media at the top of `forward`, with one read of the device and then integer work on the host."""
 
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
@@ -32,14 +32,14 @@ _MEASURED = "measured."  # with a kind, the name under which `measure_arguments`
 
 @dataclass(frozen=True)  # not a tuple, which trainers take apart to move it to the device
 class Skipped:
-    """The media of masked rows. They are encoded, so that ranks keep equal collectives, and placed nowhere."""
+    """Marks the media of masked rows. They are still encoded, so that ranks keep equal collectives, but not placed."""
 
     entries: Mapping[str, Collection[int]]  # by kind
     masked_rows: int  # those that had labels
 
 
 class Placement(NamedTuple):
-    """One encoder call, and where its output goes."""
+    """Media of one kind, and the token positions that their features go to."""
 
     media: Media
     spans: list[Span]
@@ -159,7 +159,7 @@ def _without_text(
 
 
 def _spans(paired: Paired, width: int) -> Iterator[Span]:
-    """Where the items that fit their runs go, in ids of `width` tokens a row."""
+    """Yields where each item's features go, in ids of `width` tokens a row."""
     media, runs, items = paired
     offsets = list(accumulate(media.rows, initial=0))
     unpadded = {item.entries[0]: item.features for item in media.items if len(item.entries) == 1}
@@ -172,7 +172,7 @@ def _spans(paired: Paired, width: int) -> Iterator[Span]:
 
 
 def _global_ids(family: Family, arguments: MutableMapping[str, Any]) -> Tensor | None:
-    """The whole batch's ids, if `input_ids` is a shard. A batch that was sharded without us has only masks."""
+    """The whole batch's ids if context parallelism has sharded `input_ids`, and otherwise None."""
     ids = arguments.pop(GLOBAL_IDS, None)
     for placeholder, mask in family.global_masks(arguments).items() if ids is None else ():
         ids = torch.where(mask.reshape(-1), placeholder, -1 if ids is None else ids)
@@ -186,6 +186,7 @@ def _on_shard(
     starts: np.ndarray,
     arguments: Mapping[str, Any],
 ) -> list[Placement]:
+    """Keeps the part of each placement that this context-parallel rank holds, in its own positions."""
     rank = int(arguments["cp_rank"])
     held = packing.partition(starts, host["ids"].size, int(arguments["cp_size"]), rank)
     expected, found = host["ids"].reshape(-1)[held], host["local_ids"].reshape(-1)

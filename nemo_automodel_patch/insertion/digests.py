@@ -1,4 +1,4 @@
-"""Tells whether tensors have changed, with little work for their device."""
+"""Detects changes to a tower's weights cheaply, for the feature cache."""
 
 import functools
 import hashlib
@@ -16,9 +16,9 @@ _ROW = 2**14  # 32-bit words that one checksum covers
 
 
 class Watch:
-    """A digest of every bit of some tensors, which is worked out again only when they may have changed.
+    """A digest of every bit of some tensors, which is computed again only when they may have changed.
 
-    Any write shows on the host, in a tensor's version, but for one through `.data`. So evenly spaced values are
+    A write raises a tensor's version counter, unless it goes through `.data`. So evenly spaced values are
     compared too, in a few operations however many tensors there are.
     """
 
@@ -28,7 +28,7 @@ class Watch:
         self._sample = self._digest = b""
 
     def ask(self, tensors: Sequence[Tensor], reading: Reading) -> Callable[[], bytes]:
-        """A function that gives the digest, once `reading` has been done."""
+        """Adds what it needs to `reading`, and returns a function that gives the digest."""
         marks = list(map(_mark, tensors))
         whole = None
         if marks != self._marks:
@@ -46,7 +46,7 @@ class Watch:
 
 
 def _mark(tensor: Tensor) -> Hashable:
-    """An address names the memory, because the views keep that from being used again."""
+    """What the host knows of a tensor. Its address is unique, because `Watch`'s views keep the memory alive."""
     version = None if tensor.is_inference() else tensor._version
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, version
 
@@ -70,7 +70,7 @@ def _ask_for_sums(tensors: Sequence[Tensor], reading: Reading) -> Callable[[], b
 
 
 def row_sums(tensor: Tensor) -> Tensor:
-    """Sums with odd 64-bit weights. One changed value always shows, and any other change but for a chance of 2**-32."""
+    """int64 checksums of a tensor's bytes. One changed value always shows; other changes all but 2**-32 of the time."""
     data = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
     words = data if len(data) % 4 or data.storage_offset() % 4 else data.view(torch.int32)
     weights, whole = multipliers(b"cache", _ROW, words.device), len(words) // _ROW * _ROW

@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 
 def describe_documents(arguments: Mapping[str, Any], tokens: int) -> dict[str, Tensor]:
-    """The one argument that describes the packing, if any. Per-token ones may be a rank's shard, and then cannot."""
+    """Picks the argument of `forward` that best describes the packing. A sharded per-token one is skipped."""
     for name in (*_OFFSETS, *_LENGTHS, *_PER_TOKEN):
         value = arguments.get(name)
         if isinstance(value, Tensor) and (name not in _PER_TOKEN or value.numel() == tokens):
@@ -31,7 +31,7 @@ def describe_documents(arguments: Mapping[str, Any], tokens: int) -> dict[str, T
 
 
 def document_starts(host: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    """Flat indices into ids of `shape`, from the host's copy of what `describe_documents` chose."""
+    """Where packed samples start, as flat indices into ids of `shape`, from `describe_documents`' choice."""
     tokens = int(np.prod(shape))
     name = next((name for name in (*_OFFSETS, *_LENGTHS, *_PER_TOKEN) if name in host), None)
     if name is None:
@@ -49,7 +49,7 @@ def document_starts(host: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> n
 
 
 def partition(starts: np.ndarray, tokens: int, ranks: int, rank: int) -> np.ndarray:
-    """The flat indices that Transformer Engine gives a rank: of each document's 2 x ranks chunks, a mirrored pair."""
+    """The flat indices that Transformer Engine gives a rank: two mirrored chunks out of 2 x ranks of each sample."""
     chunks = []
     for first, stop in pairwise(np.unique([0, *starts, tokens]).tolist()):
         size = (stop - first) // (2 * ranks)
@@ -58,7 +58,7 @@ def partition(starts: np.ndarray, tokens: int, ranks: int, rank: int) -> np.ndar
 
 
 def localise(spans: Sequence[Span], held: np.ndarray) -> list[Span]:
-    """The parts of `spans` that fall on the ascending flat indices `held`, placed within them."""
+    """Cuts `spans` down to the ascending flat indices `held`, and counts their positions within those."""
     breaks = [0, *(np.flatnonzero(np.diff(held) != 1) + 1).tolist(), len(held)]
     local = []
     for span in spans:

@@ -16,7 +16,7 @@ from .packing import Span
 def insert(
     model: nn.Module, embeds: Tensor, placements: Sequence[Placement], encode: Callable[[Media], Sequence[Tensor]]
 ) -> Tensor:
-    """`embeds` ([..., hidden]) with every slot filled. Call it on each forward, with media or without."""
+    """Returns `embeds`, [..., hidden], with the media's features in their slots. Call it even without media."""
     root = fsdp.root_of(model)
     for media, spans in placements:
         with fsdp.as_if_gathered(model, root, embeds.device):
@@ -45,7 +45,7 @@ def scatter(embeds: Tensor, features: Tensor, spans: Sequence[Span]) -> Tensor:
 
 
 def _cut(rows: Tensor, ranges: Sequence[tuple[int, int]]) -> list[Tensor]:
-    """Alternates what lies between the (start, length) ranges with the ranges themselves."""
+    """Splits `rows` at the (start, length) ranges, into gap, range, gap, ..., gap."""
     lengths, done = [], 0
     for start, length in ranges:
         lengths += [start - done, length]

@@ -1,4 +1,4 @@
-"""Everything that decides what a tower computes, for the feature cache to key its entries by."""
+"""Describes everything that decides what a vision tower computes, as a key for the feature cache."""
 
 import hashlib
 import io
@@ -16,11 +16,11 @@ _MODE_FREE.add("nemo_automodel_patch.model.tower")
 
 
 class Unknowable(Exception):
-    """The tower may compute something else without any change that we can see. The message says why."""
+    """Raised for a tower whose output may change in a way that its state does not show. The message says why."""
 
 
 class TowerState(pickle.Pickler):
-    """A tower's modules, attributes and code. Pickle follows them as deep as they go; its output is only hashed.
+    """A hash of a tower's modules, attributes and code. Pickle is used only to walk through them.
 
     Attributes:
         description: equal for two states only if they differ at most in the values of their tensors.

@@ -67,6 +67,7 @@ def _materialized(batch: rollout.ImageBatch, forward_policy: Any, *, pad: bool =
 
 
 def install(module: ModuleType, edits: Edits) -> None:
+    """Registers our adapter in Prime-RL, unless it has its own."""
     adapters = required(module, "_BY_MODEL_TYPE")
     missing = NemotronHOmniAdapter.model_types - adapters.keys()
     for own in {type(each) for each in adapters.values() if _is_omni(each)}:
@@ -78,7 +79,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _is_omni(owner: Any) -> bool:
-    """Of an adapter, or of a model's config."""
+    """Whether a Prime-RL adapter, or a model's config, is for Nemotron Omni."""
     return NemotronOmni.is_named("", {"model_type": getattr(owner, "model_types", getattr(owner, "model_type", ""))})
 
 
@@ -93,6 +94,8 @@ def _require_patches() -> None:
 
 
 def install_sources(module: ModuleType, edits: Edits) -> None:
+    """Makes the adapters work from the rollout's original files, which still have their transparency."""
+
     def materialize(call: Call) -> Any:
         adapter, processor, images = call["adapter"], call["processor"], call["refs"].images
         omni = _is_omni(adapter) and hasattr(processor, "image_processor")
@@ -108,7 +111,7 @@ def install_sources(module: ModuleType, edits: Edits) -> None:
 
 
 def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
-    """What Prime-RL's own adapter makes, bit for bit, where that is what vLLM saw. Otherwise what vLLM saw."""
+    """Runs Prime-RL's own adapter, and replaces its result only if that is not what vLLM saw."""
     made, own = None, None
     with contextlib.suppress(ValueError):  # it refuses an image that vLLM shrank
         made = call()
@@ -122,6 +125,8 @@ def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
 
 
 def install_slots(module: ModuleType, edits: Edits) -> None:
+    """Checks each image against its own run of placeholders before Prime-RL calls the model."""
+
     def forward(call: Call) -> Any:
         model, media, types = call["model"], call["mm_kwargs"] or {}, call[_TYPES]
         if types is None or COUNTS not in media or types.shape != call["input_ids"].shape or not _is_omni(model.config):

@@ -16,6 +16,7 @@ from PIL import Image
 
 
 def listed(sources: Iterable[Any]) -> list[Any]:
+    """The sources as a list. Raises `ValueError` if a single source was passed in place of a list."""
     if isinstance(sources, Image.Image | bytes | str | os.PathLike):
         raise ValueError("images must be a list, even of one image, video or sound")
     return list(sources)
@@ -30,13 +31,13 @@ def is_remote(source: str) -> bool:
 
 
 def binary(source: Any, folder: Path, decoded: str) -> BinaryIO:
-    """The file, opened, so that no decoder takes its name for a pattern or an address."""
+    """Opens a source as a binary file, so that no decoder takes its name for a pattern or an address."""
     place = locate(source, folder, decoded)
     return place if isinstance(place, io.BytesIO) else place.open("rb")
 
 
 def require_extra(module: str, extra: str) -> Any:
-    """Imports an optional decoder."""
+    """Imports an optional decoder. Raises `ImportError`, which says to install `extra`, if it is missing."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError:
@@ -44,7 +45,7 @@ def require_extra(module: str, extra: str) -> Any:
 
 
 def locate(source: bytes | str | os.PathLike[str], folder: Path, decoded: str) -> io.BytesIO | Path:
-    """Where a file's bytes are. `decoded` names the form that the caller takes besides, for the error."""
+    """A source's path, or its bytes. Raises `ValueError` for anything else, and names `decoded` as an option."""
     if isinstance(source, bytes):
         return io.BytesIO(source)
     if not isinstance(source, str | os.PathLike):

@@ -1,4 +1,4 @@
-"""Two summaries of an image's pixels, taken on their device without reading it. Both are part of the stored format.
+"""The checksum and the fingerprint of a tensor's values, taken on its device. Both are part of the stored format.
 
 The checksum is exact: it covers every bit that the pixels have in bfloat16, which is what the tower is given.
 The fingerprint is tolerant: it is for pixels that another process made, whose resize may differ in the last bit.
@@ -25,7 +25,7 @@ UNIT = 2**16  # fingerprints are fixed-point, so that they fit in the int64 reco
 
 
 class Measurement(NamedTuple):
-    """One image as the learner holds it."""
+    """The shape, checksum and fingerprint of one image, video or sound."""
 
     size: Size  # of each tile
     parts: int
@@ -34,12 +34,12 @@ class Measurement(NamedTuple):
 
     @classmethod
     def of(cls, tiles: Tensor | Sequence[Tensor]) -> "Measurement":
-        """From an image's unpadded tiles, each [3, height, width]. This reads their device."""
+        """Measures unpadded tiles or frames of one size, each [3, height, width]. This reads their device."""
         return cls.join((tiles[0].shape[1], tiles[0].shape[2]), measure(tiles).cpu().numpy())
 
     @classmethod
     def join(cls, size: Any, rows: np.ndarray) -> "Measurement":
-        """From the rows that `measure` gave for an image's tiles. The result depends on their order."""
+        """Combines the rows that `measure` gave for one item's parts. The result depends on their order."""
         checksum = hashlib.sha256(rows[:, 1].astype("<i8").tobytes()).hexdigest()[:16] if rows[:, 0].all() else None
         sums = rows[:, 2:] if len(rows) == 1 else rows[:, 2:] * _signs(b"tiles", len(rows))
         fingerprint = np.rint(sums.sum(axis=0) / len(rows) ** 0.5).astype(np.int64)
@@ -57,7 +57,7 @@ def allowance(fingerprint: Sequence[int]) -> float:
 
 
 def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
-    """int64 [entries, 26], whatever the padding: whether the checksum is valid, the checksum, and the fingerprint."""
+    """Summarises each padded picture as int64 [n, 26]: whether the checksum is valid, it, and the fingerprint."""
     rows = []
     for batch, _, real in _unpadded(pixel_values, imgs_sizes):
         if batch.shape[1] != CHANNELS:
@@ -68,13 +68,13 @@ def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None =
 
 
 def identify(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
-    """int64 [entries, 3], whatever the padding: height, width, and a checksum of every bit in the pixels' own dtype."""
+    """A cache key for each padded picture, int64 [n, 3]: height, width, and a checksum in its own dtype."""
     parts = _unpadded(pixel_values, imgs_sizes)
     return torch.cat([torch.cat([sizes, _checksums(batch, *real, batch.dtype)], 1) for batch, sizes, real in parts])
 
 
 def _unpadded(pixel_values: Any, imgs_sizes: Tensor | None) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, Tensor]]]:
-    """Each batch of pixels, its entries' sizes, and masks of their real rows and columns, all on one device."""
+    """Yields each batch of pixels with its pictures' sizes and masks of their real rows and columns."""
     batches = [batch.detach() for batch in as_batches(pixel_values)]
     lengths, device = list(map(len, batches)), batches[0].device
     if imgs_sizes is None or imgs_sizes.shape != (sum(lengths), 2):  # the host refuses the latter after its read
@@ -85,7 +85,7 @@ def _unpadded(pixel_values: Any, imgs_sizes: Tensor | None) -> Iterator[tuple[Te
 
 
 def multipliers(label: bytes, length: int, device: torch.device) -> Tensor:
-    """Odd, pseudo-random int64 numbers. They come from a hash: generators of random numbers change with releases."""
+    """Odd, pseudo-random int64 numbers. They come from a hash, because random generators change with releases."""
     return _multipliers(label, _rounded_up(length), device)[:length]
 
 
@@ -95,7 +95,7 @@ def _multipliers(label: bytes, length: int, device: torch.device) -> Tensor:
 
 
 def _rounded_up(length: int) -> int:
-    """A longer table starts with the shorter ones, so an image of a new size needs no new table on the device."""
+    """The length of the cached table that serves `length`. A longer table starts with the shorter ones."""
     return max(2**14, 1 << (length - 1).bit_length())
 
 
@@ -118,7 +118,7 @@ def _checksums(batch: Tensor, rows: Tensor, columns: Tensor, dtype: torch.dtype)
 
 
 def _fingerprints(batch: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """Sums with fixed pseudo-random signs. The distance between two estimates the root-mean-square difference."""
+    """[n, 24] sums with pseudo-random signs. The distance of two estimates the root-mean-square difference."""
     _, _, height, width = batch.shape
     down, across = _sign_table(b"down", height, batch.device), _sign_table(b"across", width, batch.device)
     with torch.autocast(batch.device.type, enabled=False):  # one entry at a time, to bound the float32 copy

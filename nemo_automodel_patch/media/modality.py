@@ -100,7 +100,7 @@ class Modality:
         """
         raise NotImplementedError
 
-    def render(self, data: Sequence[Any], entries: Sequence[Any]) -> Tensor:
+    def render(self, data: Sequence[Any], entries: Sequence[Any], settings: Any) -> Tensor:
         """The generator's values for a request's loaded `data`, as one padded float32 tensor of all their parts."""
         tensor = canvas([entry.shape[1] for entry in entries for _ in range(entry.shape[0])])
         for each, entry, view in zip(data, entries, self.views(tensor, entries), strict=True):
@@ -143,7 +143,7 @@ class Modality:
     # A batch, as `forward` and a trainer's driver see it.
 
     def share(
-        self, runs: Sequence[Run], media: Media, other: Media, documents: Mapping[Run, int]
+        self, runs: Sequence[Run], media: Media, other: Media, documents: Mapping[Run, int], /
     ) -> tuple[list[Run], list[Run]]:
         """Divides `runs` into those of the `other` media, which have the same placeholder, and those of `media`."""
         raise NotImplementedError

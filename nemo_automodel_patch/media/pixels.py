@@ -12,7 +12,7 @@ from ..core.images import Size
 
 def as_tensor(picture: np.ndarray, settings: Any) -> Tensor:
     """A uint8 [height, width, 3] picture as [1, 3, height, width], in the dtype that `settings.resize` names."""
-    source = torch.tensor(picture, device="cpu")[None].permute(0, 3, 1, 2)
+    source = torch.from_numpy(np.require(picture, requirements=("C", "W")))[None].permute(0, 3, 1, 2)
     return source.float() if settings.resize == "float32" else source
 
 

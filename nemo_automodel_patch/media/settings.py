@@ -33,6 +33,7 @@ def read_config(folder: str | os.PathLike[str]) -> Mapping[str, Any]:
 
 
 def require_whole(settings: object, *names: str, least: int = 1) -> None:
+    """Raises `ValueError` unless each named field is an int of at least `least`."""
     for name in names:
         value = getattr(settings, name)
         if not isinstance(value, int) or isinstance(value, bool) or value < least:
@@ -45,7 +46,7 @@ def require_choice(settings: object, name: str, choices: Sequence[str]) -> None:
 
 
 def require_arithmetic(settings: Any) -> None:
-    """Checks `resize`, `mean` and `std`, and makes tuples of the last two."""
+    """Validates the fields `resize`, `mean` and `std`, and makes tuples of the last two."""
     require_choice(settings, "resize", RESIZES)
     for name in ("mean", "std"):
         object.__setattr__(settings, name, three_numbers(name, getattr(settings, name)))

@@ -16,7 +16,7 @@ from ..media.settings import MERGE
 
 
 def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0) -> list[Image.Image]:
-    """Upright, opaque RGB images that the generator and the learner both take as they are, cached or not.
+    """Returns upright, opaque RGB images at sizes that neither the generator nor the learner's processor changes.
 
     Args:
         images: all the images of one request.
@@ -36,7 +36,7 @@ def pin(images: Iterable[Source], settings: ImageSettings, text_tokens: int = 0)
 
 
 def stable_grids(sizes: Sequence[Size], settings: ImageSettings, text_tokens: int = 0) -> list[Grid]:
-    """A processor leaves a grid alone if it is even and within the limits, and all of them fit the context."""
+    """Grids that no processor changes: each is even and within the limits, and together they fit the context."""
     room = settings.max_model_len - text_tokens - RESERVED_TOKENS
     smallest = [_smallest(size, settings) for size in sizes]
     if (needed := sum(grid.tokens for grid in smallest)) > room and sizes:

@@ -1,4 +1,4 @@
-"""One picture that goes through both encoders, and the verdict on their features."""
+"""Compares the generator's vision encoder with the learner's, by the features that each gives one test picture."""
 
 import hashlib
 
@@ -18,7 +18,7 @@ MARGIN = 3
 
 
 def pattern(height: int, width: int) -> np.ndarray:
-    """uint8 [height, width, 3], the same in every process: slopes of colour, hard edges and grain."""
+    """A test picture, uint8 [height, width, 3], equal in every process: slopes of colour, hard edges and grain."""
     rows, columns, channels = np.ogrid[:height, :width, :3]
     grain = np.frombuffer(hashlib.shake_128(b"probe").digest(height * width * 3), dtype=np.uint8)
     slopes = (rows * (1 + channels) + columns * (3 - channels)) // 2 % 192 + grain.reshape(height, width, 3) // 4
@@ -26,13 +26,13 @@ def pattern(height: int, width: int) -> np.ndarray:
 
 
 def probe_picture(settings: ImageSettings) -> np.ndarray:
-    """A `pattern` that needs no resizing. Where it may be, it is oblong, so that swapped axes show."""
+    """A `pattern` of a size that needs no resizing. It is oblong where allowed, so that swapped axes show."""
     cell = MERGE * settings.patch_size
     return pattern(8 * cell, 12 * cell) if settings.dynamic else pattern(settings.tile_size, settings.tile_size)
 
 
 def gap(features: Tensor, reference: Tensor) -> float:
-    """The length of their difference over that of `reference`. Infinite if it cannot be computed."""
+    """The relative error of `features`: the norm of the difference over that of `reference`. Infinite if undefined."""
     if features.shape != reference.shape:
         return float("inf")
     ratio = (features.double() - reference.double()).norm() / reference.double().norm()

@@ -79,7 +79,7 @@ class Reproduction:
         if entries is not None:
             check_number(modality, len(entries), len(given))
         self._recorded = [replace(entry, sealed=False, repaired=False) for entry in entries or ()]
-        self._loaded = []
+        self._settings, self._loaded = entries[0].settings if entries else settings, []
         for index, source in enumerate(given):
             entry = entries[index] if entries else None
             self._loaded.append(
@@ -111,7 +111,7 @@ class Reproduction:
         for index, (_, options, *_) in enumerate(self._loaded):
             same = [entry for entry in options if own[index:] and entry.shape[1] == own[index].size]
             made.append(options[0] if len(options) == 1 else replace((same or options)[0], source=None))
-        tensor = modality.render([each.data for each in self._loaded], made)
+        tensor = modality.render([each.data for each in self._loaded], made, self._settings)
         found = list(map(modality.measure, modality.views(tensor, made)))
         made = [replace(entry, fingerprint=each.fingerprint) for entry, each in zip(made, found, strict=True)]
         exact = compare(modality, self._recorded, found) if self._recorded else []

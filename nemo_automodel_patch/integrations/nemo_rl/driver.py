@@ -19,7 +19,7 @@ from .gate import Gate
 from .job import Job, Vision, checked_family, checkpoint_config, family_of, is_strict, logger, route_of
 from .learners import Learner, StockLearner, StrictLearner
 from .route import AUTOMODEL, PRUNING, Route
-from .transport import FIELDS, NOTES, part_of, row_refusal, segments
+from .transport import FIELDS, NOTES, part_of, row_notes, segments
 
 _GATE = "_nemo_automodel_patch_gate"  # on each policy that has a processor: its `Gate`, or None
 _CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
@@ -164,7 +164,7 @@ def _pass_on(call: Call) -> Any:
     batch = call["data"]
     if any(name in batch for name in FIELDS):
         notes = (part_of(batch, NOTES, row) for row in range(len(batch["input_ids"])))
-        refused = [row for row, note in enumerate(notes) if note and row_refusal(note[0].numpy())]
+        refused = [row for row, note in enumerate(notes) if note and row_notes(note[0].numpy()).refusal]
         call["data"] = _learner_of(call["self"], Job.current()).prepare(batch, refused)
     return call()
 

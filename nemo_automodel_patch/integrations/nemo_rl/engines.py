@@ -1,4 +1,4 @@
-"""What a job asks its vLLM engines: before step 0 how they process images, and later what they did with one."""
+"""Asks a job's vLLM engines how they process media, before step 0, and later which size they gave an image."""
 
 import dataclasses
 from collections import defaultdict
@@ -36,36 +36,37 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def engines_of(generation: Any) -> list[Any]:
-    """The workers that hold an engine. The first call checks them all, and tells the job their settings."""
+    """Returns the workers that hold an engine. The first call checks them, and declares their settings to the job."""
     job = Job.current()
     if job.vision is not None and not hasattr(generation, _ENGINES):
         workers = generation.worker_group.workers
         reporting = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
         liveness.require_in("generation", workers, [reporting])
         answers = {rank: answer for rank, answer in enumerate(run_in(workers, _observe_images)) if answer is not None}
+        vision, names = job.vision, tuple(name for name, _ in answers.values() if name)
         if answers:
-            agreed = _agreed({rank: seen for rank, (_, seen) in answers.items()}, job.vision.settings)
-            names = tuple(name for name, _ in answers.values() if name)
-            dataclasses.replace(job, vision=dataclasses.replace(job.vision, settings=agreed), engines=names).declare()
-        if job.route.video:
-            _declare_video(run_in(workers, partial(_observe, kind="video")))
+            agreed = _agreed({rank: seen for rank, (_, seen) in answers.items()}, vision.settings)
+            vision = dataclasses.replace(vision, settings=agreed)
+        if job.route.video and (video := _agreed_video(run_in(workers, partial(_observe, kind="video")))):
+            vision = dataclasses.replace(vision, video=video)
+        dataclasses.replace(job, vision=vision, engines=names or job.engines).declare()
         setattr(generation, _ENGINES, [workers[rank] for rank in answers])
     return getattr(generation, _ENGINES, [])
 
 
-def recorded(ids: Sequence[int], sources: Sequence[str], tokens: Sequence[int]) -> Record | None:
-    """What the engines did with the images that a turn added, unless they no longer know or did it in several ways.
+def recorded(job: Job, ids: Sequence[int], sources: Sequence[str], tokens: Sequence[int]) -> Record | None:
+    """Asks the engines for the record of a turn's images. None if they no longer have it, or have several.
 
     Args:
         ids: the ids that the turn added, which in a first turn are the request's.
         sources, tokens: each image's source digest, and the length of its run.
     """
-    if not Job.current().engines:
+    if not job.engines:
         return None
     import ray
 
     try:
-        engines = [ray.get_actor(name) for name in Job.current().engines]
+        engines = [ray.get_actor(name) for name in job.engines]
         answers = run_in(engines, partial(_records, sources=list(sources), tokens=list(tokens)), _LOOKUP_SECONDS)
     except (ValueError, ray.exceptions.RayError) as error:  # an engine is gone, or busy
         warn_once(f"vLLM could not be asked which size it gave an image ({type(error).__name__}).")
@@ -102,24 +103,25 @@ def _observe_images(worker: Any) -> tuple[str | None, ImageSettings | str] | Non
     return answer and (ray.get_runtime_context().get_actor_name(), answer)
 
 
-def _declare_video(answers: Sequence[VideoSettings | str | None]) -> None:
-    """Tells the job the engines' one answer. Raises `UnsupportedUpstreamError` if they have none."""
-    job, distinct = Job.current(), list(dict.fromkeys(filter(None, answers)))
-    if not distinct or job.vision is None:
-        return
+def _agreed_video(answers: Sequence[VideoSettings | str | None]) -> VideoSettings | None:
+    """The video settings that all engines report, or None if video is only counted. May raise, as `_agreed` does."""
+    distinct = list(dict.fromkeys(filter(None, answers)))
+    if not distinct:
+        return None
     if len(distinct) == 1 and isinstance(distinct[0], VideoSettings):
-        names = ["tubelet", "target_patches", "keep_aspect", "resize"]
-        logger.info("Observed for video: %s", _shown(distinct[0], names))
-        dataclasses.replace(job, vision=dataclasses.replace(job.vision, video=distinct[0])).declare()
-        return
+        logger.info(
+            "Observed for video: %s", _shown(distinct[0], ["tubelet", "target_patches", "keep_aspect", "resize"])
+        )
+        return distinct[0]
     why = next((each for each in distinct if isinstance(each, str)), f"The engines' video differs: {distinct}")
     if not settings.resize_is_set():
         raise UnsupportedUpstreamError(f"{why}\nTo have video only counted, set {settings.RESIZE} to float32 or uint8.")
     warn_once(f"{why}\nAs {settings.RESIZE} is set, video is only counted.")
+    return None
 
 
 def _agreed(answers: dict[int, ImageSettings | str], learner: ImageSettings) -> ImageSettings:
-    """The engines' one answer. Raises `UnsupportedUpstreamError` if they have none, or the learner cannot follow it."""
+    """The image settings that all engines report. Raises `UnsupportedUpstreamError` if none suit the learner."""
     ranks = defaultdict(list)
     for rank, answer in answers.items():
         if isinstance(answer, ImageSettings):

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ...activation.edits import Edits
-from ...activation.wrapping import Proxy
+from ...activation.wrapping import LOOKUP_ERRORS, Proxy, explain_drift
 from ...core.runs import Tokens, find_runs
 from ...errors import UnsupportedUpstreamError
 from ..vllm import captured_record
@@ -40,9 +40,9 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     def generate(self: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
         if ASK not in data:
             return method(self, data, *args, **kwargs)
-        from nemo_automodel_patch.integrations.nemo_rl.generator import PromptRecorder
+        from nemo_automodel_patch.integrations.nemo_rl.generator import report
 
-        return PromptRecorder(self, data).run(lambda worker, batch: method(worker, batch, *args, **kwargs))
+        return report(self, data, lambda worker, batch: method(worker, batch, *args, **kwargs))
 
     return generate
 
@@ -51,9 +51,9 @@ def _reporting_async(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     async def generate_async(self: Any, data: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         if ASK in data:
-            from nemo_automodel_patch.integrations.nemo_rl.generator import PromptRecorder
+            from nemo_automodel_patch.integrations.nemo_rl.generator import report_async
 
-            results = PromptRecorder(self, data).run_async(lambda worker, batch: method(worker, batch, *args, **kwargs))
+            results = report_async(self, data, lambda worker, batch: method(worker, batch, *args, **kwargs))
         else:
             results = method(self, data, *args, **kwargs)
         async with contextlib.aclosing(results):  # upstream cancels its requests when it is closed
@@ -63,12 +63,43 @@ def _reporting_async(method: Callable[..., Any]) -> Callable[..., Any]:
     return generate_async
 
 
+def report(worker: Any, data: Any, method: Callable[[Any, Any], Any]) -> Any:
+    """Runs a worker's `method` on a batch, and adds the engine's prompts to its result, under `ANSWER`."""
+    try:
+        recorder = PromptRecorder(worker, data)
+        try:
+            result = method(*recorder.arguments(recorder.generate))
+        except _OtherPrompt:
+            result = method(*recorder.arguments(recorder.generate))
+    except LOOKUP_ERRORS as error:
+        explain_drift(error, "generate")
+        raise
+    result[ANSWER] = recorder.answers
+    return result
+
+
+async def report_async(worker: Any, data: Any, method: Callable[[Any, Any], Any]) -> AsyncGenerator[Any]:
+    """`report` for the asynchronous worker, which takes one row a call."""
+    try:
+        recorder = PromptRecorder(worker, data)
+        try:
+            results = [each async for each in method(*recorder.arguments(recorder.stream))]
+        except _OtherPrompt:
+            results = [each async for each in method(*recorder.arguments(recorder.stream))]
+    except LOOKUP_ERRORS as error:
+        explain_drift(error, "generate_async")
+        raise
+    for index, result in results:
+        result[ANSWER] = [recorder.answers[index]]
+        yield index, result
+
+
 class _OtherPrompt(Exception):
     """The engine's ids are not those in the worker's batch."""
 
 
 class PromptRecorder:
-    """Stands between one call of a worker and its engine, and keeps the prompts that the engine used.
+    """Sits between one call of a worker and its engine, and keeps the prompts that the engine used.
 
     The worker lays its result out by the batch's ids: lengths, log-probs and routed experts. So where the engine used
     other ids, the worker's method runs a second time, on those ids and the outputs that the engine has already given.
@@ -81,31 +112,14 @@ class PromptRecorder:
             ids[:length].tolist() for ids, length in zip(data["input_ids"], data["input_lengths"], strict=True)
         ]
         self._shrinks = [False] * len(self._ids)
-        self._answers: list[tuple[list[int], str | None] | None] = [None] * len(self._ids)
+        self.answers: list[tuple[list[int], str | None] | None] = [None] * len(self._ids)
         for row, (vision, given) in enumerate(zip(self._visions, media_of(data), strict=True)):
             # The worker would refuse the prompt for its length before vLLM could shrink it.
             ids = vision and shrunk(self._ids[row], given.images, vision, worker.cfg["vllm_cfg"]["max_model_len"])[0]
             self._ids[row], self._shrinks[row] = ids or self._ids[row], bool(ids)
 
-    def run(self, method: Callable[[Any, Any], Any]) -> Any:
-        try:
-            result = method(*self._arguments(self._generate))
-        except _OtherPrompt:
-            result = method(*self._arguments(self._generate))
-        result[ANSWER] = self._answers
-        return result
-
-    async def run_async(self, method: Callable[[Any, Any], Any]) -> AsyncGenerator[Any]:
-        """The asynchronous worker takes one row a call."""
-        try:
-            results = [each async for each in method(*self._arguments(self._stream))]
-        except _OtherPrompt:
-            results = [each async for each in method(*self._arguments(self._stream))]
-        for index, result in results:
-            result[ANSWER] = [self._answers[index]]
-            yield index, result
-
-    def _arguments(self, generate: Callable[..., Any]) -> tuple[Proxy, Any]:
+    def arguments(self, generate: Callable[..., Any]) -> tuple[Proxy, Any]:
+        """The worker, with `generate` in place of its engine's, and the batch with the ids known so far."""
         data, given = copy.copy(self._data), self._data["input_ids"]
         data["input_lengths"] = data["input_lengths"].new_tensor(list(map(len, self._ids)))
         shape = len(given), max([given.shape[1], *map(len, self._ids)])  # a shard may have no rows
@@ -114,17 +128,17 @@ class PromptRecorder:
             row[: len(ids)] = row.new_tensor(ids)
         return Proxy(self._worker, llm=Proxy(self._worker.llm, generate=generate)), data
 
-    def _generate(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
+    def generate(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
         if not self._outputs:
             requests = [self._request(row, prompt) for row, prompt in enumerate(prompts)]
             self._keep(self._worker.llm.generate(requests, *args, **kwargs))
         return self._outputs
 
-    async def _stream(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def stream(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         if not self._outputs:
             last = []
             async for output in self._worker.llm.generate(self._request(0, prompt), *args, **kwargs):
-                self._answers[0] = self._answers[0] or self._answer(0, output)  # while its record is recent
+                self.answers[0] = self.answers[0] or self._answer(0, output)  # while its record is recent
                 last = [output]
             self._keep(last)
         for output in self._outputs:
@@ -143,8 +157,8 @@ class PromptRecorder:
     def _keep(self, outputs: list[Any]) -> None:
         self._outputs, sent = outputs, self._ids
         for row, output in enumerate(outputs):
-            self._answers[row] = self._answers[row] or self._answer(row, output)
-        self._ids = [answer[0] if answer else ids for answer, ids in zip(self._answers, sent, strict=True)]
+            self.answers[row] = self.answers[row] or self._answer(row, output)
+        self._ids = [answer[0] if answer else ids for answer, ids in zip(self.answers, sent, strict=True)]
         if self._ids != sent:
             raise _OtherPrompt
 
@@ -156,7 +170,7 @@ class PromptRecorder:
 
 
 class Sources(NamedTuple):
-    """What one row gives the generator."""
+    """The media that one row gives the generator."""
 
     images: list[Any]
     videos: list[Any]
@@ -164,7 +178,7 @@ class Sources(NamedTuple):
 
 
 def media_of(data: Any) -> list[Sources]:
-    """Each row's, in a batch for generation."""
+    """The sources of each row of a batch for generation."""
     names, rows = ("image", "video", "audio"), len(data["input_lengths"])
     if "vllm_multi_modal_data" in data:  # later releases
         columns = [[(row or {}).get(name) for row in data["vllm_multi_modal_data"]] for name in names]
@@ -179,7 +193,7 @@ def _as_list(value: Any, modality: str) -> list[Any]:
 
 
 def unexpanded(prompt: Any, tokens: Tokens, modality: str = "image") -> Any:
-    """The prompt with one bare placeholder for each item. vLLM would expand expanded ids a second time."""
+    """The prompt with one bare placeholder for each item, because vLLM would expand a whole run again."""
     if "prompt_token_ids" not in prompt:
         return prompt
     items = _as_list((prompt.get("multi_modal_data") or {}).get(modality), modality)

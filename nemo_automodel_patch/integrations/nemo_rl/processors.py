@@ -11,7 +11,7 @@ from ...activation.wrapping import Call, required, wrap
 def wrap_processor(
     edits: Edits, module: ModuleType, name: str, handler: Callable[[Call], Any], needs: str = ""
 ) -> None:
-    """`wrap`, for the registry's entries too."""
+    """Wraps a data processor as `wrap` does, both in its module and in NeMo-RL's registry."""
     original = required(module, name)
     wrap(edits, module, name, handler, needs)
     registry = getattr(module, "PROCESSOR_REGISTRY", {})

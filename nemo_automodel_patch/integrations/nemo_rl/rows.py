@@ -20,7 +20,7 @@ from ...media.registry import MODALITIES
 from ...readback import read
 from ...record.compare import fit_record
 from ...record.record import Record, from_rows
-from .transport import FIELDS, NOTES, as_images, entries_in, part_of, row_index, row_refusal, row_repairs
+from .transport import FIELDS, NOTES, as_images, entries_in, part_of, row_notes
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
@@ -94,7 +94,7 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
         parts = entries_in(part_of(batch, family.media_arguments[0], index), sizes)
         row = Row(index, not own.get("sample_mask", True), ids, prompt, parts, sizes)
         if NOTES in own:
-            row.in_dataset, row.repaired = row_index(own[NOTES]), row_repairs(own[NOTES])
+            _, row.in_dataset, row.repaired = row_notes(own[NOTES])
         try:
             if family.strict:
                 _fit_exactly(row, batch, family, own)
@@ -139,7 +139,7 @@ def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mappin
     if other:
         return
     row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
-    if NOTES in own and (refusal := row_refusal(own[NOTES])):
+    if NOTES in own and (refusal := row_notes(own[NOTES]).refusal):
         row.problem, row.refused = refusal, True
         return
     if not pixels and row.sizes is not None and len(row.sizes):

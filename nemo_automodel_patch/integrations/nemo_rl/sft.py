@@ -7,7 +7,7 @@ from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call
 from .job import Job, family_of
 from .processors import wrap_processor
-from .transport import NOTES, note_of_index
+from .transport import NOTES, note_of
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -21,5 +21,5 @@ def _process(call: Call) -> Any:
     job = Job.current()
     gated = job.declared and not job.route.obstacle  # otherwise nothing would take the note out again
     if gated and (not job.route.strict or family_of(call.get("tokenizer")) is not None) and "idx" in datum:
-        datum["message_log"][0][NOTES] = note_of_index(datum["idx"])
+        datum["message_log"][0][NOTES] = note_of(index=int(datum["idx"]))
     return datum

@@ -1,4 +1,4 @@
-"""How the outcome for a message's images reaches the policy. NeMo-RL carries only `PackedTensor`s that far.
+"""Carries a message's record or refusal to the policy, in the `PackedTensor`s that alone get that far in NeMo-RL.
 
 The record travels as one, beside the pixels. A refusal is JSON text on the message, which flattening turns into one.
 Release 0.1 kept its records in that text too, so replay buffers may hold them there.
@@ -7,9 +7,10 @@ Release 0.1 kept its records in that text too, so replay buffers may hold them t
 import dataclasses
 import json
 import math
+from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -45,12 +46,13 @@ def segments(packed: Any) -> list[Tensor]:
 
 
 def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
+    """One row's tensors in the packed field `name`, or none if the batch lacks it."""
     packed: Any = batch.get(name)
     return segments(packed.slice([row])) if hasattr(packed, "iter_logical_segments") else []
 
 
 def take_out(batch: Any, rows: list[int], tokens: Tokens, names: Sequence[str]) -> None:
-    """Makes text of these rows' placeholders, and empties their part of each field in `names`. No tensor changes."""
+    """Removes these rows' media: their placeholders become text, and their part of each field in `names` is emptied."""
     ids = batch["input_ids"] = batch["input_ids"].clone()
     ids[rows] = ids[rows].masked_fill(ids[rows] == tokens.placeholder, tokens.end)
     for name in names:
@@ -60,7 +62,7 @@ def take_out(batch: Any, rows: list[int], tokens: Tokens, names: Sequence[str]) 
 
 
 def as_images(parts: list[Tensor], sizes: np.ndarray | None, *, values: bool = True) -> list[Tensor]:
-    """Segments of pixels as [entries, 3, height, width]. Later releases flatten a row's into patches, [1, n, 3·p·p].
+    """Pixels as tensors of [n, 3, height, width], also where later releases hold them as patches, [1, n, 3·p·p].
 
     Without `values` only the shapes are right, and nothing is copied.
     """
@@ -90,7 +92,7 @@ def _are_patches(parts: list[Tensor]) -> bool:
 
 
 def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> Any:
-    """A `PackedTensor` that is deduplicated if `pixels` are: NeMo-RL cannot join the two kinds."""
+    """Packs `tensors`, with deduplication if `pixels` have it, because NeMo-RL cannot join the two kinds."""
     packed = type(pixels)(tensors, 0, **options)
     if pixels.deduplication_enabled:
         packed.enable_deduplication()
@@ -98,43 +100,30 @@ def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> 
 
 
 def record_of(message: Mapping[str, Any]) -> Record:
+    """The record that a message carries, which is empty if it has none."""
     return sum(map(Record.from_tensor, segments(message.get(RECORD))), Record())
 
 
-def note_of(error: AlignmentError) -> str:
-    """The text that stands for a refusal, under `NOTES`."""
-    cause = error.code and [error.code, error.likely_cause, error.remedy]
-    misfits = [dataclasses.asdict(misfit) for misfit in listed(error, row=None, positions=None)]
-    refusal = {"summary": error.summary, "misfits": misfits, "cause": cause}
-    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal})
+class RowNotes(NamedTuple):
+    """What the notes of a row's messages say together. Each field is None if none of them has it."""
+
+    refusal: AlignmentError | None  # all of its refusals as one error, whose misfits name their turns
+    in_dataset: int | None  # its index there
+    repaired: int | None  # how many of its pictures the data processor replaced
 
 
-def note_of_index(index: int) -> str:
-    """The text that carries a row's index in its dataset, under `NOTES`."""
-    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": None, "index": int(index)})
-
-
-def note_of_repairs(repaired: int) -> str:
-    """The text that says, under `NOTES`, how many of a prompt's pictures were replaced by the generator's."""
-    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": None, "repaired": repaired})
-
-
-def row_index(payload: np.ndarray) -> int | None:
-    """The index that a flattened row's `NOTES` carry, if any."""
-    return _noted(payload, "index")
-
-
-def row_repairs(payload: np.ndarray) -> int | None:
-    """The number of repairs that a flattened row's `NOTES` carry, if any."""
-    return _noted(payload, "repaired")
-
-
-def _noted(payload: np.ndarray, key: str) -> int | None:
-    notes = (_parse(note) for _, note in _turns_and_notes(payload))
-    return next((note[key] for note in notes if key in note), None)
+def note_of(error: AlignmentError | None = None, **numbers: int) -> str:
+    """The text that a message carries under `NOTES`: a refusal, or the numbers `index` and `repaired`."""
+    refusal = None
+    if error is not None:
+        cause = error.code and [error.code, error.likely_cause, error.remedy]
+        misfits = [dataclasses.asdict(misfit) for misfit in listed(error, row=None, positions=None)]
+        refusal = {"summary": error.summary, "misfits": misfits, "cause": cause}
+    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal, **numbers})
 
 
 def refusal_in(note: str) -> AlignmentError | None:
+    """The error that one message's note holds, or None."""
     refusal = _parse(note)["refusal"]
     if refusal is None:
         return None
@@ -142,12 +131,15 @@ def refusal_in(note: str) -> AlignmentError | None:
     return AlignmentError(refusal["summary"], misfits, refusal["cause"] and Cause(*refusal["cause"]))
 
 
-def row_refusal(payload: np.ndarray) -> AlignmentError | None:
-    """All the refusals in a flattened row's `NOTES` as one, whose misfits name their turns."""
-    notes = [(turn, refusal_in(note)) for turn, note in _turns_and_notes(payload)]
-    refusals = [(turn, error) for turn, error in notes if error is not None]
+def row_notes(payload: np.ndarray) -> RowNotes:
+    """Reads the bytes that a flattened row has under `NOTES`."""
+    notes = json.loads(payload.astype(np.uint8).tobytes())
+    refusals = [(turn, error) for turn, note in notes if (error := refusal_in(note))]
     misfits = [misfit for turn, error in refusals for misfit in listed(error, turn=turn)]
-    return restated(refusals[0][1], misfits) if refusals else None
+    fields = ChainMap(*(_parse(note) for _, note in notes))
+    return RowNotes(
+        restated(refusals[0][1], misfits) if refusals else None, fields.get("index"), fields.get("repaired")
+    )
 
 
 def is_generated(message: Mapping[str, Any]) -> bool:
@@ -160,7 +152,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     def flatten(call: Call) -> Any:
         route = Job.current().route
         if route.data_plane and route.learner != AUTOMODEL:
-            call["message_log"] = list(map(_settled, call["message_log"]))
+            call["message_log"] = list(map(_stripped, call["message_log"]))
         if not any(NOTES in message for message in call["message_log"]):
             return call()
         call["message_log"] = list(map(_migrated, call["message_log"]))
@@ -173,16 +165,12 @@ def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, module, "message_log_to_flat_messages", flatten, "message_log")
 
 
-def _settled(message: Message) -> Message:
-    """The message without our fields, for a route on which no later process reads them. Raises its refusal."""
+def _stripped(message: Message) -> Message:
+    """The message without our fields, for a route on which no later process reads them. Raises its refusal, if any."""
     refusal = refusal_in(message[NOTES]) if NOTES in message else None
     if refusal is not None:
         raise refusal
     return {key: value for key, value in message.items() if key not in FIELDS}
-
-
-def _turns_and_notes(payload: np.ndarray) -> list[tuple[int, str]]:
-    return json.loads(payload.astype(np.uint8).tobytes())
 
 
 def _parse(note: str) -> dict[str, Any]:
@@ -196,7 +184,7 @@ def _parse(note: str) -> dict[str, Any]:
 
 
 def _migrated(message: Message) -> Message:
-    """The message, or a copy with the records of release 0.1 beside its pixels. They have no seal."""
+    """The message, with any records that release 0.1 kept in its note moved beside its pixels. They have no seal."""
     images = _parse(message[NOTES])["images"] if NOTES in message else []
     if not images or not segments(message.get("pixel_values")):
         return message

@@ -1,4 +1,4 @@
-"""How vLLM processes images, and what it did to each request's. Importing this does not import vLLM."""
+"""Learns how vLLM processes media, and what it did with each request's. Importing this does not import vLLM."""
 
 from .capture import captured_record
 from .observation import observe

@@ -78,7 +78,7 @@ def captured_record(output: Any) -> Record | None:
 
 
 def records_ending_with(sources: list[str], tokens: list[int]) -> list[tuple[int, Record]]:
-    """Of each request whose last images have these source digests and counts: its `prompt_key`, and their record."""
+    """Finds recent requests whose last images have these digests and counts, as (`prompt_key`, record)."""
     found = []
     for (_, prompt), record in _requests.items():
         if record and record.images and record.images[-1].source == sources[-1]:
@@ -89,7 +89,7 @@ def records_ending_with(sources: list[str], tokens: list[int]) -> list[tuple[int
 
 
 def prompt_key(prompt_token_ids: Sequence[int]) -> int:
-    """The same in every process: Python salts the hashes of strings, and not those of numbers."""
+    """A hash of the ids that is the same in every process, because Python salts only the hashes of strings."""
     return hash(tuple(prompt_token_ids))
 
 
@@ -99,7 +99,7 @@ def entry_at(place: Any) -> Any:
 
 
 def moved(place: Any, new_place: Any) -> None:
-    """Says that an item's placeholder range has been replaced."""
+    """Carries an item's entry over to the placeholder range that replaces its old one."""
     if place in _places:
         _places[new_place] = _places[place]
 
@@ -125,7 +125,7 @@ def _apply(call: Call) -> Any:
 
 
 def _merge(call: Call) -> Any:
-    """The shared-memory cache swaps even a new item for its address, so new items are taken on their way in."""
+    """Keeps newly processed items as they enter vLLM's cache, since the shared-memory one returns only addresses."""
     if getattr(_thread, "fresh", None) is not None:
         with _harmless():
             for modality in (reader.name for reader in READERS.values()):
@@ -167,13 +167,13 @@ def _note_request(request: Any) -> None:
 
 
 def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
-    """Every `LLM` counts its requests from 0, so an id alone could name another engine's request."""
+    """Identifies a request by its id and its prompt, because every `LLM` counts its requests from 0."""
     return request_id, prompt_key(prompt_token_ids or ())
 
 
 @contextmanager
 def _harmless() -> Iterator[None]:
-    """Watching must never fail a request. The learner finds no record, and says so in its levels."""
+    """Logs any error once and goes on. Recording must never fail a request; the learner then finds no record."""
     try:
         yield
     except Exception as error:

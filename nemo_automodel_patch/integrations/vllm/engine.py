@@ -1,4 +1,4 @@
-"""The names by which our patches find their way around vLLM."""
+"""The names of vLLM's classes and fields that the patches rely on, and how to refuse one request."""
 
 import importlib
 from types import ModuleType
@@ -21,7 +21,7 @@ def input_processor_class() -> Any:
 
 
 def serves(renderer: Any, module: ModuleType) -> bool:
-    """Whether this front end is for the model that `module` defines. A process may hold engines of several."""
+    """Whether `renderer` belongs to the model that `module` defines. A process may hold engines of several models."""
     return isinstance(getattr(renderer, "mm_processor", None), getattr(module, PROCESSOR))
 
 

@@ -20,13 +20,15 @@ _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholde
 
 
 class Rendered(NamedTuple):
+    """One item as vLLM's front end has processed it."""
+
     fields: Mapping[str, Any]  # those that would go to the engine
     ids: Sequence[int]  # the item's range of the prompt
     tokens: int  # of an image or a sound
 
 
 class FrontEnd(NamedTuple):
-    """`render` takes vLLM's name for a modality, and a data URL."""
+    """A vLLM to send probes to. `render` takes vLLM's name for a modality, and a data URL."""
 
     render: Callable[[str, str], Rendered]
     max_model_len: int
@@ -72,6 +74,7 @@ def as_rounded(pixels: Tensor) -> Tensor:
 
 
 def of_engine(llm: Any) -> FrontEnd:
+    """The front end of an `LLM` or an `AsyncLLM` in this process."""
     from vllm.renderers import ChatParams
 
     config = llm.model_config.get_multimodal_config()
@@ -90,6 +93,7 @@ def of_engine(llm: Any) -> FrontEnd:
 
 
 def of_server(url: str, api_key: str | None) -> FrontEnd:
+    """The front end of the server at `url`. Raises `OSError` or `ValueError` if it does not answer."""
     if not url.lower().startswith(("http://", "https://")):
         raise ValueError(f"a server's address starts with http:// or https://, and {url!r} does not")
     root = url.rstrip("/").removesuffix("/chat/completions/render").removesuffix("/v1")
@@ -123,7 +127,7 @@ def _messages(modality: str, url: str) -> list[dict[str, Any]]:
 
 
 def decode_item(index: int, item: str | None, modality: str = "image") -> dict[str, Any]:
-    """The fields of one entry of a reply's `kwargs_data`."""
+    """Decodes one item of a render reply's `kwargs_data` into its fields. Raises `ValueError` if it is damaged."""
     try:
         import msgpack
     except ImportError:

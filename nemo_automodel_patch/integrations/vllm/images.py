@@ -38,7 +38,7 @@ _TEXT_PATCHES = 256 * _CELL  # room for a server's chat template
 def read_item(
     index: int, fields: Mapping[str, Any], settings: ImageSettings, picture: np.ndarray | None
 ) -> tuple[ImageRecord, Tensor | None]:
-    """The item's record, and its normalised [tiles, 3, height, width] if it holds them. `picture` is its source."""
+    """Returns an image's entry and its normalised [tiles, 3, height, width], if any. `picture` is its source."""
     tiles = fields.get(PIXELS)
     if settings.dynamic:
         patch = settings.patch_size
@@ -62,7 +62,7 @@ def read_item(
 
 
 def read_pixels(fields: Mapping[str, Any], grid: Grid, settings: ImageSettings) -> Tensor:
-    """[tiles, 3, height, width], normalised. Pixels that vLLM has normalised itself keep their dtype."""
+    """An image's normalised [tiles, 3, height, width]. Pixels that vLLM has normalised itself keep their dtype."""
     tiles, patch = fields[PIXELS], settings.patch_size
     if settings.dynamic and tiles.dim() == 2:  # one row for each patch
         tiles = tiles.reshape(grid.height, grid.width, 3, patch, patch).permute(2, 0, 3, 1, 4)
@@ -95,7 +95,7 @@ def _capture(index: int, fields: Mapping[str, Any], inputs: Any, info: Any) -> I
 
 
 def _background(given: Any, info: Any) -> tuple[int, ...]:
-    """Only an image that vLLM loaded from a file gets the configured colour. From 0.29 on, it says which that was."""
+    """The colour behind transparent pixels. vLLM uses the configured one only for files that it loads itself."""
     if not hasattr(given, "original_bytes"):
         return WHITE
     options = getattr(given, "io_config", None) or info.ctx.get_mm_config().media_io_kwargs.get("image", {})
@@ -171,7 +171,7 @@ class _Probes:
 
 
 def _limits(probes: _Probes, first: _Seen, stated: ImageSettings) -> ImageSettings:
-    """A strip of whole tokens keeps its size exactly if its area is within the limits."""
+    """Finds the limits on an image's patches, by probing which areas of a thin strip vLLM leaves unresized."""
     stated = replace(stated, dynamic=True, patch_size=first.patch_size)
 
     def keeps(area: int) -> bool:
@@ -192,7 +192,7 @@ def _limits(probes: _Probes, first: _Seen, stated: ImageSettings) -> ImageSettin
 
 
 def _last(holds: Callable[[int], bool], guess: int, low: int, high: int) -> int:
-    """The largest area from `low` to `high` that `holds`. A right guess takes two probes, and the steps up to it."""
+    """Bisects for the largest area from `low` to `high` that `holds`, trying `guess` first."""
     guess, high = guess // _CELL * _CELL, high // _CELL * _CELL
     while low < high:
         middle = (low + high + _CELL) // (2 * _CELL) * _CELL
@@ -203,7 +203,7 @@ def _last(holds: Callable[[int], bool], guess: int, low: int, high: int) -> int:
 
 
 def _tiling(probes: _Probes, first: _Seen, stated: ImageSettings) -> ImageSettings:
-    """An image twice as wide as high takes two tiles, and a far wider one as many as it may have."""
+    """Finds the tile settings. A 1:2 image takes two tiles and any thumbnail, and a far wider one the most allowed."""
     thumbnail = probes.blank(8, 16).tiles == 3
     most = probes.blank(4, 1024).tiles - thumbnail
     tiled = replace(stated, dynamic=False, patch_size=first.patch_size, tile_size=first.size[0])
@@ -219,6 +219,7 @@ def _predicted(seen: _Seen, settings: ImageSettings) -> tuple[int, ...]:
 
 
 def _transparency(probes: _Probes, settings: ImageSettings) -> ImageSettings:
+    """Finds the background colour, and whether an RGB file's transparent colour counts."""
     picture = pattern(*_SIZE)
     alpha = np.linspace(-128, 255, _SIZE[1]).clip(0).astype(np.uint8)  # clear on the left, and then a ramp
     logo = probes.show(Image.fromarray(np.dstack([picture, np.tile(alpha, (_SIZE[0], 1))])))

@@ -9,7 +9,7 @@ READERS = {"image": images.READER, "video": video.READER, "sound": sound.READER}
 
 
 def observe(llm: Any, *, expected: Any = None, api_key: str | None = None, modality: str = "image") -> Any:
-    """The settings with which this vLLM processes files and URLs of one modality. Nothing is generated.
+    """Returns the settings with which this vLLM processes files and URLs of one modality. Nothing is generated.
 
     Args:
         llm: an `LLM`, an `AsyncLLM`, or the address of a server that has `/v1/chat/completions/render`.

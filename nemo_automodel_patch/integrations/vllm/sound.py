@@ -25,7 +25,7 @@ _PROBE_RATE = 22050  # not the model's, so that the sound is resampled
 
 
 def _configured(model_config: Any) -> SoundSettings:
-    """What an engine's configuration states, with the libraries that this vLLM uses by default."""
+    """The sound settings in an engine's config, with the decoder and resampler that this vLLM defaults to."""
     parser = importlib.import_module("vllm.multimodal.parse").MultiModalDataParser
     resampler = inspect.signature(parser).parameters["audio_resample_method"].default
     chosen = model_config.get_multimodal_config().media_io_kwargs.get("audio", {}).get("audio_backend") or "auto"
@@ -35,7 +35,7 @@ def _configured(model_config: Any) -> SoundSettings:
 
 @functools.cache
 def _has_torchcodec() -> bool:
-    """Whether this vLLM can decode with it. It may be installed without the FFmpeg that it needs."""
+    """Whether this vLLM can decode with torchcodec, which may be installed without the FFmpeg that it needs."""
     decode = getattr(importlib.import_module("vllm.multimodal.media.audio"), "load_audio_torchcodec", None)
     with wave.open(file := io.BytesIO(), "wb") as silence:
         silence.setparams((1, 2, 16000, 0, "NONE", ""))
@@ -62,7 +62,7 @@ def _capture(index: int, fields: Mapping[str, Any], inputs: Any, info: Any) -> S
 
 
 def _observe(front: FrontEnd, stated: SoundSettings) -> SoundSettings:
-    """`stated`, with its features confirmed, and with the decoder and the resampler that give them."""
+    """Confirms the stated mel features with a probe, and finds the decoder and the resampler that give them."""
     noise = np.random.RandomState(0).uniform(-0.5, 0.5, (_PROBE_RATE // 2, 2))
     soundfile = require_extra("soundfile", "nemo-automodel-patch[sound]")
     soundfile.write(file := io.BytesIO(), noise, _PROBE_RATE, format="MP3")

@@ -43,13 +43,13 @@ def refuse_pruning(rate: float | None, setting: str = "video_pruning_rate") -> N
 
 
 def video_settings(model_config: Any) -> VideoSettings:
-    """What an engine's configuration states. It does not state `resize`, nor how frames are counted."""
+    """The video settings in an engine's config. It does not state `resize`, nor how frames are counted."""
     options = model_config.get_multimodal_config().media_io_kwargs.get("video", {})
     return VideoSettings.from_config(model_config.hf_config.to_dict(), **sampling(options))
 
 
 def read_frames(fields: Mapping[str, Any], settings: VideoSettings) -> Tensor:
-    """[frames, 3, height, width], normalised, as the learner must hold them."""
+    """A video's normalised [frames, 3, height, width] from vLLM's fields, as the learner must hold them."""
     frames = fields[FRAMES]
     frames = frames.expand(held_frames(len(frames), settings.tubelet), -1, -1, -1)
     return normalise(frames, settings) if frames.dtype == torch.uint8 else frames
@@ -73,7 +73,7 @@ def _capture(index: int, fields: Mapping[str, Any], inputs: Any, info: Any) -> V
 
 
 def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
-    """`stated`, with its frames' size and arithmetic confirmed. Frames sent as JPEGs pass no video decoder."""
+    """Confirms the stated frame size and finds `resize`. Its probe is JPEGs, which pass no video decoder."""
     refuse_pruning(front.pruning_rate)
     files = _jpegs(2 * stated.tubelet)
     url = "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
@@ -99,14 +99,14 @@ def observe_frames(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
 
 
 def _observe(front: FrontEnd, stated: VideoSettings) -> VideoSettings:
-    """The same, and that a file's frames are picked and decoded as `reproduce` does it."""
+    """`observe_frames`, and then probes for how a file's frames are counted, picked and decoded."""
     settings = observe_frames(front, stated)
     settings = _by_file(front, settings, "recounts", _overstated_file(settings, front.max_model_len))
     return _by_file(front, settings, "counts_packets", b"".join(_jpegs(3)))  # a stream of JPEGs states no length
 
 
 def _by_file(front: FrontEnd, stated: VideoSettings, flag: str, file: bytes) -> VideoSettings:
-    """`stated`, with the value of `flag` that gives what vLLM makes of this file."""
+    """Returns `stated` with the value of `flag` under which `reproduce` makes what vLLM makes of this file."""
     fields = front.render("video", data_url("video/mp4", file)).fields
     numbers = fields["frames_indices"]
     why = (

@@ -1,4 +1,4 @@
-"""The sizes that the generator gives to images. Plain integers only.
+"""Computes the sizes that the generator gives to images, from plain numbers.
 
 Floating-point expressions keep the generator's order of operations: a last-bit difference can move a floor.
 """
@@ -45,7 +45,7 @@ def plan(sizes_hw: Iterable[Sequence[int]], settings: ImageSettings, text_tokens
 
 
 def plan_unshared(sizes_hw: Sequence[Size], settings: ImageSettings) -> list[Grid]:
-    """The grids of the checkpoint's own processor, which gives every image the whole budget."""
+    """The grids that the checkpoint's own processor chooses. It gives every image the whole budget."""
     if not settings.dynamic:
         return plan(sizes_hw, settings)
     budget = _clamped(shared_budget(len(sizes_hw), settings), settings)
@@ -66,7 +66,7 @@ def candidates(size: Size, tokens: int, settings: ImageSettings) -> list[Grid]:
 
 
 def reachable(size: Size, settings: ImageSettings, fewest: int = 1, most: int = _UNLIMITED) -> list[Grid]:
-    """The grids of `fewest` to `most` tokens that any budget leads to."""
+    """Every grid of `fewest` to `most` tokens that the generator gives this image under some budget of patches."""
     grids = _by_budget(size, settings, fewest, most) if settings.dynamic else [_tiled(size, settings)]
     return sorted({grid for grid in grids if max(fewest, 1) <= grid.tokens <= most})
 
@@ -135,7 +135,7 @@ def _even(side: int, other: int, budget: int) -> int:
 
 
 def _tiled(size: Size, settings: ImageSettings) -> Grid:
-    """The mosaic closest in shape. Among equals, a larger one wins if the image covers over half of it."""
+    """The layout of tiles closest to the image in shape. A tie goes to the larger, if the image covers half of it."""
     height, width = size
     closest, rows, columns = math.inf, 1, 1
     for across, down in _mosaics(settings.max_tiles):
@@ -149,7 +149,7 @@ def _tiled(size: Size, settings: ImageSettings) -> Grid:
 
 @functools.cache
 def _mosaics(most: int) -> list[tuple[int, int]]:
-    """(across, down) by area. The generator leaves equal areas in the order of a set, which decides exact ties."""
+    """Every layout (across, down), by area. Equal areas stay in a set's order, as in the generator, to break ties."""
     shapes: set[tuple[int, int]] = set()
     for longest in range(1, most + 1):
         sides = range(1, longest + 1)

@@ -1,4 +1,4 @@
-"""What decides an image's size and pixels, and where to read it from."""
+"""`ImageSettings`, which decide an image's size and pixels, and how to read them from a checkpoint or a processor."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -80,7 +80,7 @@ class ImageSettings:
 
 
 class Grid(NamedTuple):
-    """One processed image. `height` and `width` are in patches; with tiles, they span all but the thumbnail."""
+    """The size of one processed image. `height` and `width` are in patches, and span all tiles but the thumbnail."""
 
     height: int
     width: int
@@ -95,7 +95,7 @@ class Grid(NamedTuple):
 
 
 def learner_settings(folder: str | os.PathLike[str]) -> ImageSettings:
-    """The settings of the checkpoint's own processor, which does not read the model's config."""
+    """The settings that a checkpoint's own processor uses. Its files win over the model's config."""
     model, processor = _checkpoint_sections(Path(folder))
     return _from_sections([section.get for section in processor + model], {}, f"{folder}")
 

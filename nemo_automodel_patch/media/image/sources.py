@@ -21,7 +21,7 @@ UNREADABLE = (OSError, SyntaxError, ValueError, RuntimeError, EOFError, Image.De
 
 @contextlib.contextmanager
 def opened(source: Source, folder: Path = Path()) -> Iterator[Image.Image]:
-    """The image, with only its header read if it was not open already. Relative paths start from `folder`."""
+    """Opens a source as a PIL image, reading only its header. Relative paths start from `folder`."""
     if isinstance(source, Image.Image):
         yield source
         return
@@ -36,7 +36,7 @@ def opened(source: Source, folder: Path = Path()) -> Iterator[Image.Image]:
 
 
 def load(index: int, source: Source, settings: ImageSettings) -> np.ndarray:
-    """The picture that the generator resizes: uint8 [height, width, 3]."""
+    """Decodes image `index` as the generator does, to uint8 [height, width, 3]. Raises `ValueError` if it cannot."""
     try:
         with opened(source) as image:
             return np.array(opaque(upright(image), settings.color_key, settings.background))
@@ -45,6 +45,7 @@ def load(index: int, source: Source, settings: ImageSettings) -> np.ndarray:
 
 
 def upright(image: Image.Image) -> Image.Image:
+    """The image, turned as its EXIF orientation says."""
     image.load()  # a PNG may keep its EXIF after the pixels, and a TIFF turns itself as it loads
     with contextlib.suppress(Exception):  # the generator, too, takes any damaged EXIF as none
         if image.getexif().get(ORIENTATION, 1) != 1:
@@ -53,13 +54,14 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 def has_transparency(image: Image.Image, color_key: bool) -> bool:
+    """Whether the image may have clear pixels. An RGB file's transparent colour counts with `color_key`."""
     if image.mode == "RGB" and not color_key:
         return False
     return image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info
 
 
 def opaque(image: Image.Image, color_key: bool, background: tuple[int, ...] = WHITE) -> Image.Image:
-    """RGB, with whatever is transparent laid over the background."""
+    """The image in RGB, with whatever is transparent laid over the background."""
     if not has_transparency(image, color_key):
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image.convert("RGBA")
@@ -69,7 +71,7 @@ def opaque(image: Image.Image, color_key: bool, background: tuple[int, ...] = WH
 
 
 def digest(picture: np.ndarray) -> str:
-    """Names a picture by its decoded pixels, so that neither its file format nor its metadata matter."""
+    """16 hexadecimal digits of a hash of the decoded pixels, so that the file's format and metadata do not matter."""
     hashed = hashlib.sha256("{}x{}".format(*picture.shape).encode())
     hashed.update(np.ascontiguousarray(picture).data)
     return hashed.hexdigest()[:16]

@@ -73,7 +73,7 @@ class SoundSettings:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
-        """The same from the config itself."""
+        """Reads a parsed config.json. Raises `ValueError` for a model that takes no sound."""
         sound = config.get("sound_config") or config.get("audio_config")
         if not sound:
             raise ValueError("the model's config has no `sound_config`, so it takes no sound")
@@ -81,14 +81,14 @@ class SoundSettings:
 
 
 class SoundHeader(NamedTuple):
-    """A sound as its file describes it."""
+    """A sound's length and sampling rate, as its file states them."""
 
     samples: int  # in each channel
     rate: int
 
 
 class SoundPlan(NamedTuple):
-    """One processed sound. All of its clips share one run of placeholders."""
+    """The clips that the generator cuts one sound into, and the length of the one run that they share."""
 
     clips: tuple[int, ...]  # the samples in each, after resampling
     tokens: int
@@ -109,6 +109,7 @@ def token_count(clips: Sequence[int], settings: SoundSettings) -> int:
 
 
 def refuse_excess(header: SoundHeader) -> None:
+    """Raises `ValueError` for a sound without a rate, or one that is longer than `MAX_HOURS`."""
     if header.samples < 0 or header.rate < 1:
         raise ValueError("it has {} samples at {} a second".format(*header))
     if header.samples / header.rate > MAX_HOURS * 3600:
@@ -123,7 +124,7 @@ def subsampled(frames: int, factor: int, kernel: int, stride: int) -> int:
 
 
 def clip_items(features: Any, mask: np.ndarray | None, full: int, convolutions: tuple[int, int, int]) -> list[Item]:
-    """An item for each clip of `sound_features`, of which a `full` one has that many frames.
+    """An item for each clip in `sound_features`. `full` is the number of mel frames in a clip of full length.
 
     The mel extractor emits one frame more than its mask counts. vLLM leaves it out, and transformers counts it.
     """
@@ -138,7 +139,7 @@ def clip_items(features: Any, mask: np.ndarray | None, full: int, convolutions: 
 
 
 def join_clips(runs: Sequence[Run], clips: Sequence[Item]) -> list[Item]:
-    """An item for each sound. A run takes a further clip while it has room and its last clip is a full one.
+    """Joins clips into sounds. A run takes another clip while it has room and its last clip is of full length.
 
     A full clip is `joinable`, and one that is longer has no `features`. Raises `AlignmentError` for the latter.
     """
@@ -157,10 +158,8 @@ def join_clips(runs: Sequence[Run], clips: Sequence[Item]) -> list[Item]:
         sound = left.pop()
         while left and sound.joinable and run.length > (sound.features or 0) + sound.spare:
             clip = left.pop()
-            features, frames = (
-                (sound.features or 0) + (clip.features or 0),
-                sum(sound.size or ()) + sum(clip.size or ()),
-            )
+            features = (sound.features or 0) + (clip.features or 0)
+            frames = sum(sound.size or ()) + sum(clip.size or ())
             sound = clip._replace(features=features, size=(frames,), entries=sound.entries + clip.entries)
         sounds.append(sound)
     return [sound._replace(joinable=False) for sound in (*sounds, *reversed(left))]

@@ -1,4 +1,4 @@
-"""The generator's log-mel features, operation for operation, so that the result is equal bit for bit."""
+"""Computes the generator's log-mel features with the same operations, so that they are equal bit for bit."""
 
 import functools
 from collections.abc import Sequence
@@ -25,25 +25,18 @@ def mel_features(clips: Sequence[np.ndarray], settings: SoundSettings) -> Tensor
 
 
 def _log_mel(clip: Tensor, length: int, settings: SoundSettings) -> Tensor:
-    """[frames, bins] of the clip, filled up with silence to `length` samples."""
+    """The log-mel spectrogram, [frames, bins], of a clip that is padded with silence to `length` samples."""
     emphasised = clip.new_zeros(length)
     emphasised[: len(clip)] = torch.cat([clip[:1], clip[1:] - settings.preemphasis * clip[:-1]])
     window = torch.hann_window(settings.window, periodic=False, device="cpu")
-    spectrum = torch.stft(
-        emphasised[None],
-        settings.n_fft,
-        settings.hop,
-        settings.window,
-        window,
-        pad_mode="constant",
-        return_complex=True,
-    )
+    lengths = settings.n_fft, settings.hop, settings.window
+    spectrum = torch.stft(emphasised[None], *lengths, window, pad_mode="constant", return_complex=True)
     power = spectrum.real.square() + spectrum.imag.square()
     return (_filters(settings) @ power + _LOG_FLOOR).log()[0].T
 
 
 def _normalised(mel: Tensor, mask: Tensor) -> Tensor:
-    """Each bin with a mean of 0 and a deviation of 1 over the real frames."""
+    """Scales each bin to a mean of 0 and a deviation of 1 over the frames in `mask`, and zeroes the rest."""
     real, frames = mask[:, None], mask.sum()
     mean = (mel * real).sum(dim=0) / frames
     variance = ((mel * real - mean) ** 2 * real).sum(dim=0) / (frames - 1)

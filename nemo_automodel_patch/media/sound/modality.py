@@ -62,8 +62,7 @@ class SoundModality(Modality):
         clips = np.split(np.pad(samples, (0, sum(lengths) - len(samples))), list(accumulate(lengths[:-1])))
         return Loaded(clips, [SoundRecord(clips=lengths, settings=settings, source=sources.digest(samples))])
 
-    def render(self, data: Sequence[list[np.ndarray]], entries: Sequence[SoundRecord]) -> Tensor:
-        settings = entries[0].settings if entries else SoundSettings()
+    def render(self, data: Sequence[list[np.ndarray]], entries: Sequence[SoundRecord], settings: Any) -> Tensor:
         return mel_features([clip for clips in data for clip in clips], settings)
 
     def views(self, tensor: Tensor, entries: Sequence[SoundRecord]) -> list[Any]:

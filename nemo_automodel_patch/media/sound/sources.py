@@ -34,7 +34,7 @@ def header(source: SoundSource, folder: Path = Path()) -> SoundHeader:
 
 
 def load(index: int, source: SoundSource, settings: SoundSettings) -> np.ndarray:
-    """The samples that the generator cuts into clips: float32, mono, at the model's rate."""
+    """Decodes sound `index` to float32 mono samples at the model's rate. Raises `ValueError` if it cannot."""
     try:
         if isinstance(source, tuple):
             samples, rate = np.asarray(source[0]), round(source[1])
@@ -59,7 +59,7 @@ def load(index: int, source: SoundSource, settings: SoundSettings) -> np.ndarray
 
 
 def digest(samples: np.ndarray) -> str:
-    """Names a sound by the samples that `load` returns."""
+    """16 hexadecimal digits of a hash of the samples that `load` returns."""
     return hashlib.sha256(np.ascontiguousarray(samples, "<f4").data).hexdigest()[:16]
 
 
@@ -100,7 +100,7 @@ def _frames(container: Any, stream: Any) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _in_soundfile(file: BinaryIO) -> Iterator[Any]:
-    """The open sound, or None for a format that the generator leaves to PyAV."""
+    """Yields the sound, opened with libsndfile, or None for a format that the generator leaves to PyAV."""
     soundfile = files.require_extra("soundfile", _EXTRA)
     file.seek(0)
     try:

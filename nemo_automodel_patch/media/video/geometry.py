@@ -58,7 +58,7 @@ class VideoSettings:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **overrides: Any) -> Self:
-        """The same from the config itself. What it does not state has vLLM's default, and not this class's."""
+        """Reads a parsed config.json. A field that it lacks gets vLLM's default, and not this class's."""
         vision, patch = config.get("vision_config") or config, config.get("patch_size") or cls.patch_size
         side = math.ceil((vision.get("video_target_img_size") or 0) / patch)
         stated: dict[str, Any] = {
@@ -74,12 +74,12 @@ class VideoSettings:
 
 
 def sampling(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that vLLM's `media_io_kwargs["video"]` sets. It writes no limit as -1."""
+    """The `VideoSettings` fields that vLLM's `media_io_kwargs["video"]` sets. vLLM writes no limit as -1."""
     return {name: max(options[name], 0) for name in ("num_frames", "fps") if options.get(name) is not None}
 
 
 class VideoHeader(NamedTuple):
-    """A video as its file describes it, upright."""
+    """A video's length, upright frame size and frame rate, as its file states them."""
 
     frames: int
     height: int
@@ -88,7 +88,7 @@ class VideoHeader(NamedTuple):
 
 
 class VideoPlan(NamedTuple):
-    """One processed video."""
+    """The frames, their size and the token counts that the generator gives one video."""
 
     frames: tuple[int, ...]  # their numbers in the file
     frame_ms: int  # a frame's timestamp in the prompt is its number times this
@@ -105,16 +105,17 @@ def plan_video(header: VideoHeader, settings: VideoSettings, frames: tuple[int, 
 
 
 def tubelet_counts(frames: int, size: Size, settings: VideoSettings) -> tuple[int, ...]:
+    """The length of each run of placeholders for this many frames of this size."""
     return (math.prod(size) // (MERGE * settings.patch_size) ** 2,) * math.ceil(frames / settings.tubelet)
 
 
 def held_frames(frames: int, tubelet: int) -> int:
-    """In `num_frames`, 1 means an image. So a lone frame is held twice, which is what the encoder makes of it."""
+    """How many frames the learner holds. A lone frame is held twice, because 1 in `num_frames` means an image."""
     return 2 if frames == 1 < tubelet else frames
 
 
 def sampled_frames(header: VideoHeader, settings: VideoSettings) -> tuple[int, ...]:
-    """Evenly spaced frames from the first to the last."""
+    """The numbers of the frames that the generator takes: evenly spaced, from the first to the last."""
     refuse_excess(header, 1)
     wanted = min(settings.num_frames or header.frames, header.frames)
     if settings.fps:
@@ -141,7 +142,7 @@ def frame_size(height: int, width: int, settings: VideoSettings) -> Size:
 
 
 def refuse_excess(header: VideoHeader, used: int) -> None:
-    """Raises `ValueError` for a video that has nothing to show, or that would take too long or too much memory."""
+    """Raises `ValueError` for a video that is empty, or too long or large to decode `used` frames of."""
     if min(header.frames, header.height, header.width, used) < 1 or not 0 < header.fps < math.inf:
         raise ValueError("it states {} frames of {}x{} pixels at {:g} a second".format(*header))
     if header.frames / header.fps > MAX_HOURS * 3600:

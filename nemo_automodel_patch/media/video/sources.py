@@ -24,13 +24,13 @@ class Video(NamedTuple):
 
 
 def header(source: VideoSource, settings: VideoSettings, folder: Path = Path()) -> VideoHeader:
-    """What a file states, without decoding it. Raises `OSError` or `ValueError` if it cannot be read."""
+    """Reads a file's header without decoding it. Raises `OSError` or `ValueError` if it cannot be read."""
     with files.binary(source, folder, _DECODED) as file, _opened(file, settings) as (stated, _):
         return stated
 
 
 def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple[int, ...] | None = None) -> Video:
-    """The `wanted` frames of a file, or else those that the generator samples. Decoded frames are all taken."""
+    """Decodes the `wanted` frames of video `index`, by default those that vLLM samples. May raise `ValueError`."""
     try:
         if isinstance(source, tuple):
             return _decoded(*source, settings)
@@ -46,7 +46,7 @@ def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple
 
 
 def digest(frames: Sequence[np.ndarray]) -> str:
-    """Names the frames that are used by their decoded pixels, in order."""
+    """16 hexadecimal digits of a hash of the decoded frames, in order."""
     return hashlib.sha256("".join(map(images.digest, frames)).encode()).hexdigest()[:16]
 
 
@@ -67,7 +67,7 @@ def _opencv() -> Any:
 
 @contextlib.contextmanager
 def _capture(file: BinaryIO, *options: int) -> Iterator[Any]:
-    """OpenCV turns the frames by the file's rotation flag."""
+    """Opens the file with OpenCV, which turns the frames by the file's rotation flag."""
     file.seek(0)
     capture = _opencv().VideoCapture(file, _opencv().CAP_FFMPEG, list(options))
     try:
@@ -80,7 +80,7 @@ def _capture(file: BinaryIO, *options: int) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def _opened(file: BinaryIO, settings: VideoSettings) -> Iterator[tuple[VideoHeader, Any]]:
-    """The file's header as the generator reads it, and a capture that stands where the generator's starts to decode."""
+    """Yields the header as the generator reads it, and a capture at the position where the generator starts."""
     cv2 = _opencv()
     with _capture(file) as capture:
         sizes = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FRAME_HEIGHT, cv2.CAP_PROP_FRAME_WIDTH)
@@ -105,7 +105,7 @@ def _count_packets(file: BinaryIO) -> int:
 
 
 def _decode(capture: Any, wanted: Sequence[int]) -> dict[int, np.ndarray]:
-    """The wanted frames by number. Every frame is walked past, because seeking is not exact."""
+    """The wanted frames by number. It steps through every frame, because seeking is not exact."""
     cv2, frames, numbers = _opencv(), {}, set(wanted)
     for number in range(max(numbers) + 1):
         if capture.grab() and number in numbers:

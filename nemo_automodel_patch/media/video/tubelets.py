@@ -1,4 +1,4 @@
-"""Reads video from a batch's shapes, and says which runs of the placeholder that it shares with images are its."""
+"""Finds the videos in a batch from its shapes, and tells their runs from those of images, which look the same."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Videos:
 
     @classmethod
     def read(cls, given: Any, tubelet: int) -> Self:
-        """From `pixel_values_videos`: one tensor, or a list with a tensor for each video."""
+        """Reads `pixel_values_videos`: one tensor, or a list with a tensor for each video."""
         tensors = [given] if hasattr(given, "shape") else list(given)
         if not all(hasattr(video, "dim") and video.dim() == 4 for video in tensors):
             causes.malformed(
@@ -44,7 +44,7 @@ class Videos:
 
     @property
     def sizes(self) -> list[Size]:
-        """Each tubelet's."""
+        """For each tubelet, the (height, width) of its frames."""
         return [self.frames.sizes[self.places[owner]] for owner in self.owners]
 
     def entries(self, index: int) -> range:
@@ -57,7 +57,7 @@ class Videos:
 
 
 def separate(entries: Images, num_frames: np.ndarray, tubelet: int) -> tuple[Images, Videos]:
-    """The images and the videos among the entries of `pixel_values`. `num_frames` is 1 for each image."""
+    """Splits the entries of `pixel_values` into images and videos, by `num_frames`, which is 1 for an image."""
     lengths = num_frames.reshape(-1).tolist()
     if min(lengths) < 0 or sum(lengths) != len(entries.sizes):
         causes.malformed(f"`num_frames` is {lengths}, but `pixel_values` holds {count(len(entries.sizes), 'frame')}.")
@@ -76,7 +76,7 @@ def separate(entries: Images, num_frames: np.ndarray, tubelet: int) -> tuple[Ima
 def share_runs(
     runs: Sequence[Run], tubelets: Media, images: Media, documents: Mapping[Run, int]
 ) -> tuple[list[Run], list[Run]]:
-    """The images' runs and the tubelets'. Where no order fits, one is returned for `fit` to report on.
+    """Divides the runs into the images' and the tubelets'. If no order fits, `fit` later reports on a guess.
 
     Raises `AlignmentError` if several orders fit. `documents` numbers the row or packed sample of each run.
     """
@@ -96,7 +96,7 @@ def share_runs(
 
 
 def refuse_joined(runs: Sequence[Run], tubelets: Media, documents: Mapping[Run, int]) -> None:
-    """Raises `AlignmentError` where one video's runs, which it fits, lie in several samples.
+    """Raises `AlignmentError` if the runs of one video lie in several samples.
 
     A tensor of `pixel_values_videos` may hold the videos of several, as in AutoModel, if its frames fill whole
     tubelets: the number of runs then shows that each video's do.
@@ -111,7 +111,7 @@ def refuse_joined(runs: Sequence[Run], tubelets: Media, documents: Mapping[Run, 
 
 
 def _groups(tubelets: Media) -> list[list[Item]]:
-    """The tubelets that no image can stand between."""
+    """Groups the tubelets that must be adjacent: those of one video, if the videos' lengths are known."""
     owners = tubelets.data.owners
     if not tubelets.data.delimited:
         return [[item] for item in tubelets.items]
@@ -121,7 +121,7 @@ def _groups(tubelets: Media) -> list[list[Item]]:
 def _only_order(
     runs: Sequence[Run], images: Sequence[Item], groups: list[list[Item]], documents: Mapping[Run, int]
 ) -> list[bool]:
-    """For each run, whether it is a tubelet's, where images and video came in two arguments."""
+    """For each run, whether it is a tubelet's, by the only interleaving of images and videos that fits."""
     firsts = list(accumulate(map(len, groups), initial=0))
 
     def fits(items: Sequence[Item], first: int) -> bool:

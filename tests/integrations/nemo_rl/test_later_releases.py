@@ -17,7 +17,7 @@ from nemo_automodel_patch.integrations.nemo_rl import driver, generator
 from nemo_automodel_patch.integrations.nemo_rl import policy_worker as learner
 from nemo_automodel_patch.integrations.nemo_rl.job import Vision, family_of
 from nemo_automodel_patch.integrations.nemo_rl.rollouts import gym, prompts
-from nemo_automodel_patch.integrations.nemo_rl.route import Route
+from nemo_automodel_patch.integrations.nemo_rl.route import AUTOMODEL, Route
 from nemo_automodel_patch.integrations.nemo_rl.transport import record_of
 from nemo_automodel_patch.rollout import Level
 from tests.support import nemo_rl_job as job
@@ -198,7 +198,8 @@ def test_per_token_fields_follow_the_engines_ids():
         ([], [], []),
     ]
     given = generator.Sources([image], [], [])
-    prompts.follow_engine([message], given, np.array(framed(494)), None, Vision.of(family_of(job.NANO), job.NANO))
+    vision = Vision.of(family_of(job.NANO), job.NANO)
+    prompts.follow_engine([message], given, np.array(framed(494)), None, vision, AUTOMODEL)
     assert message["token_ids"].tolist() == framed(494)
     assert torch.equal(message["media_token_validity_mask"], message["token_ids"] == IMAGE)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch import settings
-from nemo_automodel_patch.integrations.nemo_rl.generator import ANSWER, ASK, PromptRecorder
+from nemo_automodel_patch.integrations.nemo_rl.generator import ANSWER, ASK, report
 from tests.integrations.nemo_rl.test_reports import Engine, ids_of, same
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_checkpoints, vllm_engine
@@ -101,7 +101,7 @@ def test_a_worker_may_get_no_rows(folder):
     """There can be more engines than prompts."""
     data = {"input_ids": torch.zeros(0, 9, dtype=torch.int64), "input_lengths": torch.zeros(0, dtype=torch.int64)}
     worker = job.vllm_worker(Engine(folder).llm, None)
-    assert PromptRecorder(worker, data | {ASK: []}).run(lambda worker, batch: {}) == {ANSWER: []}
+    assert report(worker, data | {ASK: []}, lambda worker, batch: {}) == {ANSWER: []}
 
 
 def test_a_prompt_that_stock_takes_does_not_change_by_a_bit():

@@ -1,1 +1,1 @@
-"""Where a rollout's ids meet the learner's pixels: on the Gym path, and on the plain one."""
+"""Gives each message of a rollout the media that the generator saw, on NeMo-RL's Gym path and on its plain path."""

@@ -1,4 +1,4 @@
-"""The Gym path: messages hold the rollout's ids, and the learner's processor adds the pixels."""
+"""Repairs and seals images on the Gym path, where a message has the rollout's ids and the processor adds the pixels."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from .... import settings
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
 from ....errors import refusal
@@ -19,7 +18,7 @@ from .. import engines, liveness
 from ..job import Job, Vision, keep_informed, protected_family, route_of
 from ..transport import FIELDS, MEGATRON_SOUND, SOUND, Message, record_of, segments
 from . import video
-from .messages import Changes, apply, changes_for, slot_runs
+from .messages import Changes, apply, image_changes, slot_runs
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
 PENDING = "image_sources"
@@ -29,30 +28,31 @@ _DOWNLOAD_SECONDS = 60
 
 def install_attach(module: ModuleType, edits: Edits) -> None:
     def resolve(call: Call) -> Any:
-        """`resolve_to_image` drops transparency, which the generator lays over its background."""
+        """Remembers an image's origin, because `resolve_to_image` drops the transparency that vLLM sees."""
         image, given = call(), call["image_path_or_image"]
         if image is not given:
             setattr(image, _ORIGIN, given)
         return image
 
     def attach(call: Call) -> None:
+        job = Job.current()
         family = protected_family(call["processor"]) if call["images"] else None
         if family is None:
             return call()
         call["pad_dynamic_image_shapes"] = True  # the model crops by `imgs_sizes`, so mixed sizes need no opt-in
         call()
-        message, vision = call["message"], Job.current().vision or Vision.of(family, call["processor"])
+        message, vision = call["message"], job.vision or Vision.of(family, call["processor"])
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
         ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
         sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
         if len(ids):
-            apply(_changes(message, sources, ids, vision), message)
+            apply(_changes(message, sources, ids, vision, job), message)
         else:
             message[PENDING] = {"sources": tuple(sources), **dataclasses.asdict(vision)}
         return None
 
     def uses_placeholder(call: Call) -> bool:
-        """Every processed sample passes here, so this stops the job even where our patch of `Policy` cannot."""
+        """Every sample passes here, so a patch that does not fit stops the job at this point."""
         return protected_family(call["processor"]) is not None or call()
 
     wrap(edits, module, "uses_image_placeholder", uses_placeholder, "processor")
@@ -71,25 +71,26 @@ def reattach(call: Call) -> None:
     sources = [each for each in call["source_message_log"] if PENDING in each or record_of(each).videos]
     targets = [(target, dict(target)) for target in call["target_message_log"]]
     call()
+    job = Job.current()
     for (target, before), source in product(targets, sources):
         shared = segments(source["pixel_values"])
         if not any(given is ours for given in segments(target.get("pixel_values")) for ours in shared):
             continue
         if PENDING not in source:
-            video.compare_prompts(source, target)
+            video.compare_prompts(source, target, job.vision)
             continue
         if "pixel_values" in before:  # the agent's own images, or an earlier pass over the same message, must stay
             packed = type(source["pixel_values"])
             apply({key: before.get(key) for key, value in source.items() if isinstance(value, packed)}, target)
         else:
             vision = Vision.from_fields(source[PENDING])
-            apply(_changes(source, source[PENDING]["sources"], target["token_ids"], vision), target)
+            apply(_changes(source, source[PENDING]["sources"], target["token_ids"], vision, job), target)
 
 
-def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision) -> Changes:
-    """Gym returns no record, so where the ids leave an image's grid in doubt, the engines are asked for theirs."""
-    ask = partial(engines.recorded, ids.tolist())
-    return changes_for(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
+def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision, job: Job) -> Changes:
+    """`image_changes` for a Gym message. Gym returns no record, so the engines are asked if a grid is in doubt."""
+    ask = partial(engines.recorded, job, ids.tolist())
+    return image_changes(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
 
 
 def install_actor(module: ModuleType, edits: Edits) -> None:
@@ -102,7 +103,8 @@ def install_actor(module: ModuleType, edits: Edits) -> None:
     def spin_up(call: Call) -> Any:
         started = call()
         actors = getattr(started, "all_handles", None) if sharded else [started]
-        protected = settings.job() and Job.current().route.repairs
+        job = Job.current()
+        protected = job.declared and job.route.repairs
         if protected and actors is None:
             raise refusal("this NeMo-RL", "its set of Gym actors has no `all_handles`")
         if protected and liveness.require_in("Gym", actors or (), ["nemo-rl-attach"], by_processor=True):
@@ -116,7 +118,7 @@ def install_actor(module: ModuleType, edits: Edits) -> None:
 
 
 def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> Source:
-    """The image as the generator receives it."""
+    """The image in the form in which the generator receives it, with any transparency and EXIF rotation."""
     origin = getattr(image, _ORIGIN, None)
     if origin is None:
         return image

@@ -1,4 +1,4 @@
-"""Prompts that NeMo-RL's data processor would lose: those of mixed sizes, and those that fit only once shrunk."""
+"""Keeps prompts that NeMo-RL's data processor would lose: images of mixed sizes, or ones that fit only once shrunk."""
 
 import copy
 import functools
@@ -26,7 +26,7 @@ _NO_CONTEXT = 2**30
 
 
 def shrunk(ids: Sequence[int], images: Sequence[Any], vision: Vision, context: int) -> tuple[list[int], list[Grid]]:
-    """The prompt's ids and its images' grids, where vLLM shrinks these and the prompt then fits. Else both empty."""
+    """The ids and the grids of a prompt that fits `context` once vLLM shrinks its images. Else two empty lists."""
     runs = find_runs(ids, vision.tokens, has_media=True)
     try:
         sizes = [_upright_size(image) for image in images]
@@ -50,7 +50,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
         job = Job.current()
         if not job.route.strict and job.route.generator == "vllm":
-            return pictures.process(call)
+            return pictures.process(call, job.route)
         if protected_family(call["processor"]) is not None:
             call["processor"] = processor = copy.copy(call["processor"])
             processor.__class__ = _accommodating(processor.__class__)
@@ -62,7 +62,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 @functools.cache
 def _accommodating(cls: Any) -> type:
-    """A subclass of the same name, since NeMo-RL knows a processor by that."""
+    """Subclasses a processor to pad and shrink images. It keeps the name, by which NeMo-RL recognises it."""
 
     def call(self: Any, *args: Any, images: Any = None, **options: Any) -> Any:
         made = _processed(functools.partial(cls.__call__, self, *args), images, options)
@@ -84,7 +84,7 @@ def _accommodating(cls: Any) -> type:
 
 
 def _processed(process: Any, images: Any, options: dict[str, Any]) -> Any:
-    """The processor cannot stack images of mixed sizes. They are padded here, and the model crops by `imgs_sizes`."""
+    """Calls a processor, and pads images of mixed sizes, which it cannot stack. The model crops by `imgs_sizes`."""
     if not images or len(images) == 1 or options.get("return_tensors") != "pt":
         return process(images=images, **options)
     made = dict(process(images=images, **options | {"return_tensors": None}))

@@ -1,10 +1,12 @@
-"""Applies `reconcile` to one NeMo-RL message."""
+"""Applies `reconcile` to the images and the sounds of one NeMo-RL message."""
 
 import copy
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -14,9 +16,12 @@ from ....media.image.settings import ImageSettings
 from ....media.image.sources import Source
 from ....media.modality import Parts, Tensors
 from ....media.pixels import padded
+from ....media.sound.geometry import CLIP_SECONDS, SoundSettings
 from ....record.record import Record
+from ....rollout.batches import SoundBatch
 from ....rollout.verification import reconcile
-from ..transport import NOTES, RECORD, Message, note_of, packed_like, segments
+from ..route import AUTOMODEL
+from ..transport import MEGATRON_SOUND, NOTES, RECORD, SOUND, SOUND_FIELDS, Message, note_of, packed_like, segments
 
 Changes = dict[str, Any]  # the fields of a message to replace; None removes one
 
@@ -28,7 +33,7 @@ def slot_runs(ids: Any, tokens: Tokens) -> list[Run]:
     return find_runs(ids, tokens, has_media=True) if len(ids) else []
 
 
-def changes_for(
+def image_changes(
     message: Mapping[str, Any],
     sources: Sequence[Source],
     runs: Sequence[Run],
@@ -36,24 +41,73 @@ def changes_for(
     record: Record | None = None,
     ask: Callable[[list[str], list[int]], Record | None] | None = None,
 ) -> Changes:
-    """What gives the message the generator's pixels for `runs`, and their record. A misfit gives a note instead."""
+    """The changes that give a message the generator's pixels for `runs` and their record, or else a refusal."""
     pixels = message["pixel_values"]
     known = _known.setdefault(segments(pixels)[0], {}) if pixels.deduplication_enabled else {}
     key = tuple((run.length, run.cut) for run in runs), settings, record and record.images
     if key not in known:
         try:
-            tiles, sealed = reconcile(runs, sources, _own_pixels(message), settings, record, ask)
+            tiles, sealed = _reconciled(runs, sources, _own_pixels(message), settings, record, ask)
         except AlignmentError as error:
             known[key] = {RECORD: None, NOTES: note_of(error)}
-        except ValueError as error:  # a source that cannot be read
-            known[key] = {RECORD: None, NOTES: note_of(AlignmentError(str(error)))}
         else:
             known[key] = {RECORD: packed_like(pixels, sealed.to_tensor()), NOTES: None}
             known[key] |= _media(message, tiles, sealed) if any(image.repaired for image in sealed) else {}
     return known[key]
 
 
+def sound_changes(
+    message: Mapping[str, Any],
+    sources: Sequence[Any],
+    runs: Sequence[Run],
+    settings: SoundSettings,
+    record: Record | None,
+    images: Record,
+    learner: str,
+) -> Changes:
+    """The changes that give a message the generator's clips for `runs`, under the names that `learner` takes.
+
+    `images` is the record of the message's images, to which the sounds are added. Raises `AlignmentError` if they
+    cannot be rebuilt.
+    """
+    own = next((parts[0] for name in (SOUND[0], "input_features") if (parts := segments(message.get(name)))), None)
+    # Not every processor returns a mask, but each pads with zeros.
+    held = None if own is None else Tensors(own, own.any(dim=-1).numpy())
+    # The processor leaves sound uncut and under names that no learner takes, so stock has no bits to keep.
+    sounds, sealed = _reconciled(runs, sources, held, settings, record, keep=False)
+
+    # Every clip is as wide as a full one, so that NeMo-RL joins rows without knowing how to pad them.
+    settings, clips = sealed.sounds[0].settings, [clip for sound in sounds for clip in sound]
+    width = CLIP_SECONDS * settings.rate // settings.hop + 1
+    features = torch.stack([F.pad(clip, (0, 0, 0, width - len(clip))) for clip in clips])
+    mask = SoundBatch(features, sealed).sound_attention_mask
+    fields = zip(SOUND, (features, mask), strict=True)
+    if learner != AUTOMODEL:
+        fields = zip(MEGATRON_SOUND, (features, mask.sum(dim=1)), strict=True)
+    packed = {name: _packed(message, tensor) for name, tensor in (*fields, (RECORD, (images + sealed).to_tensor()))}
+    return dict.fromkeys(SOUND_FIELDS) | packed
+
+
+def _packed(message: Mapping[str, Any], tensor: Any) -> Any:
+    """Packs a tensor as the message's other media are packed."""
+    like = next((value for value in message.values() if hasattr(value, "iter_logical_segments")), None)
+    if like is None:
+        return importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor(tensor, 0)
+    return packed_like(like, tensor)
+
+
+def _reconciled(*arguments: Any, **options: Any) -> tuple[list[Parts], Record]:
+    """`reconcile`, but a source that cannot be read raises `AlignmentError` too, so that only its row is refused."""
+    try:
+        return reconcile(*arguments, **options)
+    except AlignmentError:
+        raise
+    except ValueError as error:
+        raise AlignmentError(str(error)) from error
+
+
 def apply(changes: Changes, message: Message) -> None:
+    """Makes the `changes` to the message, in place."""
     for key, value in changes.items():
         if value is None:
             message.pop(key, None)
@@ -68,6 +122,7 @@ def _own_pixels(message: Mapping[str, Any]) -> Tensors:
 
 
 def _media(message: Mapping[str, Any], images: list[Parts], record: Record) -> Changes:
+    """The fields that hold and describe repaired images, in the form that this NeMo-RL gives them."""
     like = message["pixel_values"]
     tiles = [tile for image in images for tile in image]
     # Later releases stack images of one size, and keep others apart until they reach the worker.

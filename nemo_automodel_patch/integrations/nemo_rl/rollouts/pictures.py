@@ -16,12 +16,12 @@ from torch import Tensor
 from ....activation.wrapping import Call
 from ....errors import warn_once
 from ....media.image import sources
-from ..job import Job
-from ..transport import NOTES, note_of_repairs
+from ..route import Route
+from ..transport import NOTES, note_of
 
 
-def process(call: Call) -> Any:
-    """Wraps `vlm_hf_data_processor`."""
+def process(call: Call, route: Route) -> Any:
+    """Runs `vlm_hf_data_processor` so that the processor and vLLM both get upright, opaque pictures."""
     pictures = _Pictures(call["processor"])
     call["processor"] = copy.copy(call["processor"])  # no proxy, since NeMo-RL knows a processor by its class
     call["processor"].apply_chat_template = pictures.apply_chat_template
@@ -36,13 +36,13 @@ def process(call: Call) -> Any:
         return datum
     # vLLM's releases disagree about an RGB file's transparent colour, so it gets pictures that leave it no choice.
     holder[key] = pictures.seen if isinstance(given, list) else pictures.seen[0]
-    if not Job.current().route.data_plane:  # there the note would reach the model
-        datum["message_log"][0][NOTES] = note_of_repairs(pictures.repaired)
+    if not route.data_plane:  # there the note would reach the model
+        datum["message_log"][0][NOTES] = note_of(repaired=pictures.repaired)
     return datum
 
 
 class _Pictures:
-    """One sample's images on their way into the processor."""
+    """Replaces the images in one sample's messages as they enter the processor, and keeps them."""
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
@@ -82,5 +82,5 @@ def _as_vllm_takes(image: Image.Image) -> Image.Image:
 
 
 def _values(decoded: Image.Image | Tensor) -> np.ndarray:
-    """[height, width, 3], as the processor would take them."""
+    """A decoded image as [height, width, 3], as the processor would take it."""
     return decoded.movedim(-3, -1).numpy() if isinstance(decoded, Tensor) else np.asarray(decoded.convert("RGB"))

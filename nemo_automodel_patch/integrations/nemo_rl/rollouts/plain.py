@@ -1,4 +1,4 @@
-"""The plain path: the learner tokenises the prompt itself, so its ids and media are compared with the engine's."""
+"""Checks the plain path, where the learner tokenises the prompt itself: its ids and media must be the engine's."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import asdict
@@ -43,7 +43,7 @@ def install_grouping(module: ModuleType, edits: Edits) -> None:
         return {**message, "token_ids": torch.tensor(message[OWN_IDS])} if OWN_IDS in message else message
 
     def prompts(call: Call) -> Any:
-        """GRPO cuts prompts by their first length and groups equal ones. A repair must change neither."""
+        """Gives GRPO the prompts as first tokenised, so that a repair does not change how it groups them."""
         call["message_logs"] = [list(map(as_tokenised, log)) for log in call["message_logs"]]
         return call()
 
@@ -55,17 +55,16 @@ class _Turn:
 
     def __init__(self, call: Call) -> None:
         self._call, self._generation = call, call["policy_generation"]
-        self._vision = Job.current().vision
+        job = Job.current()
+        self._vision, self._learner = job.vision, job.route.learner
         self._media = media_of(call["generation_input_data"]) if self._vision else []
         self._answers: dict[int, Any] = {}
         self._set_aside: dict[int, list[Message]] = {}
-        if self._vision and not (self._vision.sound_tokens and Job.current().route.learner in (AUTOMODEL, MEGATRON)):
+        if self._vision and not (self._vision.sound_tokens and self._learner in (AUTOMODEL, MEGATRON)):
             self._media = [each._replace(sounds=[]) for each in self._media]  # the driver warns of these rows
         if self._vision and any(each.images or each.sounds for each in self._media):
-            fields, asked = (
-                asdict(self._vision),
-                [(each.images or each.sounds) and not each.videos for each in self._media],
-            )
+            fields = asdict(self._vision)
+            asked = [(each.images or each.sounds) and not each.videos for each in self._media]
             call["generation_input_data"][ASK] = [fields if each else None for each in asked]
             call["policy_generation"] = Proxy(self._generation, generate=self._generate, generate_async=self._stream)
 
@@ -77,7 +76,7 @@ class _Turn:
             yield row, self._take(row, outputs)
 
     def _take(self, first: int, outputs: Any) -> Any:
-        """The outputs are laid out by the engine's ids. While NeMo-RL cuts them up, those stand in for the prompt."""
+        """Keeps the engine's prompts. One that differs replaces the row's own while NeMo-RL cuts up the outputs."""
         for row, answer in enumerate(outputs.pop(ANSWER, ()), first):
             self._answers[row], log = answer, self._call["batch"]["message_log"][row]
             if answer is not None and answer[0] != [token for each in log for token in each["token_ids"].tolist()]:
@@ -110,7 +109,7 @@ class _Turn:
                 if answer is None or self._vision is None:
                     raise AlignmentError("The engine's prompt was not reported.", cause=causes.NOT_REPORTED)
                 record = Record.from_json(answer[1]) if answer[1] else None
-                follow_engine(prompt, given, np.asarray(answer[0]), record, self._vision)
+                follow_engine(prompt, given, np.asarray(answer[0]), record, self._vision, self._learner)
             except AlignmentError as error:
                 # On the turn's own message, so that the error names that turn.
                 next((each for each in prompt[::-1] if not is_generated(each)), prompt[-1])[NOTES] = note_of(error)
@@ -119,7 +118,7 @@ class _Turn:
 
 
 def _share_out(stand_in: Message, prompt: Sequence[Message]) -> None:
-    """Gives each message its part of what runs along the engine's tokens, such as `routed_experts`."""
+    """Splits the per-token fields of the engine's prompt, such as `routed_experts`, among the row's messages."""
     lengths = [len(message["token_ids"]) for message in prompt]
     for key in stand_in.keys() - {"role", "token_ids"}:
         # A refused prompt keeps its own length. It is never trained on, but must still be joined with the others.

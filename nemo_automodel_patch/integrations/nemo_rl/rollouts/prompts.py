@@ -20,14 +20,13 @@ from ....record.record import Record
 from ..generator import Sources
 from ..job import Vision
 from ..transport import NOTES, Message, is_generated, record_of, refusal_in, segments
-from . import sound
-from .messages import Changes, apply, changes_for, slot_runs
+from .messages import Changes, apply, image_changes, slot_runs, sound_changes
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
 
 
 def follow_engine(
-    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision
+    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision, learner: str
 ) -> None:
     """Gives the prompt's messages the `engine`'s ids and media. Raises `AlignmentError` if its ids rule that out."""
     # A dataset's own examples are assistant messages too, so one of these keys must say that the policy has spoken.
@@ -53,7 +52,7 @@ def follow_engine(
             raise AlignmentError(summary, [_first_difference(own, engine)], causes.PROMPT_DIFFERS)
         return
 
-    changes = _changes(prompt, given, engine, record, vision)
+    changes = _changes(prompt, given, engine, record, vision, learner)
     ids = np.concatenate([(changes[n][1] if n in changes else each)["token_ids"] for n, each in enumerate(prompt)])
     if not np.array_equal(ids, engine):
         # More than the runs differs. A lone message can still take the engine's ids whole.
@@ -66,9 +65,9 @@ def follow_engine(
 
 
 def _changes(
-    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision
+    prompt: Sequence[Message], given: Sources, engine: np.ndarray, record: Record | None, vision: Vision, learner: str
 ) -> dict[int, tuple[Changes, dict[str, Tensor]]]:
-    """By the index of each message with media: those media as the engine had them, and its fields along the ids."""
+    """For each message with media, by index: the changes to its media, and its per-token fields at the new length."""
     pictured = [each["token_ids"] if segments(each.get("pixel_values")) else () for each in prompt]
     images = _shared_out(pictured, engine, vision.tokens, len(given.images))
     audible = [each["token_ids"] if given.sounds else () for each in prompt]
@@ -79,11 +78,11 @@ def _changes(
         media: Changes = {}
         if seen.own:
             part = record[seen.part] if record and record.images else None
-            media = changes_for(message, given.images[seen.part], seen.engine, settings, part)
+            media = image_changes(message, given.images[seen.part], seen.engine, settings, part)
         if heard.own and vision.sound and not media.get(NOTES):
             part = Record(sounds=record.sounds[heard.part]) if record and record.sounds else None
             sources = given.sounds[heard.part]
-            media = media | sound.changes_for(message, sources, heard.engine, vision.sound, part, record_of(media))
+            media = media | sound_changes(message, sources, heard.engine, vision.sound, part, record_of(media), learner)
         if media:
             changes[index] = media, _with_runs(message, seen.own + heard.own, seen.engine + heard.engine)
     return changes
@@ -98,7 +97,7 @@ class _Share(NamedTuple):
 
 
 def _shared_out(messages: Sequence[Any], engine: np.ndarray, tokens: Tokens | None, sources: int) -> list[_Share]:
-    """From each message's ids. Raises `AlignmentError` unless both sides have a run for each of the sources."""
+    """Divides the engine's runs among the messages. Raises `AlignmentError` if either side has too few or many."""
     if tokens is None or not (sources or any(map(len, messages))):
         return [_Share([], [], slice(0))] * len(messages)
     own, runs = [slot_runs(ids, tokens) for ids in messages], slot_runs(engine, tokens)[:sources]

@@ -1,4 +1,4 @@
-"""Video on the Gym path. NeMo-RL decodes it on each side with one function, and sizes it by the recipe alone.
+"""Repairs and seals video on the Gym path, where NeMo-RL sizes the learner's frames by the recipe alone.
 
 Before the rollout the learner's frames are made with the engines' settings. After it, the timestamps that vLLM wrote
 between the runs must be the learner's own, which shows that it took the same frames.
@@ -20,7 +20,7 @@ from ....errors import AlignmentError, Misfit, UnsupportedUpstreamError
 from ....media.modality import Tensors
 from ....rollout.batches import VideoBatch
 from ....rollout.verification import reconcile
-from ..job import Job
+from ..job import Job, Vision
 from ..transport import NOTES, RECORD, Message, note_of
 from .messages import slot_runs
 
@@ -66,9 +66,9 @@ def _process(call: Call) -> Any:
     }
 
 
-def compare_prompts(source: Message, target: Message) -> None:
-    """Notes a refusal on `target`, which has the rollout's ids, unless it shows the video of the learner's `source`."""
-    own, engine, vision = source["token_ids"], target["token_ids"], Job.current().vision
+def compare_prompts(source: Message, target: Message, vision: Vision | None) -> None:
+    """Puts a refusal on the rollout's `target` message, unless its runs and timestamps are those of `source`."""
+    own, engine = source["token_ids"], target["token_ids"]
     try:
         if vision is None:
             raise AlignmentError("The rollouts run where the job's settings are not known.", cause=causes.NOT_REPORTED)
@@ -84,5 +84,5 @@ def compare_prompts(source: Message, target: Message) -> None:
 
 
 def _timestamps(ids: Any, runs: Sequence[Run]) -> list[list[int]]:
-    """The ids before each run but the first, whose text the two sides may tokenise together with what precedes it."""
+    """The ids between the runs. Those before the first are left out: they may be tokenised with earlier text."""
     return [ids[first.start + first.length : second.start].tolist() for first, second in pairwise(runs)]
