@@ -71,21 +71,17 @@ def families_off() -> set[str]:
     return set(_read(FAMILIES_OFF).replace(",", " ").split())
 
 
-def _check_families_off() -> None:
-    if families_off() - set(CHECKED_FAMILIES):
-        known = ", ".join(CHECKED_FAMILIES)
-        raise ValueError(f"{FAMILIES_OFF} must be a list of some of {known}, not {_read(FAMILIES_OFF)!r}")
-
-
 def problems() -> list[str]:
     """A message for each setting whose value is not valid."""
     found = []
-    flags = fsdp_vision, fast_vision, prefer_composite
-    for setting in (*flags, feature_cache_bytes, max_masked, resize, _check_families_off):
+    for setting in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
         try:
             setting()
         except ValueError as error:
             found.append(str(error))
+    if families_off() - set(CHECKED_FAMILIES):
+        known = ", ".join(CHECKED_FAMILIES)
+        found.append(f"{FAMILIES_OFF} must be a list of some of {known}, not {_read(FAMILIES_OFF)!r}")
     return found
 
 

@@ -151,7 +151,7 @@ PATCHES = [
           reason="NeMo-RL sizes a video's frames by the recipe and in float32, whatever vLLM does.",
           retire="NeMo-RL trains on the frames that the generator used."),
     Patch("nemo-rl-sft", target="nemo_rl.data.processors",
-          installer="integrations.nemo_rl.sft:install", optional=True,
+          installer="integrations.nemo_rl.processors:install_sft", optional=True,
           reason="A fine-tuning batch lacks its rows' indices in the dataset, so an error could not name a bad row.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-collector", target="nemo_rl.algorithms.async_utils",

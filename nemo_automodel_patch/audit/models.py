@@ -1,10 +1,9 @@
 """The grid that each side gives an image, for each family of models, from a checkpoint's JSON files alone."""
 
 import dataclasses
-import functools
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,19 +18,19 @@ from ..media.settings import MERGE, read_json
 FRAME = 2  # tokens around each image's run
 
 
-class Model(ABC):
-    """How the generator and the learner size one model's images. A method raises `ValueError` if its side refuses."""
+@dataclass(frozen=True)
+class Model:
+    """How the generator and the learner size one model's images. This class suits a model that sizes each alone.
+
+    Attributes:
+        generator, learner: from the sizes of one request's images to their grids on that side. Each raises
+            `ValueError` if its side refuses them.
+    """
 
     repaired: ClassVar[bool] = False  # whether this package can remake the generator's images for the learner
     tokens: Tokens
-
-    @abstractmethod
-    def generator(self, sizes: Sequence[Size]) -> list[Grid]:
-        """The grids of one request's images."""
-
-    @abstractmethod
-    def learner(self, sizes: Sequence[Size]) -> list[Grid]:
-        """The grids that the checkpoint's own processor gives them."""
+    generator: Callable[[Sequence[Size]], list[Grid]]
+    learner: Callable[[Sequence[Size]], list[Grid]]
 
     def candidates(self, size: Size, tokens: int) -> list[Grid]:
         """Every grid of `tokens` tokens that the generator could have given this image."""
@@ -64,7 +63,7 @@ def of_checkpoint(folder: Path, max_model_len: int, processor_kwargs: Mapping[st
             rules = family.resize_rule(processor, overrides), family.resize_rule(processor, {})
         except UnknownForm as error:
             raise ValueError(f"{folder} cannot be audited: {error}") from None
-        return OneByOne(family.tokens["image"], *rules)
+        return Model(family.tokens["image"], *(partial(_one_by_one, rule) for rule in rules))
     try:  # a checkpoint of any name will do, if it has these settings
         generator = ImageSettings.from_checkpoint(folder, max_model_len=max_model_len)
     except ValueError:
@@ -72,7 +71,9 @@ def of_checkpoint(folder: Path, max_model_len: int, processor_kwargs: Mapping[st
             raise
         known = ", ".join(dict.fromkeys(one.family for each in (strict, *sized_alone) for one in each.released))
         raise ValueError(f"{folder} is a model of type {config['model_type']!r}; the audit knows {known}") from None
-    return SharedContext(strict.of_config(config).tokens["image"], generator, learner_settings(folder))
+    learner = learner_settings(folder)
+    plans = partial(geometry.plan, settings=generator), partial(geometry.plan_unshared, settings=learner)
+    return SharedContext(strict.of_config(config).tokens["image"], *plans, generator, learner)
 
 
 def room(grids: Sequence[Grid]) -> int:
@@ -85,15 +86,8 @@ class SharedContext(Model):
     """A model for which vLLM shares its context among a request's images, while the processor sizes each alone."""
 
     repaired = True
-    tokens: Tokens
     generator_settings: ImageSettings
     learner_settings: ImageSettings
-
-    def generator(self, sizes: Sequence[Size]) -> list[Grid]:
-        return geometry.plan(sizes, self.generator_settings)
-
-    def learner(self, sizes: Sequence[Size]) -> list[Grid]:
-        return geometry.plan_unshared(sizes, self.learner_settings)
 
     def candidates(self, size: Size, tokens: int) -> list[Grid]:
         return _candidates(size, tokens, self.generator_settings)
@@ -111,19 +105,8 @@ class SharedContext(Model):
         return all(abs(one - other) <= 1e-4 for one, other in zip(ours, theirs, strict=True))
 
 
-_candidates = functools.lru_cache(maxsize=4096)(geometry.candidates)
+_candidates = lru_cache(maxsize=4096)(geometry.candidates)
 
 
-@dataclass(frozen=True)
-class OneByOne(Model):
-    """A model for which both sides size each image alone, so that only vLLM's own arguments can make them differ."""
-
-    tokens: Tokens
-    generator_rule: ResizeRule
-    learner_rule: ResizeRule
-
-    def generator(self, sizes: Sequence[Size]) -> list[Grid]:
-        return [Grid(*self.generator_rule(size)) for size in sizes]
-
-    def learner(self, sizes: Sequence[Size]) -> list[Grid]:
-        return [Grid(*self.learner_rule(size)) for size in sizes]
+def _one_by_one(rule: ResizeRule, sizes: Sequence[Size]) -> list[Grid]:
+    return [Grid(*rule(size)) for size in sizes]

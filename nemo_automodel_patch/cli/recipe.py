@@ -10,8 +10,9 @@ from .. import settings
 from ..activation import hook
 from ..errors import printable
 from ..families.family import Family, UnknownForm
+from ..families.nemotron_omni import NemotronOmni
 from ..integrations.nemo_rl.advice import advice
-from ..integrations.nemo_rl.job import checked_family, checkpoint_config, is_strict
+from ..integrations.nemo_rl.job import checkpoint_config, known_family
 from ..integrations.nemo_rl.route import Route
 from .recipe_file import opened_recipe
 
@@ -35,41 +36,35 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     if not isinstance(policy, Mapping) or not policy.get("model_name"):
         raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
     model = str(policy["model_name"])
-    checked = _checked_family(model)
-    omni = checked is None and _is_omni(model, policy)
-    family = checked.name if checked else "nemotron-omni" if omni else None
-    report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": omni, "family": family}
+    family = _family(model, policy)
+    omni = family is NemotronOmni
+    report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": omni, "family": family and family.name}
     heading = f"{printable(path)}\nmodel: {printable(model)}"
-    if family is None or (checked and not _may_have_images(config)):
+    if family is None or not (omni or _may_have_images(config)):
         report |= {"protected": False, "route": None, "protections": [], "set": {}}
-        return report, f"{heading}\n{_TEXT_RECIPE if checked else _OTHER_MODEL}"
+        return report, f"{heading}\n{_TEXT_RECIPE if family else _OTHER_MODEL}"
 
-    route = _checked_route(path, config, checked) if checked else _route(path, config, strict=True)
-    to_set = {} if checked else advice(route, policy, _learner_gpus(config))
+    route = _route(path, config, family)
+    to_set = advice(route, policy, _learner_gpus(config)) if omni else {}
     protections = [each._asdict() for each in route.protections()]
     report |= {"protected": route.protected, "route": dataclasses.asdict(route), "protections": protections}
     return report | {"set": to_set}, f"{heading}\n{route.summary(to_set)}"
 
 
-def _checked_family(model: str) -> type[Family] | None:
-    """Returns a model's checked family, by its config if that is on this machine, and otherwise by its name."""
+def _family(model: str, policy: Mapping[str, Any]) -> type[Family] | None:
+    """Returns a model's family, by its config if that is on this machine, and otherwise by what the recipe says."""
     if checkpoint_config(model):
-        return checked_family("", checkpoint_config(model))
-    name = Path(model).name.lower().replace("gemma-", "gemma")
-    return None if _OMNI_NAME.search(model) else checked_family(re.sub(r"[.-]", "_", name), {})
-
-
-def _checked_route(path: Path, config: Any, family: type[Family]) -> Route:
-    route = _route(path, config, strict=False)
-    if family.name in settings.families_off():
-        return dataclasses.replace(route, obstacle=f"{settings.FAMILIES_OFF} has {family.name}")
-    checkpoint = checkpoint_config(str(config["policy"]["model_name"]))
-    try:
-        if checkpoint:
-            family.of_config(checkpoint)
-    except UnknownForm as error:
-        return dataclasses.replace(route, obstacle=str(error))
-    return route
+        return known_family("", model)
+    named = known_family(re.sub(r"[.-]", "_", Path(model).name.lower().replace("gemma-", "gemma")), "")
+    banned = (policy.get("generation") or {}).get("bad_words") or ()
+    if _OMNI_NAME.search(model) or (named is None and "<so_embedding>" in banned):
+        return NemotronOmni
+    if named or _HUB_NAME.fullmatch(model):
+        return named
+    raise ValueError(
+        f"{printable(model)} has no config.json here, and its name does not say which model it is. "
+        "Add policy.model_name=NAME, with its folder or its name on the hub."
+    )
 
 
 def _may_have_images(config: Any) -> bool:
@@ -80,40 +75,37 @@ def _may_have_images(config: Any) -> bool:
     return _VLM_PROCESSOR in processors or bool(policy.get("is_vlm")) or not policy.get("generation")
 
 
-def _is_omni(model: str, policy: Mapping[str, Any]) -> bool:
-    """Whether a model is Nemotron Omni, by its config if that is on this machine, and otherwise by the recipe."""
-    if checkpoint_config(model):
-        return is_strict("", model)
-    banned = (policy.get("generation") or {}).get("bad_words") or ()
-    if _OMNI_NAME.search(model) or "<so_embedding>" in banned:
-        return True
-    if _HUB_NAME.fullmatch(model):
-        return False
-    raise ValueError(
-        f"{printable(model)} has no config.json here, and its name does not say which model it is. "
-        "Add policy.model_name=NAME, with its folder or its name on the hub."
-    )
-
-
-def _route(path: Path, config: Any, *, strict: bool) -> Route:
+def _route(path: Path, config: Any, family: type[Family]) -> Route:
     policy, datasets = config["policy"], (config.get("data") or {}).get("default") or {}
     # Outside of a checkout, only the key `_v2` shows that the recipe's NeMo-RL has the first DTensor worker.
     has_first = any((folder / _FIRST_DTENSOR).exists() for folder in path.resolve().parents)
     route = Route.of(
         policy,
         has_first_dtensor=has_first or "_v2" in (policy.get("dtensor_cfg") or {}),
-        strict=strict,
+        strict=family.strict,
         gym=bool((config.get("env") or {}).get("should_use_nemo_gym")),
         data_plane=bool((config.get("data_plane") or {}).get("enabled")),
     )
-    obstacle = "" if hook.installed() else "the start-up hook did not run; see `nemo-automodel-patch doctor`"
+    video = route.video or bool(datasets.get("video_sampling_style"))
+    return dataclasses.replace(route, video=video, obstacle=_obstacle(route, policy, family))
+
+
+def _obstacle(route: Route, policy: Mapping[str, Any], family: type[Family]) -> str:
+    """Returns why the package would stand aside in this job, or "" if it would not."""
+    if family.name in settings.families_off():
+        return f"{settings.FAMILIES_OFF} has {family.name}"
+    try:
+        if checkpoint := checkpoint_config(str(policy["model_name"])):
+            family.of_config(checkpoint)
+    except UnknownForm as error:
+        return str(error)
     if not settings.enabled():
-        obstacle = f"{settings.SWITCH}=0"
-    elif route.gym and not policy.get("is_vlm"):
-        obstacle = obstacle or "without `policy.is_vlm`, NeMo-RL gives the learner none of Gym's images"
-    return dataclasses.replace(
-        route, video=route.video or bool(datasets.get("video_sampling_style")), obstacle=obstacle
-    )
+        return f"{settings.SWITCH}=0"
+    if not hook.installed():
+        return "the start-up hook did not run; see `nemo-automodel-patch doctor`"
+    if route.gym and not policy.get("is_vlm"):
+        return "without `policy.is_vlm`, NeMo-RL gives the learner none of Gym's images"
+    return ""
 
 
 def _learner_gpus(config: Any) -> int:

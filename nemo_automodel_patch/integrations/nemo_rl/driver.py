@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Collection
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..vllm.video import refuse_pruning
 from . import liveness
 from .advice import advice
 from .gate import Gate
-from .job import Job, Vision, checked_family, checkpoint_config, family_of, is_strict, logger, route_of
+from .job import Job, Vision, checkpoint_config, family_of, known_family, logger, route_of
 from .learners import Learner, StockLearner, StrictLearner
 from .route import AUTOMODEL, PRUNING, Route
 from .transport import FIELDS, NOTES, part_of, row_notes, segments
@@ -32,23 +33,20 @@ def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, cls, "train", _train, "self data eval_mode")
     for name in _CHECKED:
         wrap(edits, cls, name, _infer, "self data")
-    _wrap_batch_methods(edits, cls, but=("train", *_CHECKED))
+    _wrap_batch_methods("Policy", module, edits, but=("train", *_CHECKED))
 
 
-def install_teachers(module: ModuleType, edits: Edits) -> None:
-    _wrap_batch_methods(edits, required(module, "TeacherWorkerGroup"))
-
-
-def install_value(module: ModuleType, edits: Edits) -> None:
-    _wrap_batch_methods(edits, required(module, "Value"))
-
-
-def _wrap_batch_methods(edits: Edits, cls: type, but: Collection[str] = ()) -> None:
-    """Sends each public method that takes a batch through `_pass_on`."""
+def _wrap_batch_methods(class_name: str, module: ModuleType, edits: Edits, but: Collection[str] = ()) -> None:
+    """Sends each public method of a class that takes a batch through `_pass_on`."""
+    cls = required(module, class_name)
     for name, method in list(vars(cls).items()):
         public = inspect.isfunction(method) and not name.startswith("_") and name not in but
         if public and "data" in inspect.signature(method).parameters:
             wrap(edits, cls, name, _pass_on, "self data")
+
+
+install_teachers = partial(_wrap_batch_methods, "TeacherWorkerGroup")
+install_value = partial(_wrap_batch_methods, "Value")
 
 
 def gate_of(policy: Any) -> Gate | None:
@@ -79,13 +77,13 @@ def _start(call: Call) -> None:
 def _checked_family(call: Call) -> Family | None:
     """Returns the policy's family if it is a checked one. Whatever is amiss gets a warning, and stops nothing."""
     checkpoint_config.cache_clear()
-    config = checkpoint_config(call["config"].get("model_name", ""))
-    family = checked_family(type(call["processor"]).__name__, config)
-    if family is None or family.name in settings.families_off():
+    model = call["config"].get("model_name", "")
+    family = known_family(type(call["processor"]).__name__, model)
+    if family is None or family.strict or family.name in settings.families_off():
         return None
     try:
         require("nemo_rl")
-        return family.of_config(config)
+        return family.of_config(checkpoint_config(model))
     except (UnsupportedUpstreamError, UnknownForm) as error:
         why = str(error).partition("\n")[0].rstrip(".")
         warn_once(f"This {family.name} job is NOT PROTECTED, and runs as on stock: {why}.")
@@ -153,9 +151,8 @@ def _warn_if_unseen(policy: Any, batch: Any) -> None:
     """Warns if a policy without a gate trains on images, and its model is one that we would have protected."""
     if Job.current().declared or not segments(batch.get("pixel_values")):
         return
-    model = policy.cfg.get("model_name", "")
-    checked = None if hasattr(policy, _GATE) else checked_family("", checkpoint_config(model))
-    if is_strict("", model) or (checked and checked.name not in settings.families_off()):
+    family = known_family("", policy.cfg.get("model_name", ""))
+    if family and (family.strict or not (hasattr(policy, _GATE) or family.name in settings.families_off())):
         warn_once("This policy was built without a processor, so its images are NOT protected.")
 
 

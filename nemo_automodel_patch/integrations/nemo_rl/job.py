@@ -15,7 +15,7 @@ from ...activation.control import is_gone, require
 from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
-from ...families.registry import FAMILIES
+from ...families.registry import FAMILIES, family_named
 from ...media.image.settings import ImageSettings
 from ...media.sound.geometry import SoundSettings
 from ...media.video.geometry import VideoSettings
@@ -65,6 +65,13 @@ class Job:
     def current() -> "Job":
         """Returns the job as it was last declared. Each declaration is parsed once in a process."""
         return _parsed(settings.job())
+
+    def protected_family(self, processor: Any) -> Family | None:
+        """Returns `family_of(processor)` if media are repaired here. Raises if a patch of NeMo-RL does not fit."""
+        family = family_of(processor) if self.route.repairs else None
+        if family is not None:
+            require("nemo_rl")
+        return family
 
     def declare(self) -> None:
         """Tells this process, the actors that it starts from now on, and those given to `keep_informed`."""
@@ -118,23 +125,10 @@ def _checkpoint_of(processor: Any) -> str:
     return getattr(getattr(processor, "tokenizer", None), "name_or_path", "")
 
 
-def is_strict(processor_class: str, checkpoint: str) -> bool:
-    """Whether a processor's class name, or a checkpoint's config, belongs to a strict family."""
-    return any(each.strict and each.is_named(processor_class, checkpoint_config(checkpoint)) for each in FAMILIES)
-
-
-def checked_family(class_name: str, config: Mapping[str, Any]) -> type[Family] | None:
-    """Returns the checked family of a class name or a checkpoint's config, if its NeMo-RL batches are known."""
-    checked = (each for each in FAMILIES if each.in_nemo_rl and not each.strict)
-    return next((each for each in checked if each.is_named(class_name, config)), None)
-
-
-def protected_family(processor: Any) -> Family | None:
-    """Returns `family_of(processor)` if the job's media are repaired. Raises if a patch of NeMo-RL does not fit."""
-    family = family_of(processor) if Job.current().route.repairs else None
-    if family is not None:
-        require("nemo_rl")
-    return family
+def known_family(class_name: str, checkpoint: str) -> type[Family] | None:
+    """Returns the family of a class name or of a checkpoint's config, if its NeMo-RL batches are known."""
+    family = family_named(class_name, checkpoint_config(checkpoint))
+    return family if family and family.in_nemo_rl else None
 
 
 @functools.cache

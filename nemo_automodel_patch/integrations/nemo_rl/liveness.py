@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...activation.table import PATCHES
 from ...activation.wrapping import Proxy, required
 from ...errors import UnsupportedUpstreamError, count
 from ...settings import SWITCH
-from .job import Job, is_strict, keep_informed
+from .job import Job, keep_informed, known_family
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
 _FIX = (
@@ -32,7 +33,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
     for rank, report in enumerate(ray.get(probes)):
         why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
-        matters = not by_processor or is_strict(report["processor"], report["model"])
+        matters = not by_processor or getattr(known_family(report["processor"], report["model"]), "strict", False)
         held |= matters
         if why and matters:
             faults[f"{report['python']}: {why}"].append(rank)
@@ -44,15 +45,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     return held
 
 
-def install_collector(module: ModuleType, edits: Edits) -> None:
-    _check_when_started(module, "AsyncTrajectoryCollector", edits)
-
-
-def install_rollout_actor(module: ModuleType, edits: Edits) -> None:
-    _check_when_started(module, "SyncRolloutActor", edits)
-
-
-def _check_when_started(module: ModuleType, name: str, edits: Edits) -> None:
+def _check_when_started(name: str, module: ModuleType, edits: Edits) -> None:
     """Checks each new actor of the class `name`. A proxy replaces the class, because Ray ships the class itself."""
     cls = required(module, name)
 
@@ -69,6 +62,10 @@ def _check_when_started(module: ModuleType, name: str, edits: Edits) -> None:
         return Proxy(starter, remote=remote)
 
     edits.set(module, name, Proxy(cls, options=options))
+
+
+install_collector = partial(_check_when_started, "AsyncTrajectoryCollector")
+install_rollout_actor = partial(_check_when_started, "SyncRolloutActor")
 
 
 def _probe() -> Callable[[Any], dict[str, Any]]:

@@ -15,7 +15,7 @@ from ....activation.wrapping import Call, required, wrap
 from ....errors import refusal
 from ....media.image.sources import Source
 from .. import engines, liveness
-from ..job import Job, Vision, keep_informed, protected_family, route_of
+from ..job import Job, Vision, keep_informed, route_of
 from ..transport import FIELDS, MEGATRON_SOUND, SOUND, Message, record_of, segments
 from . import video
 from .messages import Changes, apply, image_changes, slot_runs
@@ -36,7 +36,7 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
 
     def attach(call: Call) -> None:
         job = Job.current()
-        family = protected_family(call["processor"]) if call["images"] else None
+        family = job.protected_family(call["processor"]) if call["images"] else None
         if family is None:
             return call()
         call["pad_dynamic_image_shapes"] = True  # the model crops by `imgs_sizes`, so mixed sizes need no opt-in
@@ -53,7 +53,7 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
 
     def uses_placeholder(call: Call) -> bool:
         """Every sample passes here, so a patch that does not fit stops the job at this point."""
-        return protected_family(call["processor"]) is not None or call()
+        return Job.current().protected_family(call["processor"]) is not None or call()
 
     wrap(edits, module, "uses_image_placeholder", uses_placeholder, "processor")
     needs = "message images processor pad_dynamic_image_shapes"

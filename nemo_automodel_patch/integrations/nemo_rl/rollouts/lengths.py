@@ -17,7 +17,7 @@ from ....media.image import sources
 from ....media.image.geometry import plan
 from ....media.image.settings import Grid
 from ....media.pixels import padded
-from ..job import Job, Vision, protected_family
+from ..job import Job, Vision
 from ..processors import wrap_processor
 from . import pictures
 
@@ -51,7 +51,7 @@ def install(module: ModuleType, edits: Edits) -> None:
         job = Job.current()
         if not job.route.strict and job.route.generator == "vllm":
             return pictures.process(call, job.route)
-        if protected_family(call["processor"]) is not None:
+        if job.protected_family(call["processor"]) is not None:
             call["processor"] = processor = copy.copy(call["processor"])
             processor.__class__ = _accommodating(processor.__class__)
             setattr(processor, _LIMIT, call["max_seq_length"])
