@@ -25,7 +25,7 @@ _TOKENS = {"image": ["<img>", "<image>", "</img>"], "audio": ["<so_start>", "<so
 _rendered = WeakIdKeyDictionary()  # by placeholder range: the ids that stood there
 
 
-class Span(NamedTuple):
+class Placement(NamedTuple):
     """The ids that an item needs, and where the request says that they start."""
 
     ids: str
@@ -46,7 +46,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, input_processor_class(), "process_inputs", process, "self")
 
 
-def locate(prompt: str, spans: Sequence[Span]) -> list[int] | None:
+def locate(prompt: str, spans: Sequence[Placement]) -> list[int] | None:
     """Where each span starts: as stated if that is right, or else in the only way that they all fit, in order."""
     if all(span.start >= 0 and prompt.startswith(span.ids, span.start) for span in spans):
         return [span.start for span in spans]
@@ -127,12 +127,12 @@ def _count_features(fields: Mapping[str, Any], config: Any) -> int | None:
     return None
 
 
-def _span(place: Any, prompt: str, ids_of: Callable[[list[str]], list[int]]) -> Span:
+def _span(place: Any, prompt: str, ids_of: Callable[[list[str]], list[int]]) -> Placement:
     if place in _rendered:
-        return Span(_rendered[place], place.offset)
+        return Placement(_rendered[place], place.offset)
     # The caller made this range for an image. It may hold the frame, or the placeholders alone.
     start, slot, end = map(chr, ids_of(_TOKENS["image"]))
     framed = start + slot * (place.length - 2) + end
     if place.is_embed is not None or prompt.startswith(framed, place.offset):
-        return Span(framed, place.offset)
-    return Span(start + slot * place.length + end, place.offset - 1)
+        return Placement(framed, place.offset)
+    return Placement(start + slot * place.length + end, place.offset - 1)

@@ -84,6 +84,8 @@ class Ledger:
     def __init__(self, model: Any, edits: Edits, *, loaded: bool) -> None:
         self._model, self.edits, self.faults, self.outdated = model, edits, dict[str, str](), False
         self._parts = {name: part for name in _LOADERS if (part := getattr(model, name, None)) is not None}
+        # Listed once, because a layerwise reload on 0.25.1 adds buffers that no checkpoint holds to the state dict.
+        self._names = set(self._state())
         self._scales: dict[tuple[str, ...], Tensor] = {}
         self._norm: dict[str, Tensor] = {}
         self._targets: dict[str, list[str]] = {}  # where a part's loader put each name; empty if it took none
@@ -179,6 +181,9 @@ class Ledger:
         return ""
 
     def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self._state().items() if name in self._names}
+
+    def _state(self) -> dict[str, Tensor]:
         parts = self._parts | {"mlp1": self._model.mlp1}
         states = {name: part.state_dict(keep_vars=True) for name, part in parts.items()}
         return {f"{name}.{key}": tensor for name, state in states.items() for key, tensor in state.items()}

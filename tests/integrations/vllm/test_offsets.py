@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nemo_automodel_patch.integrations.vllm import captured_record
-from nemo_automodel_patch.integrations.vllm.offsets import Span, locate
+from nemo_automodel_patch.integrations.vllm.offsets import Placement, locate
 from tests.support.omni import stock
 from tests.support.vllm_checkpoints import write_checkpoint
 from tests.support.vllm_engine import IMAGE, one_token, prompt, start
@@ -97,7 +97,7 @@ def test_runs_are_found_wherever_they_are_said_to_be(runs):
     text, starts, spans = "", [], []
     for length, words, said in runs:
         starts.append(len(text := text + words))
-        spans.append(Span(f"<{'i' * length}>", max(said, spans[-1].start + len(spans[-1].ids)) if spans else said))
+        spans.append(Placement(f"<{'i' * length}>", max(said, spans[-1].start + len(spans[-1].ids)) if spans else said))
         text += spans[-1].ids
     assert locate(text, spans) == starts
     assert not runs or locate(text[:-1], spans) is None
