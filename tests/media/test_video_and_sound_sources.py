@@ -17,6 +17,7 @@ from nemo_automodel_patch.media.video import sources as videos
 from nemo_automodel_patch.media.video.modality import VideoRecord
 from nemo_automodel_patch.rollout import Record, SoundSettings, VideoSettings, plan, reproduce
 from tests.support.media_files import SOUNDS, decoded, sound_file, streamed_flac, url, video_file, waveform
+from tests.support.processes import run_python
 
 VIDEO, SOUND = VideoSettings(target_patches=24), SoundSettings(mel_bins=16)
 
@@ -132,3 +133,30 @@ def test_a_damaged_row_of_a_video_is_named():
     tensor[0, 1] = struct.unpack("<q", b'{"kin":"')[0]
     with pytest.raises(ValueError, match="The image record is damaged"):
         Record.from_tensor(tensor)
+
+
+THREADS = """
+import gc, os
+import av, cv2, soundfile
+from nemo_automodel_patch.media.sound import geometry as sound, sources as sounds
+from nemo_automodel_patch.media.video import geometry as video, sources as videos
+from tests.support.media_files import SOUNDS, video_file
+
+files, film = [SOUNDS[name]() for name in ("wav at 44100 in 2", "m4a", "webm")], video_file(4, size=(720, 1280))
+if {old}:  # before PyAV 18, a resampler takes no `threads`
+    av.AudioResampler = (lambda cls: lambda format, layout, rate: cls(format, layout, rate))(av.AudioResampler)
+gc.collect()
+gc.disable()
+before = set(os.listdir("/proc/self/task"))
+for file in files:
+    sounds.load(0, file, sound.SoundSettings())
+    assert set(os.listdir("/proc/self/task")) <= before, "a sound"
+videos.load(0, film, video.VideoSettings())
+assert set(os.listdir("/proc/self/task")) <= before, "a video"
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.parametrize("old", [False, True], ids=["PyAV 18", "an older PyAV"])
+def test_decoding_leaves_no_thread_behind_for_a_fork_to_wait_for(old):
+    run_python(THREADS.format(old=old))

@@ -1,6 +1,7 @@
 """Decodes and resamples a sound with the generator's libraries. Nothing is ever downloaded."""
 
 import contextlib
+import gc
 import hashlib
 import math
 import os
@@ -148,6 +149,15 @@ def _resampled(samples: np.ndarray, rate: int, settings: SoundSettings) -> np.nd
     filled = np.pad(samples.astype(np.float32), (0, max(_SHORTEST_FRAME - len(samples), 0)))
     frame = av.AudioFrame.from_ndarray(filled[None], format="fltp", layout="mono")
     frame.sample_rate = rate
-    resampler = av.AudioResampler(format="fltp", layout="mono", rate=settings.rate)
-    blocks = [block.to_ndarray()[0] for given in (frame, None) for block in resampler.resample(given)]
+
+    def resample(**options: int) -> list[np.ndarray]:
+        resampler = av.AudioResampler(format="fltp", layout="mono", rate=settings.rate, **options)
+        return [block.to_ndarray()[0] for given in (frame, None) for block in resampler.resample(given)]
+
+    # A resampler's threads live on in cyclic garbage, and a forked child hangs when it collects that.
+    try:
+        blocks = resample(threads=1)
+    except TypeError:  # an older PyAV has no such option
+        blocks = resample()
+        gc.collect()
     return np.concatenate(blocks)[: math.ceil(len(samples) * settings.rate / rate)]

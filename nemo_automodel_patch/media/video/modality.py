@@ -1,7 +1,7 @@
 """The `Modality` of video. A video's parts are its frames, and each tubelet of frames fills one run of placeholders."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -57,9 +57,17 @@ class VideoModality(Modality):
     plan_one, share = staticmethod(plan_video), staticmethod(share_runs)
 
     def load(self, index: int, source: Any, settings: Any, recorded: VideoRecord | None, tokens: int) -> Loaded:
-        frames, plan = sources.load(index, source, settings, recorded.frames if recorded else None)
-        geometry: dict[str, Any] = {"frames": plan.frames, "frame_ms": plan.frame_ms, "size": plan.size}
-        return Loaded(frames, [VideoRecord(**geometry, settings=settings, source=sources.digest(frames))])
+        def decode(used: VideoSettings) -> Loaded:
+            frames, plan = sources.load(index, source, used, recorded.frames if recorded else None)
+            geometry: dict[str, Any] = {"frames": plan.frames, "frame_ms": plan.frame_ms, "size": plan.size}
+            return Loaded(frames, [VideoRecord(**geometry, settings=used, source=sources.digest(frames))])
+
+        loaded = decode(settings)
+        if recorded and self.source_difference(loaded.options[0], recorded) and not isinstance(source, tuple):
+            # A captured record cannot know `recounts`, which decides where an MPEG stream starts. Its digest tells.
+            other = decode(replace(settings, recounts=not settings.recounts))
+            return loaded if self.source_difference(other.options[0], recorded) else other
+        return loaded
 
     def draw(self, data: Sequence[np.ndarray], entry: VideoRecord, out: Tensor) -> None:
         for index, room in enumerate(out):  # one at a time, to bound the float32 copy of a large frame
