@@ -145,6 +145,7 @@ from tests.support.media_files import SOUNDS, video_file
 files, film = [SOUNDS[name]() for name in ("wav at 44100 in 2", "m4a", "webm")], video_file(4, size=(720, 1280))
 if {old}:  # before PyAV 18, a resampler takes no `threads`
     av.AudioResampler = (lambda cls: lambda format, layout, rate: cls(format, layout, rate))(av.AudioResampler)
+videos.load(0, film, video.VideoSettings())  # OpenCV starts one pool, which is never garbage
 gc.collect()
 gc.disable()
 before = set(os.listdir("/proc/self/task"))

@@ -150,14 +150,14 @@ def _resampled(samples: np.ndarray, rate: int, settings: SoundSettings) -> np.nd
     frame = av.AudioFrame.from_ndarray(filled[None], format="fltp", layout="mono")
     frame.sample_rate = rate
 
-    def resample(**options: int) -> list[np.ndarray]:
+    def through_pyav(**options: int) -> list[np.ndarray]:
         resampler = av.AudioResampler(format="fltp", layout="mono", rate=settings.rate, **options)
         return [block.to_ndarray()[0] for given in (frame, None) for block in resampler.resample(given)]
 
     # A resampler's threads live on in cyclic garbage, and a forked child hangs when it collects that.
     try:
-        blocks = resample(threads=1)
+        blocks = through_pyav(threads=1)
     except TypeError:  # an older PyAV has no such option
-        blocks = resample()
+        blocks = through_pyav()
         gc.collect()
     return np.concatenate(blocks)[: math.ceil(len(samples) * settings.rate / rate)]

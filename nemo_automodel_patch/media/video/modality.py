@@ -83,7 +83,7 @@ class VideoModality(Modality):
         _, videos = separate(frames, lengths, settings.tubelet)
         return Split(grid_items(videos.sizes, MERGE * settings.patch_size, self.unit), videos.tensors())
 
-    def source_difference(self, made: VideoRecord, recorded: VideoRecord) -> str:
+    def source_difference(self, made: Any, recorded: VideoRecord) -> str:
         if (made.frames, made.frame_ms) == (recorded.frames, recorded.frame_ms):
             return super().source_difference(made, recorded)
         sides = (

@@ -1,5 +1,6 @@
 """What a real vLLM engine sampled, against what the learner computes for the same tokens. Both run in float32."""
 
+import math
 import random
 import re
 
@@ -93,6 +94,11 @@ def run(history, **options):
     return [sample(llm, each)[0] if isinstance(each, Request) else each(llm) for each in history][-1]
 
 
+def has_failed(output):
+    """From 0.36 on, vLLM fails a request whose image has another length than the one in its encoder's cache."""
+    return cpu_engine.release() >= (0, 36) and output.outputs[0].finish_reason == "error"
+
+
 def evict_pixels(llm):
     llm.reset_mm_cache()
 
@@ -118,7 +124,8 @@ def test_an_image_that_comes_at_another_size_gets_new_features(history, options)
     with stock():
         wrong = run(history, **options)
     right = run(history, **options)
-    assert learner.gap(SHRUNK, right) < EXACT < WRONG < learner.gap(SHRUNK, wrong, captured_record(right))
+    assert learner.gap(SHRUNK, right) < EXACT
+    assert has_failed(wrong) or learner.gap(SHRUNK, wrong, captured_record(right)) > WRONG
 
 
 def test_an_image_that_comes_on_another_grid_of_the_same_length_gets_new_features():
@@ -140,8 +147,12 @@ def test_a_request_that_is_too_long_leaves_its_images_usable():
 
 
 def test_an_image_that_grows_does_not_end_the_engine():
-    with stock(), pytest.raises(ValueError, match=r"Attempted to assign .* multimodal tokens"):
-        run([SHRUNK, ALONE], **NO_PIXEL_CACHE)
+    if cpu_engine.release() >= (0, 36):
+        with stock():
+            assert has_failed(run([SHRUNK, ALONE], **NO_PIXEL_CACHE))
+    else:
+        with stock(), pytest.raises(ValueError, match=r"Attempted to assign .* multimodal tokens"):
+            run([SHRUNK, ALONE], **NO_PIXEL_CACHE)
     assert Learner("nano").gap(ALONE, run([SHRUNK, ALONE], **NO_PIXEL_CACHE)) < EXACT
 
 
@@ -196,6 +207,8 @@ def test_every_answer_in_a_random_history_is_right_and_not_so_on_stock(seed):
     def worst_on_stock():
         with stock():
             found = list(answers(seed))
+        if any(has_failed(output) for _, output, _ in found):
+            return math.inf
         return max(learner.gap(*pair, record) for (*pair, learner), record in zip(found, records, strict=True))
 
     try:
