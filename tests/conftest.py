@@ -25,6 +25,10 @@ def pytest_configure(config):
         cpu_engine.prepare()
 
 
+def pytest_unconfigure():
+    gc.freeze()  # at exit, vLLM 0.36.0 collects several times for each engine, which would take minutes
+
+
 def pytest_itemcollected(item):
     if item.get_closest_marker("each_release"):
         item.add_marker("automodel")
