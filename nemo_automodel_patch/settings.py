@@ -5,11 +5,13 @@ import os
 from .activation.table import CHECKED_FAMILIES
 
 SWITCH = "NEMO_AUTOMODEL_PATCH"
+MODE = "NEMO_AUTOMODEL_PATCH_MODE"
 FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
 FAST_VISION = "NEMO_AUTOMODEL_PATCH_FAST_VISION"
 COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
 FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
 MAX_MASKED = "NEMO_AUTOMODEL_PATCH_MAX_MASKED"
+MAX_ENCODER_GAP = "NEMO_AUTOMODEL_PATCH_MAX_ENCODER_GAP"
 RESIZE = "NEMO_AUTOMODEL_PATCH_RESIZE"
 FAMILIES_OFF = "NEMO_AUTOMODEL_PATCH_FAMILIES_OFF"
 _JOB = "_NEMO_AUTOMODEL_PATCH_JOB"  # not for users
@@ -21,6 +23,11 @@ _NO = ("0", "false", "off", "no")
 def enabled() -> bool:
     """Whether the package is on. Only a clear no switches it off, so that a typo cannot remove the protection."""
     return _read(SWITCH) not in _NO
+
+
+def reporting() -> bool:
+    """Whether jobs run as on stock, and faults are only counted. A typo enforces, and `validate` names it."""
+    return _read(MODE) == "report"
 
 
 def fsdp_vision() -> bool:
@@ -54,6 +61,17 @@ def max_masked() -> float:
     return float(value)
 
 
+def max_encoder_gap() -> float | None:
+    """The largest relative difference allowed between the two vision encoders, or None to derive it from rounding."""
+    value = _read(MAX_ENCODER_GAP)
+    try:
+        if not value or float(value) > 0:
+            return float(value) if value else None
+    except ValueError:
+        pass
+    raise ValueError(f"{MAX_ENCODER_GAP} must be a number above 0, such as 0.1 for 10%, or inf, not {value!r}")
+
+
 def resize() -> str:
     """The arithmetic in which the generator resizes images, for a job that can neither observe nor record it."""
     value = _read(RESIZE) or "float32"
@@ -74,9 +92,11 @@ def families_off() -> set[str]:
 def problems() -> list[str]:
     """A message for each setting whose value is not valid."""
     found = []
-    for setting in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, resize):
+    if _read(MODE) not in ("", "enforce", "report"):
+        found.append(f"{MODE} must be enforce or report, not {_read(MODE)!r}")
+    for read in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, max_encoder_gap, resize):
         try:
-            setting()
+            read()
         except ValueError as error:
             found.append(str(error))
     if families_off() - set(CHECKED_FAMILIES):
@@ -93,7 +113,7 @@ def validate() -> None:
 
 def unknown() -> list[str]:
     """A message for each variable that looks like ours and is not, which is usually a typo."""
-    known = (FSDP_VISION, FAST_VISION, COMPOSITE, FEATURE_CACHE_MB, MAX_MASKED, RESIZE, FAMILIES_OFF)
+    known = [value for value in globals().values() if isinstance(value, str) and value.startswith(f"{SWITCH}_")]
     names = [name for name in os.environ if name.startswith(f"{SWITCH}_") and name not in known]
     return [f"{name} is not a setting; they are {', '.join(known)}" for name in names]
 

@@ -55,8 +55,22 @@ def _no_engine_process_is_left():
 @pytest.fixture
 def fresh_job():
     """A NeMo-RL driver declares its job in the environment, which must not reach the next test."""
+    from nemo_automodel_patch import reporting
+
+    reporting.performed.clear()
     with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST="9.0", _NEMO_AUTOMODEL_PATCH_JOB=""):
         yield
+
+
+@pytest.fixture
+def report_mode(monkeypatch):
+    """Switches to report mode, and returns what it counts, by (verb, kind, cause)."""
+    from nemo_automodel_patch import reporting
+
+    monkeypatch.setenv("NEMO_AUTOMODEL_PATCH_MODE", "report")
+    reporting._cases.clear()
+    yield reporting.totals
+    reporting.totals.clear()
 
 
 @pytest.fixture

@@ -53,13 +53,17 @@ def status() -> dict[str, PatchStatus]:
     return {each.name: PatchStatus(each.name, *_state(each), each.target, each.reason, each.retire) for each in PATCHES}
 
 
-def require(package: str) -> None:
-    """Raises `UnsupportedUpstreamError` if any patch of a trainer's `package` has failed, or its target is gone."""
+def require(package: str, *also: str) -> None:
+    """Raises `UnsupportedUpstreamError` if any patch of a trainer's `package` has failed, or its target is gone.
+
+    Args:
+        also: the names of optional or niche patches that this job cannot do without.
+    """
     for patch in (patch for patch in PATCHES if patch.target.startswith(f"{package}.")):
         state, detail = _state(patch)
-        if state == "failed":
-            raise refusal(f"this {package}", f"{patch.name} is failed ({detail})")
-        if state == "waiting" and not patch.optional and is_gone(patch.target):
+        if state == "failed" or (state == "unchecked" and patch.name in also):
+            raise refusal(f"this {package}", f"{patch.name} is {state} ({detail})")
+        if state == "waiting" and (not patch.optional or patch.name in also) and is_gone(patch.target):
             raise refusal(f"this {package}", f"{patch.name} needs the module {patch.target}, which is gone")
 
 

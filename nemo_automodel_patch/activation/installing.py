@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Literal, NoReturn
 
-from .. import __version__, settings
+from .. import __version__, reporting, settings
 from ..errors import UnsupportedUpstreamError, logger, refusal, warn_once
 from .edits import Edits, NotNeeded
 from .table import PATCHES, Patch
@@ -56,6 +56,10 @@ def announce(name: str, *, visible: bool = True) -> None:
         return
     PROGRESS[name].logged = True
     line = f"nemo-automodel-patch {__version__}: {name} is live in process {os.getpid()}"
+    if settings.reporting():
+        package = next(patch.target.partition(".")[0] for patch in PATCHES if patch.name == name)
+        off = "; ".join(reporting.corrections_off(package))
+        line += f", in report mode: it only counts, and these corrections are off: {off}"
     if not visible:
         logger.debug(line)
     elif logger.hasHandlers() and logger.isEnabledFor(logging.INFO):
@@ -82,13 +86,13 @@ def _install(patch: Patch, progress: Progress, module: ModuleType) -> tuple[Stat
         return "not needed", str(reason)
     except Exception as error:
         why = str(error) if isinstance(error, UnsupportedUpstreamError) else f"{type(error).__name__}: {error}"
-        if patch.lenient:
+        if patch.lenient or patch.niche:
             progress.edits.pop().undo()
-            if patch.family not in settings.families_off():
+            if patch.lenient and patch.family not in settings.families_off():
                 warn_once(f"{patch.name} does not know this {patch.target} ({why}), so its images are NOT checked.")
             return "unchecked", why
         logger.error("nemo-automodel-patch could not apply %s to %s: %s", patch.name, patch.target, why)
-        if patch.model:
+        if patch.model and not settings.reporting():
             progress.edits.append(_refuse_to_run(module, why))
         return "failed", why
     if not patch.lenient:  # jobs of other models import a lenient patch's target too, so its first batch announces it

@@ -13,6 +13,8 @@ class Patch:
             If such a patch fails and is not lenient, the target's models refuse to run.
         lenient: whether a target that we do not recognise runs as on stock, with a warning.
         optional: whether a trainer that lacks the target is still protected, because another check stands behind it.
+        niche: whether only some of a trainer's jobs pass it. If it does not fit, the others go on without a word.
+        corrects: what it changes in a job's computation, which report mode leaves undone.
         announced: whether going live is the process's one visible log line.
     """
 
@@ -20,8 +22,8 @@ class Patch:
     reason: str
     retire: str
     installer = "integrations.automodel.forward:install"
-    family = model = ""
-    optional = announced = lenient = False
+    family = model = corrects = ""
+    optional = announced = lenient = niche = False
 
     # Not a dataclass: this file is imported at start-up, and `dataclasses` alone takes longer than the budget.
     def __init__(self, name: str, **fields: str | bool) -> None:
@@ -40,13 +42,20 @@ def _checked(name: str, family: str, folder: str, model: str, **fields: str) -> 
     return Patch(name, target=target, family=family, model=model, lenient=True, optional=True, **usual | fields)
 
 
+_MEDIA = "giving the learner the generator's ids and media"
+_TWICE = "placeholders that vLLM expands twice in a later turn"
+_CACHES = "stale features in vLLM's caches"
+_SOUND = "running the sound encoder as vLLM does"
+_NAMES = "the names of the tower's and a LoRA's saved weights"
+
 PATCHES = [
     Patch("strict-insertion", target="nemo_automodel.components.models.nemotron_omni.model",
           family="nemotron-omni", model="NemotronOmniForConditionalGeneration", announced=True,
+          corrects="placing each item's features at its own placeholders, with the opt-ins for FSDP and speed",
           reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
           retire="AutoModel checks each item against its own placeholders and raises."),
     Patch("sound-encoder", target="nemo_automodel.components.models.nemotron_omni.model",
-          installer="integrations.automodel.sound:install",
+          installer="integrations.automodel.sound:install", corrects=_SOUND,
           reason="AutoModel's sound encoder scales its input and uses dropout and batch statistics, and vLLM's does "
                  "none of these, so the two sides get different features for every sound.",
           retire="AutoModel runs the encoder as vLLM does."),
@@ -55,23 +64,23 @@ PATCHES = [
           reason="If an AutoModel release moved its Omni class to another module, that class would run unchecked.",
           retire="strict-insertion is retired."),
     Patch("composite-model", target="nemo_automodel._transformers.registry",
-          installer="integrations.automodel.registry:install_composite",
+          installer="integrations.automodel.registry:install_composite", corrects="the composite model",
           reason="AutoModel before 0.7 cannot load Nemotron 3.5 Super.",
           retire="The pinned AutoModel has its own class for that architecture."),
     Patch("radio-state-dict", target="nemo_automodel.components.models.nemotron_omni.state_dict_adapter",
-          installer="integrations.automodel.adapter:install",
+          installer="integrations.automodel.adapter:install", corrects=_NAMES,
           reason="AutoModel 0.7 exports RADIO's q, k and v unfused, and leaves transformers' RADIO attention unloaded.",
           retire="AutoModel's adapter fuses them on export and knows transformers' names."),
     Patch("lora-weights", target="nemo_automodel.components.models.nemotron_omni.state_dict_adapter",
-          installer="integrations.automodel.lora:install_weights",
+          installer="integrations.automodel.lora:install_weights", corrects=_NAMES,
           reason="AutoModel before 0.7 saves a LoRA's weights under names and shapes that PEFT cannot load.",
           retire="The pinned AutoModel is 0.7 or later."),
     Patch("lora-config", target="nemo_automodel.components.checkpoint.addons",
-          installer="integrations.automodel.lora:install_config",
+          installer="integrations.automodel.lora:install_config", corrects=_NAMES,
           reason="AutoModel before 0.7 lists its own module names in a LoRA's config, so PEFT finds none of them.",
           retire="lora-weights is retired."),
     Patch("resume", target="nemo_automodel.components.checkpoint.checkpointing",
-          installer="integrations.automodel.resume:install",
+          installer="integrations.automodel.resume:install", corrects="resuming with an encoder that was never used",
           reason="AutoModel cannot load an optimiser that has no state for an encoder which never had a gradient.",
           retire="AutoModel loads such a save."),
     Patch("bad-rows", target="nemo_automodel.recipes.base_recipe",
@@ -82,7 +91,7 @@ PATCHES = [
     _checked("qwen3-vl-moe", "qwen-vl", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
     _checked("qwen3.5", "qwen-vl", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
     _checked("qwen3.5-moe", "qwen-vl", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
-          installer="integrations.automodel.positions:install",
+          installer="integrations.automodel.positions:install", corrects="Qwen3.5 MoE's 3-D positions",
           reason="The model never compares an image with its own placeholders, and gives it the positions of text.",
           retire="The model compares them, and computes the positions that transformers does."),
     _checked("qwen2.5-omni", "qwen-vl", "qwen2_5_omni", "Qwen2_5OmniThinkerForConditionalGeneration"),
@@ -108,29 +117,29 @@ PATCHES = [
           reason="vLLM does not say which sizes and pixels it used for a request's images.",
           retire="vLLM returns each image's size and pixels with its output."),
     Patch("vllm-offsets", target="vllm.model_executor.models.nano_nemotron_vl",
-          installer="integrations.vllm.offsets:install",
+          installer="integrations.vllm.offsets:install", corrects="vLLM's offsets in an edited prompt",
           reason="vLLM puts features at their rendered offsets, also when the prompt's ids have been edited since.",
           retire="vLLM checks each placeholder range against the ids that it is sent."),
     Patch("vllm-caches", target="vllm.model_executor.models.nano_nemotron_vl",
-          installer="integrations.vllm.caches:install",
+          installer="integrations.vllm.caches:install", corrects=_CACHES,
           reason="vLLM caches an image's features by its content alone, and reuses them when it comes at another size.",
           retire="vLLM's name for an image includes its size."),
     Patch("vllm-video-batches", target="vllm.model_executor.models.nano_nemotron_vl",
-          installer="integrations.vllm.video_batches:install",
+          installer="integrations.vllm.video_batches:install", corrects="vLLM's batches of unlike videos",
           reason="vLLM pads videos of different frame sizes into one batch, and encodes the padding as picture.",
           retire="Every supported vLLM is 0.35 or later."),
     Patch("vllm-weights", target="vllm.model_executor.models.nano_nemotron_vl",
-          installer="integrations.vllm.weights:install",
+          installer="integrations.vllm.weights:install", corrects="vLLM's layer scales, final norm and projector",
           reason="vLLM skips encoder tensors that it does not know, leaves layer scales random after a dummy load, "
                  "and keeps the old projector in a layerwise reload.",
           retire="vLLM loads or refuses every tensor, and every supported release has Super 3.5's final norm."),
     Patch("vllm-encoder", target="vllm.model_executor.models.nano_nemotron_vl",
-          installer="integrations.vllm.encoder:install",
+          installer="integrations.vllm.encoder:install", corrects=_CACHES,
           reason="vLLM reuses an image's features after a refit has changed the encoder, and generates from an "
                  "encoder that a refit left incomplete.",
           retire="vLLM drops stale features itself, and nemo-rl-refit is retired."),
     Patch("nemo-rl-attach", target="nemo_rl.data.multimodal_utils",
-          installer="integrations.nemo_rl.rollouts.gym:install_attach",
+          installer="integrations.nemo_rl.rollouts.gym:install_attach", corrects=_MEDIA,
           reason="NeMo-RL attaches pixels at the processor's size, unrotated, whatever the rollout's ids say.",
           retire="NeMo-RL attaches the pixels that the generator used."),
     Patch("nemo-rl-gym", target="nemo_rl.environments.nemo_gym",
@@ -138,16 +147,26 @@ PATCHES = [
           reason="Gym's actor makes the learner's pixels, so it needs this package and the generator's settings.",
           retire="nemo-rl-attach is retired."),
     Patch("nemo-rl-rollouts", target="nemo_rl.experience.rollouts",
-          installer="integrations.nemo_rl.rollouts.plain:install",
-          reason="NeMo-RL never compares its prompt with the engine's, and overwrites images that an agent replaced.",
+          installer="integrations.nemo_rl.rollouts.gym:install_reattach", optional=True, corrects=_MEDIA,
+          reason="With deduplication, NeMo-RL gives a rollout its prompt's pixels whatever its ids say, and overwrites "
+                 "images that an agent replaced.",
+          retire="nemo-rl-attach is retired."),
+    Patch("nemo-rl-generation", target="nemo_rl.models.generation.vllm.vllm_generation",
+          installer="integrations.nemo_rl.rollouts.plain:install", corrects=_MEDIA,
+          reason="NeMo-RL never compares its prompt with the engine's.",
           retire="NeMo-RL trains on the engine's prompt ids and pixels."),
+    Patch("nemo-rl-prompts", target="nemo_rl.data.llm_message_utils",
+          installer="integrations.nemo_rl.rollouts.plain:install_links",
+          reason="A batch for generation does not say which messages it was made of, and a repair must change those.",
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-lengths", target="nemo_rl.data.processors",
           installer="integrations.nemo_rl.rollouts.lengths:install", optional=True,
+          corrects="prompts with mixed sizes, with sound, or that fit only once shrunk",
           reason="NeMo-RL fails on mixed sizes in one prompt, and masks a prompt that vLLM would shrink to fit. "
                  "For other families it gives the processor a picture that vLLM would first rotate or flatten.",
           retire="NeMo-RL pads mixed sizes, and prepares a prompt's images as vLLM does."),
-    Patch("nemo-rl-video", target="nemo_rl.environments.nemo_gym_video",
-          installer="integrations.nemo_rl.rollouts.video:install", optional=True,
+    Patch("nemo-rl-video", target="nemo_rl.environments.nemotron_utils",
+          installer="integrations.nemo_rl.rollouts.video:install", optional=True, niche=True, corrects=_MEDIA,
           reason="NeMo-RL sizes a video's frames by the recipe and in float32, whatever vLLM does.",
           retire="NeMo-RL trains on the frames that the generator used."),
     Patch("nemo-rl-sft", target="nemo_rl.data.processors",
@@ -157,20 +176,20 @@ PATCHES = [
     Patch("nemo-rl-collector", target="nemo_rl.algorithms.async_utils",
           installer="integrations.nemo_rl.liveness:install_collector", optional=True,
           reason="Asynchronous rollouts run in a separate actor, which also needs this package.",
-          retire="nemo-rl-rollouts is retired."),
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-rollout-actor", target="nemo_rl.algorithms.grpo_sync",
           installer="integrations.nemo_rl.liveness:install_rollout_actor", optional=True,
           reason="Data-plane rollouts run in a separate actor, which also needs this package.",
-          retire="nemo-rl-rollouts is retired."),
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-engine", target="nemo_rl.models.generation.vllm.vllm_worker",
-          installer="integrations.nemo_rl.generator:install", optional=True,
+          installer="integrations.nemo_rl.generator:install", optional=True, corrects=_TWICE,
           reason="NeMo-RL's vLLM worker drops the prompt ids that vLLM used, and lets vLLM expand placeholders twice.",
-          retire="nemo-rl-rollouts is retired."),
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-async-engine", target="nemo_rl.models.generation.vllm.vllm_worker_async",
-          installer="integrations.nemo_rl.generator:install", optional=True,
+          installer="integrations.nemo_rl.generator:install", optional=True, corrects=_TWICE,
           reason="NeMo-RL's asynchronous vLLM worker drops the prompt ids that vLLM used, and lets vLLM expand "
                  "placeholders twice.",
-          retire="nemo-rl-rollouts is retired."),
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-liveness", target="nemo_rl.models.generation.vllm.vllm_generation",
           installer="integrations.nemo_rl.engines:install", optional=True,
           reason="Before step 0, each vLLM worker must be asked whether it has this package, which a rebuilt "
@@ -179,7 +198,7 @@ PATCHES = [
     Patch("nemo-rl-grouping", target="nemo_rl.algorithms.grpo",
           installer="integrations.nemo_rl.rollouts.plain:install_grouping",
           reason="GRPO groups samples by their prompt ids, so a repair that changes those ids could split a group.",
-          retire="nemo-rl-rollouts is retired."),
+          retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-refit", target="nemo_rl.algorithms.grpo",
           installer="integrations.nemo_rl.refit:install",
           reason="Nothing shows that vLLM's vision encoder is the learner's after a refit.",
@@ -190,9 +209,25 @@ PATCHES = [
                  "media were refused must be packed as one.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-policy", target="nemo_rl.models.policy.lm_policy",
-          installer="integrations.nemo_rl.driver:install",
+          installer="integrations.nemo_rl.driver:install", corrects="stopping or masking a sample that does not fit",
           reason="Only the driver can stop or mask a sample before any collective, and count a step's images.",
           retire="NeMo-RL checks each sample's images before it trains."),
+    Patch("nemo-rl-plane-rows", target="nemo_rl.data.llm_message_utils",
+          installer="integrations.nemo_rl.data_plane:install_rows", optional=True, niche=True,
+          reason="On the data plane a batch never reaches the driver, so its rows are checked where they are made.",
+          retire="nemo-rl-policy is retired."),
+    Patch("nemo-rl-plane-write", target="nemo_rl.data_plane.column_io",
+          installer="integrations.nemo_rl.data_plane:install_write", optional=True, niche=True,
+          reason="Each row's verdict must travel from the rollout actor to the driver.",
+          retire="nemo-rl-plane-rows is retired."),
+    Patch("nemo-rl-plane-payload", target="nemo_rl.experience.payload",
+          installer="integrations.nemo_rl.data_plane:install_payload", optional=True, niche=True,
+          reason="Each row's verdict must travel from the single controller's rollouts to its training step.",
+          retire="nemo-rl-plane-rows is retired."),
+    Patch("nemo-rl-plane-policy", target="nemo_rl.models.policy.tq_policy",
+          installer="integrations.nemo_rl.data_plane:install_policy", optional=True, niche=True,
+          reason="The data plane's policy trains through its own methods, which must raise, mask and count too.",
+          retire="nemo-rl-plane-rows is retired."),
     Patch("nemo-rl-teachers", target="nemo_rl.models.policy.teacher_worker_group",
           installer="integrations.nemo_rl.driver:install_teachers", optional=True,
           reason="A teacher's model would get this package's batch fields as arguments, and fail on a masked misfit.",
@@ -207,14 +242,20 @@ PATCHES = [
           retire="nemo-rl-forward is retired."),
     Patch("nemo-rl-forward", target="nemo_rl.models.automodel.train",
           installer="integrations.nemo_rl.policy_worker:install_forward", optional=True,
-          reason="`forward` would take sampled placeholders, and those of a row that lost its media, for slots.",
-          retire="NeMo-RL checks each row, and tells AutoModel which tokens are slots."),
+          corrects="sampled placeholders, and router replay on AutoModel",
+          reason="`forward` would take sampled placeholders, and those of a row that lost its media, for slots. "
+                 "It also gets no routes to replay.",
+          retire="NeMo-RL checks each row, tells AutoModel which tokens are slots, and replays routes on it."),
+    Patch("megatron-sound", target="megatron.bridge.models.nemotron_omni.nemotron_omni_sound",
+          installer="integrations.megatron:install", optional=True, niche=True, corrects=_SOUND,
+          reason="Megatron-Bridge's sound encoder trains with dropout and batch statistics, and vLLM's has neither.",
+          retire="Megatron-Bridge keeps the encoder in evaluation mode."),
     Patch("prime-rl-adapter", target="prime_rl.multimodal.registry",
           installer="integrations.prime_rl:install",
           reason="Prime-RL has no multimodal adapter for Nemotron Omni.",
           retire="The supported Prime-RL has its own."),
     Patch("prime-rl-sources", target="prime_rl.trainer.multimodal",
-          installer="integrations.prime_rl:install_sources",
+          installer="integrations.prime_rl:install_sources", corrects=_MEDIA,
           reason="Prime-RL drops transparency, and its own adapter neither rotates nor shrinks an image as vLLM does.",
           retire="Prime-RL trains on the pixels that the generator used."),
     Patch("prime-rl-slots", target="prime_rl.trainer.model",

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from .. import reporting, settings
 from ..errors import UnsupportedUpstreamError, refusal
 from .edits import Edits, count_references
 
@@ -35,10 +36,36 @@ class Call(dict[str, Any]):
         return self._function(*[keywords.pop(name, None) for name in self._positional], *self._unnamed, **keywords)
 
 
-def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], needs: str = "") -> None:
+class _OneCall(Call):
+    """A `Call` that runs the original only once. After that it repeats the result, or the error."""
+
+    ran, result, failure = False, None, None
+
+    def __call__(self) -> Any:
+        if not self.ran:
+            self.ran = True
+            try:
+                self.result = super().__call__()
+            except Exception as error:
+                self.failure = error
+        if self.failure is not None:
+            raise self.failure
+        return self.result
+
+
+Handler = Callable[[Call], Any]
+
+
+def wrap(edits: Edits, owner: Any, name: str, handler: Handler, needs: str = "", report: Handler | None = None) -> None:
     """Sends each call of a module's function or a class's method to `handler`, until `edits` is undone.
 
-    Raises `UnsupportedUpstreamError` if it is gone, or lacks one of the arguments that `needs` lists between spaces.
+    Args:
+        needs: arguments that the function must have, between spaces.
+        report: takes the handler's place in report mode, where it must not change what the job computes. Without one,
+            the original runs alone. If it fails or returns None, the caller gets what the original gives.
+
+    Raises:
+        UnsupportedUpstreamError: the function is gone, or lacks an argument.
     """
     required(owner, name)
     references = count_references(owner, name)  # now, since the variables below would add to it
@@ -53,8 +80,12 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
     # The name stays the original's, so Ray pickles it by reference and each process finds its own.
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not edits.active:
+            return original(*args, **kwargs)
+        if settings.reporting():
+            return _reported(report, name, _OneCall(original, signature, args, kwargs))
         try:
-            return handler(Call(original, signature, args, kwargs)) if edits.active else original(*args, **kwargs)
+            return handler(Call(original, signature, args, kwargs))
         except LOOKUP_ERRORS as error:
             explain_drift(error, name)
             raise
@@ -73,6 +104,16 @@ def wrap(edits: Edits, owner: Any, name: str, handler: Callable[[Call], Any], ne
     else:
         bound = isinstance(declared, staticmethod | classmethod)
         edits.set(owner, name, type(declared)(replacement) if bound else replacement)
+
+
+def _reported(handler: Handler | None, name: str, call: _OneCall) -> Any:
+    try:
+        if handler is not None and (result := handler(call)) is not None:
+            return result
+    except Exception as error:
+        if error is not call.failure:
+            reporting.absorb(error, name)
+    return call()
 
 
 def explain_drift(error: Exception, name: str) -> None:

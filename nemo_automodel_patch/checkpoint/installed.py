@@ -1,4 +1,4 @@
-"""Works out which variant of the `automodel` layout the installed AutoModel uses for a checkpoint.
+"""Works out how the installed AutoModel builds a checkpoint: its variant of the `automodel` layout, and its tower.
 
 It reads source files as text: importing AutoModel takes more memory than a conversion, and a checkpoint's own code
 must not run.
@@ -51,6 +51,13 @@ def _built_tower(folder: Path | None, config: Mapping[str, Any]) -> Tower:
     if isinstance(vision, Mapping) and vision.get("model_type") == "radio" and not vision.get("auto_map"):
         return tower_in(transformers_tower_code())
     return "legacy"
+
+
+def loader_leaves_tower_eager() -> bool:
+    """True if the installed AutoModel builds the tower with eager attention and leaves it so, as before 0.5."""
+    model = installed_source("nemo_automodel", "components/models/nemotron_omni/model.py")
+    loader = installed_source("nemo_automodel", "_transformers/infrastructure.py")
+    return "set_fused_attn(False)" in model and bool(loader) and "fused_attn" not in loader
 
 
 def installed_source(package: str, path: str) -> str:

@@ -8,21 +8,25 @@ import importlib.util
 import json
 import platform
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, settings
+from .. import __version__, reporting, settings
 from ..activation.control import is_gone, status
 from ..activation.table import PATCHES, Patch
+from ..errors import count
 from .common import quietly
+from .installed import described, import_failure
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--patches", action="store_true", help="also list every patch, and each other family's proof")
     subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("--config", type=Path, metavar="RECIPE", help="say how far this NeMo-RL recipe is protected")
+    subject.add_argument("--config", type=Path, metavar="RECIPE", help="predict a NeMo-RL recipe's protection")
     subject.add_argument("--device", help="compare the fast tower and the composite on this device with plain paths")
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, as NeMo-RL takes them"
@@ -39,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
             report, text = recipe.examine(arguments.config, arguments.overrides)
             passed = report["protected"] or not report["omni"]
         elif arguments.device is not None:
-            if why := _import(f"{__package__}.kernels"):
+            if why := import_failure(f"{__package__}.kernels"):
                 raise ValueError(f"--device needs the learner's Python, with AutoModel and timm: {why}")
             from . import kernels
 
@@ -47,13 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
             passed = report["agrees"]
         else:
             report = _examine()
-            text, passed = _as_text(report), report["protected"]
+            text, passed = _as_text(report, arguments.patches), report["protected"]
     print(json.dumps(report, indent=2) if arguments.json else text)
     return 0 if passed else 1
 
 
 def _examine() -> dict[str, Any]:
-    absent = {name: _import(patch.target) for name, patch in status().items()}
+    absent = {name: import_failure(patch.target) for name, patch in status().items()}
     patches = [dataclasses.asdict(patch) for patch in status().values()]
     for patch in patches:
         if patch["state"] == "waiting" and absent[patch["name"]]:
@@ -66,6 +70,7 @@ def _examine() -> dict[str, Any]:
         "protected": refused and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
         "proof": {"refused": refused, "outcome": outcome},
         "families": families,
+        "mode": "report" if settings.reporting() else "enforce",
         "bad_settings": settings.problems(),
         "executable": sys.executable,
         "location": str(Path(__file__).parents[1]),
@@ -74,37 +79,18 @@ def _examine() -> dict[str, Any]:
     }
 
 
-def _import(module: str) -> str:
-    """Imports `module`, and returns why that failed, or an empty string."""
-    package = module.partition(".")[0]
-    try:
-        if importlib.util.find_spec(package) is None:
-            return f"{package} is not installed"
-        importlib.import_module(package)
-        if is_gone(module):
-            return f"this {package} does not have it"
-        importlib.import_module(module)
-    except Exception as error:  # a broken neighbour is a finding, not a crash
-        return f"{module} cannot be imported: {_describe(error)}"
-    return ""
-
-
 def _prove(module: str, *arguments: Any) -> tuple[bool, str]:
     """Calls a sibling module's `run_mismatch`. Returns whether the mismatch was refused, and the outcome in words."""
     try:
         return importlib.import_module(f"{__package__}.{module}").run_mismatch(*arguments)
     except Exception as error:
-        return False, _describe(error)
+        return False, described(error)
 
 
 def _prove_family(patch: Patch, absent: str) -> dict[str, Any]:
     current = status()[patch.name]
     refused, outcome = _prove("families", patch) if current.state == "live" else (False, absent or current.detail)
     return {"name": patch.name, "family": patch.family or None, "refused": refused, "outcome": outcome}
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _version(distribution: str) -> str | None:
@@ -114,17 +100,27 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _as_text(report: dict[str, Any]) -> str:
-    width = max(map(len, [*report["versions"], *(patch["name"] for patch in report["patches"])]))
-    lines = [f"Versions in {report['executable']}, with this package at {report['location']}"]
-    lines += [f"  {name:{width}}  {version or '-'}" for name, version in report["versions"].items()]
-    lines += ["Patches"]
-    lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in report["patches"]]
-    lines += ["A mismatch, run through the installed class", f"  {report['proof']['outcome']}"]
-    if report["families"]:
-        lines += ["A mismatch for each other vision model, run through its class without weights"]
-    for each in report["families"]:
+def _as_text(report: dict[str, Any], every_patch: bool) -> str:
+    """A few lines, with only the patches that need attention unless `every_patch` is asked for."""
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version)
+    states = Counter(patch["state"] for patch in report["patches"])
+    lines = [f"{versions}\n  in {report['executable']}, with this package at {report['location']}"]
+    lines += [
+        f"Patches: {', '.join(f'{n} {state}' for state, n in states.items())}" + " (see --patches)" * (not every_patch)
+    ]
+    shown = [each for each in report["patches"] if every_patch or each["state"] in ("failed", "unchecked")]
+    width = max(len(patch["name"]) for patch in report["patches"])
+    lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in shown]
+    lines += ["A mismatch, run through the installed Omni class:", f"  {report['proof']['outcome']}"]
+    if families := report["families"]:
+        refused = sum(each["refused"] for each in families)
+        lines += [f"A mismatch for each other vision model: {refused} of {len(families)} refused it"]
+    for each in (each for each in families if every_patch or not (each["refused"] or settings.reporting())):
         lines += [f"  {each['name']:{width}}  {'refused' if each['refused'] else 'UNCHECKED':10}  {each['outcome']}"]
+    if settings.reporting():
+        counted = sum(reporting.totals.values())
+        lines += [f"Report mode counted {count(counted, 'item')} of these. Its corrections are off:"]
+        lines += [f"  {each}" for each in reporting.corrections_off()]
     return "\n".join([*lines, _verdict(report)])
 
 
@@ -141,6 +137,8 @@ def _fix(report: dict[str, Any]) -> str:
         return f"unset {settings.SWITCH}"
     if report["bad_settings"]:
         return "; ".join(report["bad_settings"])
+    if settings.reporting() and "off" not in states:
+        return f"report mode only counts. To enforce, unset {settings.MODE}"
     if "off" in states:
         return f"install the wheel in this environment, or put {report['location']}/activation/site on PYTHONPATH"
     if "failed" in states:

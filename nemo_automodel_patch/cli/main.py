@@ -10,7 +10,7 @@ from importlib import import_module
 from .. import __version__
 
 COMMANDS = {
-    "doctor": "show versions and each patch's state, and prove the protection live; or examine a recipe or a GPU",
+    "doctor": "prove the protection live in this environment; or examine a recipe or a GPU",
     "demo": "show stock and patched AutoModel side by side, at toy size",
     "convert": "convert a checkpoint between layouts",
     "audit": "find the rows of a dataset that the generator and the learner will see differently",

@@ -1,4 +1,4 @@
-"""`doctor --config`: whether, and how far, a NeMo-RL recipe is protected. Needs no GPU, no Ray and no NeMo-RL."""
+"""`doctor --config`: predicts how far a NeMo-RL recipe is protected. Needs no GPU, torch, Ray or NeMo-RL."""
 
 import dataclasses
 import re
@@ -8,16 +8,21 @@ from typing import Any
 
 from .. import settings
 from ..activation import hook
+from ..checkpoint.installed import installed_source
 from ..errors import printable
 from ..families.family import Family, UnknownForm
-from ..families.nemotron_omni import NemotronOmni
+from ..families.nemotron_omni import SUPER, NemotronOmni
 from ..integrations.nemo_rl.advice import advice
-from ..integrations.nemo_rl.job import checkpoint_config, known_family
-from ..integrations.nemo_rl.route import Route
+from ..integrations.nemo_rl.job import checkpoint_config, known_family, runs_own_code
+from ..integrations.nemo_rl.route import Route, lacking
+from . import installed
 from .recipe_file import opened_recipe
 
 _OMNI_NAME = re.compile(r"nemotron.*(omni|3\.5-super|super-3\.5)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+# NeMo-RL's own datasets that hold more than images.
+_WITH_VIDEO = {"daily-omni", "intent-train", "intent-bench"}
+_WITH_SOUND = {"audiomcq", "avqa", *_WITH_VIDEO}
 _VLM_PROCESSOR = "vlm_hf_data_processor"
 _OTHER_MODEL = "NOT A NEMOTRON OMNI, QWEN VL OR GEMMA 4 RECIPE: it runs as on stock."
 _TEXT_RECIPE = f"NOT A RECIPE FOR IMAGES: its data does not use `{_VLM_PROCESSOR}`. Any that it has are only counted."
@@ -44,11 +49,17 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
         report |= {"protected": False, "route": None, "protections": [], "set": {}}
         return report, f"{heading}\n{_TEXT_RECIPE if family else _OTHER_MODEL}"
 
+    trees = installed.trees()
     route = _route(path, config, family)
     to_set = advice(route, policy, _learner_gpus(config)) if omni else {}
-    protections = [each._asdict() for each in route.protections()]
-    report |= {"protected": route.protected, "route": dataclasses.asdict(route), "protections": protections}
-    return report | {"set": to_set}, f"{heading}\n{route.summary(to_set)}"
+    protections = route.protections(installed.lacks(route))
+    report |= {"protected": not (lacking(protections) or settings.reporting()), "route": dataclasses.asdict(route)}
+    report |= {"protections": [each._asdict() for each in protections], "set": to_set}
+    report["checked_against"] = [name for name, why in trees.items() if not why]
+    basis = (
+        f"{name} was not checked: {why}" if why else f"the installed {name} was checked" for name, why in trees.items()
+    )
+    return report, f"{heading}\nThis is a prediction; {'; '.join(basis)}.\n{route.summary(protections, to_set)}"
 
 
 def _family(model: str, policy: Mapping[str, Any]) -> type[Family] | None:
@@ -69,25 +80,38 @@ def _family(model: str, policy: Mapping[str, Any]) -> type[Family] | None:
 
 def _may_have_images(config: Any) -> bool:
     """False for an RL recipe that trains on text alone. A fine-tuning recipe does not show whether it has images."""
-    data, policy = config.get("data") or {}, config["policy"]
-    train, default = data.get("train") or {}, (data.get("default") or {}).get("processor")
-    processors = [each.get("processor", default) for each in ([train] if isinstance(train, Mapping) else train)]
-    return _VLM_PROCESSOR in processors or bool(policy.get("is_vlm")) or not policy.get("generation")
+    policy = config["policy"]
+    return (
+        _VLM_PROCESSOR in _of_datasets(config, "processor")
+        or bool(policy.get("is_vlm"))
+        or not policy.get("generation")
+    )
+
+
+def _of_datasets(config: Any, key: str) -> list[Any]:
+    """The value of one key in each training dataset's section, or else its default."""
+    data = config.get("data") or {}
+    train, default = data.get("train") or {}, (data.get("default") or {}).get(key)
+    return [each.get(key, default) for each in ([train] if isinstance(train, Mapping) else train)]
 
 
 def _route(path: Path, config: Any, family: type[Family]) -> Route:
-    policy, datasets = config["policy"], (config.get("data") or {}).get("default") or {}
+    policy, names = config["policy"], set(map(str, _of_datasets(config, "dataset_name")))
     # Outside of a checkout, only the key `_v2` shows that the recipe's NeMo-RL has the first DTensor worker.
     has_first = any((folder / _FIRST_DTENSOR).exists() for folder in path.resolve().parents)
     route = Route.of(
         policy,
         has_first_dtensor=has_first or "_v2" in (policy.get("dtensor_cfg") or {}),
         strict=family.strict,
+        own_code=runs_own_code(checkpoint_config(str(policy["model_name"]))),
+        carried=bool((config.get("token_capture") or {}).get("enabled")),
         gym=bool((config.get("env") or {}).get("should_use_nemo_gym")),
         data_plane=bool((config.get("data_plane") or {}).get("enabled")),
     )
-    video = route.video or bool(datasets.get("video_sampling_style"))
-    return dataclasses.replace(route, video=video, obstacle=_obstacle(route, policy, family))
+    video = route.video or any(_of_datasets(config, "video_sampling_style")) or bool(names & _WITH_VIDEO)
+    route = dataclasses.replace(route, video=video, sound=route.sound or bool(names & _WITH_SOUND))
+    replay = route.replay and not installed_source("nemo_rl", "models/automodel/router_replay.py")
+    return dataclasses.replace(route, replay=replay, obstacle=_obstacle(route, policy, family))
 
 
 def _obstacle(route: Route, policy: Mapping[str, Any], family: type[Family]) -> str:
@@ -105,7 +129,8 @@ def _obstacle(route: Route, policy: Mapping[str, Any], family: type[Family]) -> 
         return "the start-up hook did not run; see `nemo-automodel-patch doctor`"
     if route.gym and not policy.get("is_vlm"):
         return "without `policy.is_vlm`, NeMo-RL gives the learner none of Gym's images"
-    return ""
+    labels = checkpoint.get("architectures") or [SUPER] * ("super" in Path(policy["model_name"]).name.lower())
+    return installed.obstacle(route, is_super=SUPER in labels)
 
 
 def _learner_gpus(config: Any) -> int:

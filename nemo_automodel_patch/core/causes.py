@@ -99,6 +99,9 @@ IMPOSSIBLE_COUNT = Cause("impossible-count",
 PROMPT_DIFFERS = Cause("prompt-differs",
     "the engine tokenised the prompt differently from the learner, or expanded another placeholder.",
     "use one tokenizer and chat template on both sides, and keep the placeholder out of the text before an image.")
+SIZED_DIFFERENTLY = Cause("sized-differently",
+    "vLLM and the learner run the checkpoint's processor with other limits on an image's size.",
+    "remove vLLM's `mm_processor_kwargs`, and put any limits into the checkpoint's preprocessor_config.json.")
 RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
     "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
     f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")
@@ -106,11 +109,15 @@ NOT_REPORTED = Cause("not-reported",
     "the generation worker lacks this package, or NeMo-RL sends it images in a way that the package does not know.",
     "install the package in that worker's environment, and check it there with `nemo-automodel-patch doctor`.")
 STRAY_PLACEHOLDER = Cause("stray-placeholder",
-    "the policy sampled the image placeholder, or the prompt's text spells it out.",
+    "the policy sampled a placeholder, or the prompt's text spells it out.",
     "list the placeholder in `policy.generation.bad_words`, and take it out of the dataset's text.")
 ENCODER_DIFFERS = Cause("encoder-differs",
     "the refit left out or changed some of the encoder's weights, or the two sides build it from different configs.",
-    "give both sides the same checkpoint, and look in the generation workers' logs for weights that were not sent.")
+    "give both sides the same checkpoint, and look in the generation workers' logs for weights that were not sent. "
+    "If the log-prob error is normal, allow the gap with NEMO_AUTOMODEL_PATCH_MAX_ENCODER_GAP.")
+NOT_SENT = Cause("not-sent",
+    "this NeMo-RL sends no pixels over the data plane, so the learner would train without the images.",
+    "set `data_plane.enabled=false`, or use a later NeMo-RL.")
 # fmt: on
 
 

@@ -42,6 +42,9 @@ class Family:
         strict: whether this package inserts its media, with `encode`, and refuses whatever it cannot verify.
             Otherwise the model inserts them, and only a certain misfit raises.
         model_classes: for a strict family, the names of its model classes.
+        architectures: for a strict family, the labels in a config for which AutoModel builds one of those classes.
+        adds_frame: whether the generator adds a run's frame when it expands a placeholder. Else the template has it.
+        hears: whether the model has a sound encoder.
         tower: for a strict family, the model's attribute for its vision tower, if the feature cache may replace it.
         example: for any other, what `doctor` gives the config class, and one image's arguments for `forward`.
         tokens: the placeholder and its frame, for each kind of item.
@@ -56,10 +59,13 @@ class Family:
     in_nemo_rl: ClassVar[bool] = False
     strict: ClassVar[bool] = False
     model_classes: ClassVar[tuple[str, ...]] = ()
+    architectures: ClassVar[tuple[str, ...]] = ()
+    adds_frame: ClassVar[bool] = True
     tower: ClassVar[str | None] = None
     example: ClassVar[tuple[dict[str, Any], dict[str, Any]]]
     tokens: Mapping[str, Tokens]
     fills_by_type: bool = False
+    hears: bool = False
 
     @classmethod
     def is_named(cls, class_name: str, config: Mapping[str, Any]) -> bool:
@@ -120,6 +126,10 @@ class Family:
     def changes(cls, module: ModuleType) -> list[str]:
         """How this release of the model's module differs from those that `encode` was written for."""
         return []
+
+    def backbone(self, model: Any) -> Any:
+        """The module that holds the language model's `layers`, for router replay."""
+        raise NotImplementedError
 
     def embedding(self, model: Any) -> Any:
         """The module whose output the features are put into."""

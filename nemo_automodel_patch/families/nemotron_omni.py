@@ -24,6 +24,7 @@ SUPER, NANO = "NemotronH_Omni_Reasoning_V3", "NemotronH_Nano_Omni_Reasoning_V3"
 _NAMED = ("pixel_values", "image_flags", "imgs_sizes", "pixel_values_videos", "sound_features", "sound_attention_mask")
 # Each encoder method, and the number of arguments that we pass to it.
 _ENCODERS = {"extract_feature": 1, "extract_feature_dynamic": 2, "extract_video_feature": 1, "extract_sound_feature": 2}
+_HYBRID = "nemotron_h"  # the language model's type
 _CLIP_FRAMES = CLIP_SECONDS * 100  # Parakeet's mel frames are 10 ms apart
 _VOCABULARY = 131_072  # ids 18 to 20 are digits in Qwen's vocabulary, whose chat template always brings a larger id
 
@@ -49,6 +50,7 @@ class NemotronOmni(Family):
     )
     strict = in_nemo_rl = True
     model_classes = ("NemotronOmniForConditionalGeneration", "NemotronHOmniForCausalLM")
+    architectures = (NANO, SUPER)
     media_arguments = (*_NAMED, "num_patches", "num_frames")
     small_arguments = ("imgs_sizes", "image_flags", "num_patches", "num_frames", "sound_attention_mask")
     tower = "vision_model"
@@ -58,6 +60,14 @@ class NemotronOmni(Family):
     tubelet: int | None = None  # frames in one; None if the model takes no video
     hears: bool = False  # whether the model has a sound encoder
     sound_config: Any = None  # that encoder's
+
+    @classmethod
+    def is_named(cls, class_name: str, config: Mapping[str, Any]) -> bool:
+        """Under any label, a tower beside a Nemotron-H with routed experts is Omni. Nemotron Nano VL has none."""
+        text = config.get("llm_config") or config.get("text_config")
+        hybrid = isinstance(text, Mapping) and ("hybrid_override_pattern" in text or text.get("model_type") == _HYBRID)
+        by_content = hybrid and text and text.get("n_routed_experts") and config.get("vision_config")
+        return bool(by_content) or super().is_named(class_name, config)
 
     @classmethod
     def of_model(cls, model: Any) -> Self:
@@ -90,11 +100,13 @@ class NemotronOmni(Family):
         if not named and (ids[0] is None or ids != framing(ids[0])):
             return None
         patch = getattr(getattr(processor, "image_processor", None), "patch_size", None) or 16
-        tokens = dict.fromkeys(["image", "tubelet"], framing(ids[0]))
+        spelled = None not in ids and len(set(ids)) == len(ids)  # a tokenizer gives one id to all that it lacks
+        tokens = dict.fromkeys(["image", "tubelet"], Tokens(*ids) if spelled else framing(ids[0]))
         sound = tuple(map(processor.tokenizer.convert_tokens_to_ids, ("<so_embedding>", "<so_start>", "<so_end>")))
         if sound[0] is not None and sound == framing(sound[0]):
             tokens["clip"] = framing(sound[0])
-        return cls(tokens, cell=2 * patch, tubelet=_stated_tubelet(config))
+        hears = "clip" in tokens and (not config or bool(config.get("sound_config")))
+        return cls(tokens, cell=2 * patch, tubelet=_stated_tubelet(config), hears=hears)
 
     @classmethod
     def changes(cls, module: ModuleType) -> list[str]:
@@ -112,6 +124,9 @@ class NemotronOmni(Family):
 
     def embedding(self, model: Any) -> Any:
         return model.language_model.get_input_embeddings()
+
+    def backbone(self, model: Any) -> Any:
+        return model.language_model.model
 
     def global_masks(self, arguments: Mapping[str, Any]) -> dict[int, Any]:
         names = {"image": "_nemotron_omni_global_image_mask", "clip": "_nemotron_omni_global_sound_mask"}

@@ -25,7 +25,7 @@ class QwenVL(Family):
         Placeholder("Qwen3.5", "image", Tokens(248_056, 248_053, 248_054)),
         Placeholder("Qwen3.5", "video", Tokens(248_057, 248_053, 248_054)),
     )
-    in_nemo_rl = True
+    in_nemo_rl, adds_frame = True, False
     media_arguments = ("pixel_values", "image_grid_thw")
     small_arguments = ("image_grid_thw",)
     example = {"vision_start_token_id": 151652}, {"image_grid_thw": [[1, 4, 4]], "pixel_values": [[0.0]] * 16}

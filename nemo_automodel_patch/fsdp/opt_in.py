@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import settings
 from ..activation.control import status
 from ..errors import refusal, warn_once
 
@@ -43,6 +44,7 @@ def enable_fsdp_vision(model: nn.Module) -> None:
     """Lets each FSDP rank of `model` hold any number of images, including none. Call it before sharding.
 
     The media encoders then get no FSDP units: a frozen one is replicated, and a trainable one joins the root unit.
+    In report mode this does nothing.
 
     Args:
         model: a model that strict insertion protects, not yet sharded. It is marked in place.
@@ -52,6 +54,8 @@ def enable_fsdp_vision(model: nn.Module) -> None:
         RuntimeError: it is sharded already.
         UnsupportedUpstreamError: the patch of `fully_shard` could not be applied.
     """
+    if settings.reporting():
+        return
     if "vision_model" not in parts(model) or not hasattr(model, "img_context_token_id"):
         raise TypeError(f"enable_fsdp_vision takes a model with strict insertion, not {type(model).__name__}")
     if not hasattr(model, ROOT_MARK) and is_unit(model):

@@ -43,7 +43,8 @@ def install(fsdp: ModuleType, edits: Edits) -> None:
 
     if not hasattr(fsdp, "fully_shard"):
         raise NotNeeded("this PyTorch has no fully_shard")
-    wrap(edits, fsdp, "fully_shard", fully_shard, "module mesh mp_policy")
+    # In report mode only the composite has marks, and stock has no such model.
+    wrap(edits, fsdp, "fully_shard", fully_shard, "module mesh mp_policy", report=fully_shard)
 
 
 def _decline(module: nn.Module, unit_class: type) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import reporting
 from ..core.causes import malformed
 from ..core.fit import Media
 from ..core.runs import Run, find_runs
@@ -100,6 +101,7 @@ def check(
             raise error from None
     if embedded:
         return []
+    reporting.performed.update({reporting.INSERTION: len(placements), reporting.SEAL: bool(placements and record)})
     return placements if whole is None else _on_shard(family, placements, host, starts, arguments)
 
 

@@ -6,18 +6,20 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from .. import rollout, settings
+from .. import reporting, rollout, settings
 from ..activation.control import require
 from ..activation.edits import Edits, NotNeeded
 from ..activation.wrapping import Call, required, wrap
 from ..core.fit import Item, fit
 from ..core.runs import find_runs, runs_of
 from ..families.nemotron_omni import NemotronOmni
+from ..families.registry import family_of_model
 from ..insertion.check import COUNTS, MASK
 from ..media.image.sources import Source
 from ..media.modality import Tensors
 from ..media.pixels import padded
 from ..readback import read
+from ..record.compare import repair_cause
 from ..rollout.verification import reconcile
 
 _TYPES, _IMAGE = "mm_token_type_ids", 1  # Prime-RL's mask of slots, and its value for an image's
@@ -90,7 +92,8 @@ def _guard(call: Call) -> Any:
 
 def _require_patches() -> None:
     if "prime_rl.trainer" in sys.modules:  # without our patch of it, the trainer drops transparency first
-        require("prime_rl")
+        with reporting.guard("materialize"):
+            require("prime_rl")
 
 
 def install_sources(module: ModuleType, edits: Edits) -> None:
@@ -103,11 +106,11 @@ def install_sources(module: ModuleType, edits: Edits) -> None:
         if not omni or not all(ref.url.startswith("data:image/") for ref in images):
             return call()
         urls, lengths = [ref.url for ref in images], [ref.length for ref in images]
-        if isinstance(adapter, NemotronHOmniAdapter):
+        if isinstance(adapter, NemotronHOmniAdapter):  # stock has none, and so cannot run this job
             return adapter.materialize(processor.image_processor, urls, lengths)
         return _corrected(call, urls, lengths)
 
-    wrap(edits, module, "materialize_mm_refs", materialize, "refs processor adapter")
+    wrap(edits, module, "materialize_mm_refs", materialize, "refs processor adapter", report=materialize)
 
 
 def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
@@ -118,7 +121,13 @@ def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
         own = Tensors(made.kwargs["pixel_values"], made.kwargs["imgs_sizes"].numpy())
     known = _settings(call["processor"].image_processor, {})
     images, record = reconcile(runs_of(lengths), urls, own, known)
-    if not any(image.repaired for image in record):
+    repaired = [index for index, image in enumerate(record) if image.repaired]
+    if settings.reporting():
+        sizes = [] if own is None or own.layout is None else own.layout.tolist()
+        for index in repaired:
+            where = "image {} of a micro-batch, which vLLM had at {}x{} pixels".format(index, *record[index].size)
+            reporting.would("repair", "image", repair_cause(record[index], sizes), where)
+    if not repaired or settings.reporting():
         return made
     batch = rollout.ImageBatch(padded([tile for image in images for tile in image]), record)
     return _materialized(batch, call["adapter"].forward_policy)
@@ -136,8 +145,8 @@ def install_slots(module: ModuleType, edits: Edits) -> None:
         tokens = NemotronOmni.of_config(vars(model.config)).tokens["image"]
         runs = find_runs(host["ids"], tokens, has_media=True, valid=host[MASK])
         fit(runs, [Item(features) for features in host[COUNTS].reshape(-1).tolist()])
-        if any(cls.__name__ in NemotronOmni.model_classes for cls in type(model).__mro__):
+        if family_of_model(model) and not settings.reporting():
             call["mm_kwargs"] = media | {MASK: types == _IMAGE}
         return call()
 
-    wrap(edits, module, "forward", forward, f"model input_ids mm_kwargs {_TYPES}")
+    wrap(edits, module, "forward", forward, f"model input_ids mm_kwargs {_TYPES}", report=forward)

@@ -48,6 +48,12 @@ class _Routes:
             inputs[0].register_hook(lambda gradient: self.detach())
 
 
+def can_replay(backbone: Any) -> bool:
+    """Whether every router has the replay handle that came with AutoModel 0.6.0."""
+    routed = (layer for layer in backbone.layers.values() if layer.block_type == "moe")
+    return all(hasattr(layer.mixer.gate, "router_replay") for layer in routed)
+
+
 def highest_experts(routed_experts: Tensor) -> Tensor:
     """Returns the highest expert number in each layer, or zeros for a shape that `replaying` will refuse."""
     valid = routed_experts.dim() == 4 and routed_experts.numel()
@@ -62,7 +68,7 @@ def replaying(backbone: Any, routed_experts: Tensor, highest: np.ndarray, shape:
     """
     layers = list(backbone.layers.values())
     routed = {index: layer for index, layer in enumerate(layers) if layer.block_type == "moe"}
-    if not all(hasattr(layer.mixer.gate, "router_replay") for layer in routed.values()):
+    if not can_replay(backbone):
         raise UnsupportedUpstreamError(
             "`routed_experts` needs AutoModel's router replay, which this model's routers lack. It came with 0.6.0."
         )

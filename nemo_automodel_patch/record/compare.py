@@ -60,6 +60,16 @@ def fit_record(modality: Modality, entries: Sequence[Entry], runs: Sequence[Run]
     fit(runs, [item for entry in entries for item in entry.items()], modality.unit, cause)
 
 
+def repair_cause(entry: Entry, sizes: Sequence[Sequence[int]]) -> str:
+    """The code of the likely cause of a `repaired` entry, given the sizes that the learner's processor had chosen."""
+    size, own = entry.shape[1], set(map(tuple, sizes))
+    if entry.kind == "sound":
+        return causes.SOUND.code
+    if size in own:
+        return causes.PROCESSED_DIFFERENTLY.code
+    return causes.TRANSPOSED.code if size[::-1] in own else causes.RESIZED.code
+
+
 def wrong_media(misfits: Sequence[Misfit], total: int, cause: Cause) -> AlignmentError:
     """The error for items, out of `total` of one kind, that are not the recorded ones."""
     verb = "is" if len(misfits) == 1 else "are"

@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from torch import Tensor
 
+from .. import settings as environment
 from ..core import causes
 from ..errors import AlignmentError
 from ..media.image.settings import ImageSettings
@@ -40,16 +41,17 @@ def gap(features: Tensor, reference: Tensor) -> float:
 
 
 def limit(own_noise: float) -> float:
-    """The largest gap that rounding explains, given the learner's own distance from float32."""
-    return MARGIN * max(NOISE, own_noise if np.isfinite(own_noise) else 0)
+    """The largest gap allowed: the user's, or else what rounding explains, given the learner's gap to float32."""
+    return environment.max_encoder_gap() or MARGIN * max(NOISE, own_noise if np.isfinite(own_noise) else 0)
 
 
 def require_same_encoder(gaps: list[float], own_noise: float) -> None:
     """Raises `AlignmentError` if one of the generator's ranks lies further from the learner than rounding explains."""
     wrong = [each for each in gaps if each > limit(own_noise)]
     if wrong:
+        rule = f"{environment.MAX_ENCODER_GAP} allows" if environment.max_encoder_gap() else "rounding explains"
         summary = (
             f"The generator's vision encoder is not the learner's. On {len(wrong)} of its {len(gaps)} ranks, the "
-            f"features of one image differ by up to {max(wrong):.1%}, and rounding explains {limit(own_noise):.1%}."
+            f"features of one image differ by up to {max(wrong):.1%}, and {rule} {limit(own_noise):.1%}."
         )
         raise AlignmentError(summary, cause=causes.ENCODER_DIFFERS)

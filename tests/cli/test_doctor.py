@@ -30,6 +30,23 @@ def test_the_proof_holds(capsys):
     assert main(["doctor"]) == 0 and capsys.readouterr().out.endswith("\nPROTECTED\n")
 
 
+@pytest.mark.automodel
+def test_it_leads_with_a_few_lines_and_lists_the_patches_on_request(capsys):
+    main(["doctor"])
+    assert len(capsys.readouterr().out.splitlines()) <= 10
+    main(["doctor", "--patches"])
+    text = capsys.readouterr().out
+    assert all(f"  {patch.name} " in text for patch in PATCHES)
+
+
+@pytest.mark.automodel
+def test_in_report_mode_the_mismatch_is_counted_and_nothing_is_protected(capsys, report_mode):
+    assert main(["doctor"]) == 1
+    text = capsys.readouterr().out
+    assert "the model returned logits" in text and "NOT PROTECTED: report mode only counts" in text
+    assert report_mode and "running the sound encoder as vLLM does" in text
+
+
 def family_proofs(capsys):
     main(["doctor", "--json"])
     return {each["name"]: each for each in json.loads(capsys.readouterr().out)["families"]}
@@ -59,7 +76,18 @@ def test_a_family_that_is_off_or_not_really_checked_is_named(monkeypatch, capsys
 
 @pytest.mark.automodel
 @pytest.mark.parametrize(
-    "name", ["FEATURE_CACHE_MB", "FSDP_VISION", "FAST_VISION", "COMPOSITE", "MAX_MASKED", "RESIZE", "FAMILIES_OFF"]
+    "name",
+    [
+        "MODE",
+        "MAX_ENCODER_GAP",
+        "FEATURE_CACHE_MB",
+        "FSDP_VISION",
+        "FAST_VISION",
+        "COMPOSITE",
+        "MAX_MASKED",
+        "RESIZE",
+        "FAMILIES_OFF",
+    ],
 )
 def test_a_bad_setting_is_named_by_doctor_and_when_a_model_is_built(monkeypatch, capsys, name):
     from nemo_automodel_patch.cli import toy

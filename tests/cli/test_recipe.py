@@ -10,11 +10,14 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+import nemo_automodel_patch
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.integrations.nemo_rl.recipe import load
 from tests.support import nemo_rl_job as job
 from tests.support import recipe_run
+from tests.support.omni import stock
+from tests.support.processes import run_python
 
 BASE = """
 grpo: {num_prompts_per_step: 32, num_generations_per_prompt: 16}
@@ -100,7 +103,8 @@ def test_the_fast_tower_is_advised_only_if_automodels_loader_leaves_attention_ea
         ("policy.megatron_cfg.enabled=true", 0, ["encoder comparison", "strict insertion"]),
         ("+policy.dtensor_cfg.automodel_kwargs.force_hf=True", 0, ["encoder comparison", "strict insertion"]),
         ("policy.dtensor_cfg._v2=false", 0, ["encoder comparison", "strict insertion"]),
-        ("data_plane.enabled=true", 1, ["the driver's check"]),
+        ("+data.train.dataset_name=daily-omni", 1, ["the generator's video"]),
+        ("+data.train=[{dataset_name: mmpr-tiny}, {dataset_name: avqa}]", 0, []),
         ("++policy.generation.vllm_cfg.video={num_frames: 32}", 1, ["the generator's video"]),
         ("+env.should_use_nemo_gym=true", 1, ["any protection"]),
         ("~policy.generation", 0, []),
@@ -142,6 +146,10 @@ def test_a_recipe_that_windows_saved_reads_the_same(recipe, doctor, encoding):
         (RECIPE, ["policy.max_total_sequence_length=${nothing}"], "'nothing' not found"),
         ("defaults: [omni.yaml]", [], "inherits from itself"),
         ("defaults: gone.yaml", [], "gone.yaml, which omni.yaml names in `defaults`, does not exist"),
+        ("defaults: 5", [], "`defaults` must name a file or list several, not be 5"),
+        ("defaults: ../base.yaml\npolicy: [1]", [], "cannot be read"),
+        ("policy: [1]", [], "has no `policy.model_name`"),
+        (RECIPE, ["policy=[1]"], "does not apply"),
         ("policy:\n\tmodel_name: x", [], "line 2"),
         ("- a\n- b", [], "does not hold keys and values"),
         ("", [], "has no `policy.model_name`"),
@@ -153,14 +161,51 @@ def test_bad_input_names_its_cause(recipe, doctor, text, words, message):
     assert code == 2 and message in error
 
 
+def test_it_needs_neither_torch_nor_transformers(recipe):
+    code = "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None)\n"
+    code += f"from nemo_automodel_patch.cli.main import main; sys.exit(main(['doctor', '--config', {str(recipe)!r}]))"
+    assert "PREDICTED: full protection" in run_python(code).stdout
+
+
+def test_report_mode_is_not_protected_and_lists_what_is_off(recipe, capsys, report_mode):
+    assert main(["doctor", "--config", str(recipe)]) == 1
+    text = capsys.readouterr().out
+    assert "  off  giving the learner the generator's ids and media" in text and "\nREPORT MODE" in text
+
+
+def test_the_installed_nemo_rl_is_checked(recipe, doctor, monkeypatch):
+    """August's sends no pixels over the data plane."""
+    policy = job.rl("models.policy.lm_policy").Policy
+    assert "NeMo-RL" in doctor(recipe)[1]["checked_against"]
+    code, report = doctor(recipe, "data_plane.enabled=true")
+    assert code == 1 and ("sends no pixels" if job.REAL else "which is gone") in str(report["protections"])
+    with stock(), monkeypatch.context() as changes:
+        changes.setattr(policy, "train", lambda self: None)
+        nemo_automodel_patch.apply()
+        code, report = doctor(recipe)
+        nemo_automodel_patch.revert()
+    assert code == 1 and "the job stops before its first step" in report["protections"][0]["detail"]
+
+
+@pytest.mark.automodel
+def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doctor, monkeypatch):
+    model = "policy.model_name=nvidia/Nemotron-3.5-Super-120B-A12B"
+    assert doctor(recipe, model)[0] == 0
+    monkeypatch.delitem(sys.modules, "nemo_automodel_patch.model.composite")
+    monkeypatch.delattr("nemo_automodel.components.models.common.HFCheckpointingMixin")
+    code, report = doctor(recipe, model)
+    assert code == 1 and "HFCheckpointingMixin" in report["protections"][0]["detail"]
+    assert doctor(recipe)[0] == 0  # Nano has AutoModel's own class
+
+
 def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
     main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1"])
-    summary = capsys.readouterr().out.split("\n", 2)[2].strip()
+    summary = capsys.readouterr().out.split("\n", 3)[3].strip()
     config = OmegaConf.to_container(load(recipe).policy, resolve=True)
     config["dtensor_cfg"] |= job.CONFIG["dtensor_cfg"]
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
         job.policy(config=config)
-    assert summary.endswith("\nPROTECTED") and summary in caplog.text
+    assert "\nPREDICTED: full protection" in summary and "PROTECTED" not in summary and summary in caplog.text
 
 
 @pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")
@@ -173,7 +218,7 @@ def test_every_recipe_of_nemo_rl_reads_as_its_own_loader_reads_it():
 
 
 IMAGES = "+data.default.processor=vlm_hf_data_processor"
-LIGHT = ["the generator's image sizes", "the seal"]  # what a checked family never has
+SIZES, LIGHT = "the generator's image sizes", ["the seal"]  # what a checked family never has
 
 
 @pytest.mark.parametrize(
@@ -182,11 +227,10 @@ LIGHT = ["the generator's image sizes", "the seal"]  # what a checked family nev
         ("policy.model_name=Qwen/Qwen3.5-35B-A3B-Base", True, []),
         ("policy.model_name=google/gemma-4-E4B-it", True, []),
         ("policy.megatron_cfg.enabled=true", True, ["the check in `forward`"]),
-        ("+policy.generation.vllm_kwargs.mm_processor_kwargs.max_pixels=1000", False, []),
+        ("+policy.generation.vllm_kwargs.mm_processor_kwargs.max_pixels=1000", False, [SIZES]),
         ("+policy.generation.vllm_kwargs.limit_mm_per_prompt.audio=1", False, ["a check of its sound"]),
         ("+policy.generation.vllm_cfg.limit_mm_per_prompt.video=1", False, ["a check of its video"]),
-        ("policy.generation.backend=sglang", False, ["the generator's picture"]),
-        ("data_plane.enabled=true", False, ["the driver's check"]),
+        ("policy.generation.backend=sglang", False, ["the generator's picture", SIZES]),
     ],
 )
 def test_a_checked_family_is_told_how_far_it_is_protected(recipe, doctor, tmp_path, override, protected, missing):

@@ -108,3 +108,19 @@ def test_the_device_is_read_once(name):
     with DeviceReads(only="nemo_automodel_patch") as reads:
         run(model, batch)
     assert reads.calls == ["cpu"]
+
+
+def test_report_mode_counts_a_misfit_and_gives_stocks_result(name, report_mode):
+    skip_if_stock_takes_no_image(name)
+    traded = text_of(batch_of(name, [SMALL, LARGE])) | media_of(batch_of(name, [LARGE, SMALL]))
+    if name == "llama-nemotron-vl":  # its tiles are all alike, so it cannot tell that two images traded places
+        traded = text_of(batch_of(name, [SMALL])) | media_of(batch_of(name, [LARGE]))
+    shared(name)  # built by the patched loader
+    if name == "qwen3-omni":  # stock fails on this batch by itself
+        with pytest.raises(ValueError, match="is not in list"):
+            outcome(name, traded)
+    else:
+        with stock():
+            expected = outcome(name, traded)
+        torch.testing.assert_close(outcome(name, traded), expected, rtol=0, atol=0)
+    assert any(verb == "refuse" for verb, _, _ in report_mode)

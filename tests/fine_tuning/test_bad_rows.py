@@ -2,14 +2,17 @@
 
 import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
+from nemo_automodel_patch.integrations.automodel import bad_rows
 from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, NumberedDataset
 from tests.support.checkpoints import bits
 from tests.support.fine_tuning import Processor
@@ -104,3 +107,28 @@ def test_videos_that_the_collator_joins_are_told_apart(model, collate):
         expected = torch.cat([logits(model, collate([each])) for each in rows])
         assert not torch.equal(logits(model, collate(rows)), expected)  # a tubelet holds a frame of each
     assert torch.equal(logits(model, checked(model, collate, rows)), expected)
+
+
+def test_report_mode_names_the_rows_and_trains_as_on_stock(model, collate, report_mode, warnings):
+    rows, steps = [row(64), row(64, 256)], []
+
+    class Recipe:
+        model_parts, processor, _dp_allreduce = [model], None, staticmethod(lambda counts: 2 * counts)
+        dataloader = torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=collate)
+
+        def load_checkpoint(self):
+            pass
+
+        def _run_train_optim_step(self, batches):
+            steps.append(logits(model, *batches))
+            return SimpleNamespace(metrics={})
+
+    bad_rows.install(SimpleNamespace(BaseRecipe=Recipe), Edits())
+    (recipe := Recipe()).load_checkpoint()
+    (batch,) = recipe.dataloader
+    metrics = recipe._run_train_optim_step([batch]).metrics
+    with stock():
+        torch.testing.assert_close(batch, collate(rows), rtol=0, atol=0)
+        assert torch.equal(steps[0], logits(model, collate(rows)))
+    assert "Rows 0, 1 of the dataset" in warnings() and report_mode == {("refuse", "image", "truncated"): 1}
+    assert {name: value for name, value in metrics.items() if value} == {"images/would_refuse": 2}  # on two ranks

@@ -42,7 +42,7 @@ class OwnAdapter:
     model_types, forward_policy = frozenset({"nemotron_h_omni"}), "its own"
 
     def materialize(self, image_processor, images, placeholder_lengths):
-        made = job.NANO("<image>" * len(images), images, "pt")
+        made = job.NANO(images, "<image>" * len(images), "pt")
         counts = made["imgs_sizes"].prod(1) // 1024
         if counts.tolist() != placeholder_lengths:
             raise ValueError("lengths differ from vLLM")
@@ -124,6 +124,18 @@ def test_what_prime_rls_own_adapter_gets_right_stays_bit_for_bit(prime):
         prime.materialize(request[0], [377, 378], OwnAdapter())
 
 
+def test_report_mode_leaves_prime_rls_pixels_and_counts_the_wrong_ones(prime, report_mode):
+    for source, length in ((url(480, 640), 300), (data_url(phone_photo(), "jpeg"), 300), (data_url(logo()), 256)):
+        with stock():
+            expected = prime.materialize([source], [length], OwnAdapter()).kwargs
+        found = prime.materialize([source], [length], OwnAdapter()).kwargs
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert report_mode == {("repair", "image", "transposed"): 1, ("repair", "image", "processed-differently"): 1}
+    with pytest.raises(ValueError, match="lengths differ from vLLM"):  # as on stock
+        prime.materialize([url(768, 1024)], [494], OwnAdapter())
+    assert report_mode["repair", "image", "resized"] == 1
+
+
 class TestTheMaskOfSlots:
     @pytest.fixture
     def forward(self, monkeypatch):
@@ -142,6 +154,12 @@ class TestTheMaskOfSlots:
         assert model.call_args.kwargs.keys() == {"input_ids", "mm_token_type_ids", "num_tokens"}
         with pytest.raises(AlignmentError, match="2 of 2 images do not fit"):
             forward(model, ids, mm_kwargs={"num_tokens": torch.tensor([6, 4])}, mm_token_type_ids=(ids == 18).long())
+
+    def test_report_mode_only_counts(self, forward, report_mode):
+        model = mock.Mock(config=SimpleNamespace(model_type="nemotron_h_omni", img_context_token_id=18))
+        ids, media = torch.tensor([framed(4, 6)]), {"num_tokens": torch.tensor([6, 4])}
+        assert forward(model, ids, mm_kwargs=media, mm_token_type_ids=(ids == 18).long()) is model.return_value
+        assert model.call_count == 1 and report_mode == {("refuse", "image", "reordered"): 2}
 
     def test_a_strict_model_takes_what_a_packed_text_sample_spells_out_as_text(self, forward, prime):
         from nemo_automodel_patch import NemotronHOmniForCausalLM

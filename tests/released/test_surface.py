@@ -58,7 +58,10 @@ def test_every_command_takes_the_options_that_it_took(released, today):
 
 def test_the_settings_the_patches_and_their_status_fields_remain(released, today):
     assert set(released["settings"]) <= set(today["settings"])
-    assert released["patches"].items() <= today["patches"].items()
+    moved = {"nemo-rl-video": "nemo_rl.environments.nemotron_utils"}  # to where its function is defined
+    assert {name: moved.get(name, each) for name, each in released["patches"].items()}.items() <= today[
+        "patches"
+    ].items()
     assert set(released["status fields"]) <= set(today["status fields"])
 
 

@@ -4,7 +4,6 @@ This file and nemo_rl_job.py are NeMo-RL's callers, so tests/drift renames thing
 """
 
 import asyncio
-from types import SimpleNamespace
 
 import nemo_rl_job as job
 from PIL import Image
@@ -18,7 +17,7 @@ job.NANO.image_processor.min_num_patches = 4
 
 
 def _pixels(colour, size):
-    return job.NANO("<image>", [Image.new("RGB", size, colour)], None)["pixel_values"][0]
+    return job.NANO([Image.new("RGB", size, colour)], "<image>")["pixel_values"][0]
 
 
 def _train(policy, logs, model):
@@ -27,14 +26,7 @@ def _train(policy, logs, model):
 
 
 def _plain(model, asynchronous):
-    response = SimpleNamespace(token_ids=[5], logprobs=None, finish_reason="stop")
-    output = SimpleNamespace(request_id="0", prompt_token_ids=[*framed(6)[1:-1], 3], outputs=[response])
-
-    async def stream(*args, **kwargs):
-        yield output
-
-    limits = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
-    llm = SimpleNamespace(generate=stream if asynchronous else lambda *args, **kwargs: [output], llm_engine=limits)
+    llm = job.scripted_engine([*framed(6)[1:-1], 3], asynchronous=asynchronous)
     policy, batch = job.policy(), job.plain_prompts([([GREY], "w3")])
     responding = job.respond(job.generation(llm, None, asynchronous), batch)
     if asynchronous:

@@ -53,6 +53,7 @@ def _qwen3_5():
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
     text = _TEXT | {"layer_types": ["full_attention"], "head_dim": 16, "rope_parameters": rope, "num_experts": 2}
     text |= {"num_experts_per_tok": 1, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
+    text["partial_rotary_factor"] = 1.0  # transformers 5.8 reads it here
     vision = _SMALL | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
     config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision, **_QWEN_IDS)
     config.architectures = ["Qwen3_5MoeForConditionalGeneration"]
@@ -122,4 +123,8 @@ class Checkpoint:
         return process(datum, SimpleNamespace(prompt=None), self.processor, max_length, 0)
 
     def rollout(self, images, response=(6, 7), **options):
-        return [*self.prompt(images, **options)["message_log"], job.message(list(response), "assistant")]
+        """From an engine that takes the learner's ids as they are."""
+        datum = self.prompt(images, **options)
+        llm = job.scripted_engine(datum["message_log"][0]["token_ids"].tolist(), response)
+        job.respond(job.generation(llm, None), job.batch_of([datum]))
+        return datum["message_log"]

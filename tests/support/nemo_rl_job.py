@@ -3,12 +3,14 @@
 The checkpoint's processor is remote code, so it is a stand-in either way. Workers are plain objects.
 """
 
+import asyncio
 import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import math
 import os
 import sys
 import typing
@@ -29,9 +31,6 @@ REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
 LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ()  # imported, and never used here
 IMAGE, OPEN, CLOSE = 18, 19, 20
 SPECIAL = {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE, "<so_embedding>": 27, "<so_start>": 28, "<so_end>": 29}
-# What the checkpoint's processor makes of the tests' sizes; it leaves the others alone. A test compares this stand-in
-# with transformers' own processor.
-RESIZED = {(300, 300): (512, 512), (400, 900): (416, 928), (1080, 1920): (1088, 1920)}
 CONFIG = {
     "model_name": "toy",
     "dtensor_cfg": {"enabled": True, "_v2": True, "tensor_parallel_size": 1, "context_parallel_size": 1}
@@ -64,7 +63,7 @@ def rl(name):
 class Tokenizer:
     """The vocabulary of `word_tokenizer` in tests/support/vllm_checkpoints.py."""
 
-    model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids",), 0, 1, None
+    model_input_names, pad_token_id, eos_token_id, bos_token_id = ("input_ids", "attention_mask"), 0, 1, None
 
     def convert_tokens_to_ids(self, token):
         return SPECIAL.get(token) or (int(token[1:]) if token[1:].isdigit() else 0)  # 0 is the unknown token
@@ -75,30 +74,49 @@ class Tokenizer:
     def __call__(self, text, **options):
         return SimpleNamespace(input_ids=torch.tensor([self.encode(text)]))
 
+    def decode(self, ids, **options):
+        return ""
+
     def batch_decode(self, rows, **options):
         return [""] * len(rows)
 
 
 class Processor:
-    """As the checkpoint's: each image is sized alone, its transparency dropped and its orientation ignored."""
+    """As the released checkpoint's: each image is sized alone, its transparency dropped and its orientation ignored.
 
-    model_input_names, tokenizer = ("input_ids", "pixel_values"), Tokenizer()
+    It has no `feature_extractor` and no `video_processor`. A test compares its pixels with transformers' processor's.
+    """
+
+    model_input_names, tokenizer = ("input_ids", "attention_mask", "pixel_values", "second_per_grid_ts"), Tokenizer()
     image_processor = SimpleNamespace(model_input_names=["pixel_values"], min_num_patches=1024, max_num_patches=13312)
+    image_token, audio_sampling_rate = "<image>", 16000
 
-    def __call__(self, text, images, return_tensors):
-        pixels = []
-        for image in images:
-            source = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()
-            size = RESIZED.get((image.height, image.width), (image.height, image.width))
-            resized = torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)[0]
-            pixels.append((resized / 255 - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None])
-        runs = iter([OPEN, *[IMAGE] * (each[0].numel() // 1024), CLOSE] for each in pixels)
+    def __call__(self, images=None, text=None, return_tensors=None):
+        pixels = [self._pixels(image) for image in images]
+        counts, alike = [each[0].numel() // 1024 for each in pixels], len({each.shape for each in pixels}) == 1
+        runs = iter([OPEN, *[IMAGE] * each, CLOSE] for each in counts)
         ids = [t for token in self.tokenizer.encode(text) for t in (next(runs, [IMAGE]) if token == IMAGE else [token])]
-        return {
-            "input_ids": torch.tensor([ids]),
-            "pixel_values": torch.stack(pixels) if return_tensors else pixels,
-            "imgs_sizes": torch.tensor([each.shape[1:] for each in pixels]),
-        }
+        if return_tensors and not alike:
+            raise ValueError("Unable to convert output 'pixel_values' to a tensor")
+        made = {"input_ids": [ids], "attention_mask": [[1] * len(ids)], "num_tokens": counts}
+        made |= {"num_patches": [1] * len(pixels), "imgs_sizes": [tuple(each.shape[1:]) for each in pixels]}
+        made = {name: torch.tensor(value) if return_tensors else value for name, value in made.items()}
+        return made | {"pixel_values": torch.stack(pixels) if alike else pixels}
+
+    def _pixels(self, image):
+        source = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()
+        if (size := self._size(image)) != source.shape[2:]:
+            source = torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)
+        return (source[0] / 255 - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]
+
+    def _size(self, image):
+        least, most = getattr(self.image_processor, "min_num_patches", 1024), 13312
+        sides = [round(side / 16 + 0.5) for side in (image.height, image.width)]
+        sides = [math.floor(side * min(math.sqrt(most / math.prod(sides)), 1)) for side in sides]
+        sides = [math.ceil(side * max(math.sqrt(least / math.prod(sides)), 1)) for side in sides]
+        for axis in (axis for axis in (0, 1) if sides[axis] % 2):
+            sides[axis] += 1 if (sides[axis] + 1) * sides[1 - axis] <= most else -1
+        return 16 * sides[0], 16 * sides[1]
 
     def apply_chat_template(self, messages, **options):
         return messages[0]["content"]
@@ -192,10 +210,24 @@ def plain_prompts(prompts, copies=1, max_length=2**16):
         else:
             row = {"message_log": [message(NANO.tokenizer.encode(text))], "vllm_content": text, "vllm_images": []}
         rows.append(row | {"length": len(row["message_log"][0]["token_ids"])})
-    batch = {key: [row[key] for row in rows] for key in ("message_log", "vllm_content", "vllm_images", "length")}
-    return (
-        rl("distributed.batched_data_dict").BatchedDataDict(batch).repeat_interleave(copies, share_immutable_media=True)
-    )
+    return batch_of(rows, "length").repeat_interleave(copies, share_immutable_media=True)
+
+
+def batch_of(rows, *others):
+    keys = ("message_log", "vllm_content", "vllm_images", *others)
+    return rl("distributed.batched_data_dict").BatchedDataDict({key: [row[key] for row in rows] for key in keys})
+
+
+def scripted_engine(prompt_ids, response=(5,), asynchronous=False):
+    """An engine that uses `prompt_ids` whatever it is sent, and captures no record."""
+    answer = SimpleNamespace(token_ids=list(response), logprobs=None, finish_reason="stop")
+    output = SimpleNamespace(request_id="none", prompt_token_ids=prompt_ids, outputs=[answer])
+
+    async def stream(*args, **kwargs):
+        yield output
+
+    limits = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
+    return SimpleNamespace(generate=stream if asynchronous else lambda *args, **kwargs: [output], llm_engine=limits)
 
 
 def vllm_worker(llm, sampling_params, asynchronous=False):
@@ -208,12 +240,22 @@ def vllm_worker(llm, sampling_params, asynchronous=False):
 
 
 def generation(llm, sampling_params, asynchronous=False):
-    worker = vllm_worker(llm, sampling_params, asynchronous)
-    return SimpleNamespace(
-        cfg=worker.cfg,
-        generate=lambda data, greedy: worker.generate(data=data, greedy=greedy),
-        generate_async=lambda data, greedy: worker.generate_async(data=data, greedy=greedy),
+    """NeMo-RL's `VllmGeneration`, whose one worker runs in this process."""
+    worker, made = vllm_worker(llm, sampling_params, asynchronous), vllm_generation([llm])
+
+    async def stream(method_name, worker_idx, data, greedy=False):
+        async for result in worker.generate_async(data=data, greedy=greedy):
+            yield asyncio.sleep(0, result)
+
+    vars(made.worker_group).update(
+        run_all_workers_sharded_data=lambda method, data, **_: [worker.generate(data=each) for each in data],
+        run_single_worker_single_data=stream,
+        get_dp_leader_worker_idx=int,
     )
+    one_shard = SimpleNamespace(get_axis_size=lambda axis: 1)
+    vars(made).update(sharding_annotations=one_shard, _next_dp_shard_idx=int, fleet_selector=None, fleet_monitor=None)
+    made.cfg |= worker.cfg
+    return made
 
 
 def worker_state(asynchronous, context=8192):
@@ -237,7 +279,7 @@ def flatten(logs):
     return rl("data.llm_message_utils").batched_message_log_to_flat_message(logs, pad_value_dict={"token_ids": 0})
 
 
-def train_data(logs, masked=()):
+def train_data(logs, masked=(), pixel_dtype=torch.bfloat16):
     """As GRPO builds it."""
     rl("algorithms.grpo").add_grpo_token_loss_masks_and_generation_logprobs(logs)
     flat, lengths = flatten(logs)
@@ -247,8 +289,13 @@ def train_data(logs, masked=()):
         generation_logprobs=flat["generation_logprobs"],
         token_mask=flat["token_loss_mask"],
         sample_mask=torch.tensor([float(row not in masked) for row in range(len(logs))]),
-        **flat.get_multimodal_dict(pixel_dtype=torch.bfloat16),
+        **flat.get_multimodal_dict(pixel_dtype=pixel_dtype),
     )
+
+
+def as_tensors(batch):
+    """A batch as a worker takes it."""
+    return dict(batch) | batch.get_multimodal_dict(as_tensors=True)
 
 
 def model_forward(model, data):
@@ -337,7 +384,7 @@ def declare_for_gym(config):
     rl("environments.nemo_gym").setup_nemo_gym_config(SimpleNamespace(policy=settings, env={}), None)
 
 
-def policy(processor=NANO, config=None, workers=None, **options):
+def policy(processor=NANO, config=None, workers=None, cls=None, **options):
     """NeMo-RL's `Policy`, with Ray actors as its `workers` or else with this process."""
     module = rl("models.policy.lm_policy")
     rl("models.automodel.train"), rl("models.automodel.data")
@@ -348,11 +395,13 @@ def policy(processor=NANO, config=None, workers=None, **options):
         mock.patch.object(module, "get_default_hf_config", side_effect=ValueError("it is a toy")),
     ):
         cluster = SimpleNamespace(world_size=lambda: 1, _sorted_bundle_indices=None)
-        return module.Policy(cluster, CONFIG | (config or {}), NANO.tokenizer, processor=processor, **options)
+        return (cls or module.Policy)(cluster, CONFIG | (config or {}), NANO.tokenizer, processor=processor, **options)
 
 
 def step(policy, data):
-    """A GRPO step's calls. Returns our metrics that are not zero, summed as GRPO sums them."""
-    policy.get_logprobs(type(data)(data))
-    metrics = policy.train(data, None, gbs=len(data["input_ids"]))["all_mb_metrics"]
+    """A GRPO step's calls. Returns our counts that are not zero, summed as GRPO sums them."""
+    with local_ray():
+        policy.get_logprobs(type(data)(data))
+        metrics = policy.train(data, None, gbs=len(data["input_ids"]))["all_mb_metrics"]
+    policy.protected = metrics.pop("images/protected", None) == [1]
     return {name.removeprefix("images/"): sum(values) for name, values in metrics.items() if sum(values)}

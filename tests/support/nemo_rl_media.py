@@ -16,15 +16,12 @@ TAGS = {"video": "<video>", "audio": "<so_embedding>"}
 
 
 class Processor(job.Processor):
-    """As the checkpoint's: it leaves a sound whole, counts one mel frame more, and names the features as it likes."""
+    """As the released checkpoint's: it returns a sound's whole waveform, and counts one mel frame more than vLLM."""
 
     chat_template = True
 
     def __init__(self):
-        from transformers import ParakeetFeatureExtractor
-
         self.tokenizer = vllm_checkpoints.letter_tokenizer()
-        self.feature_extractor = ParakeetFeatureExtractor(feature_size=16)
         self.tokenizer.name_or_path, self.tokenizer.pad_token = str(vllm_media.checkpoint()), "<unk>"
 
     def apply_chat_template(self, messages, tokenize=False, **options):
@@ -35,8 +32,7 @@ class Processor(job.Processor):
         sounds = [part["audio"] for part in parts if "audio" in part]
         runs = [f"<so_start>{TAGS['audio'] * -(-(len(each) // 160 + 1) // 8)}<so_end>" for each in sounds]
         ids = self.tokenizer(text.replace(TAGS["audio"], "{}").format(*runs), return_tensors="pt").input_ids
-        features = self.feature_extractor(sounds, sampling_rate=16000, return_tensors="pt").input_features
-        return {"input_ids": ids, "input_features": features}
+        return {"input_ids": ids, "sound_clips": sounds}
 
 
 @functools.cache

@@ -10,6 +10,7 @@ import copy
 import inspect
 import json
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +22,7 @@ from tests.support import vllm_engine
 from tests.support.nemo_rl_job import rl
 
 PROMPTS, COPIES, LENGTH = 4, 2, 2048
+ENGINE = threading.Lock()  # an asynchronous job's threads share an `LLM`, which takes one call at a time
 SMALL = [
     *(f"grpo.num_prompts_per_step={PROMPTS}", f"grpo.num_generations_per_prompt={COPIES}", "grpo.max_num_steps=1"),
     *(f"policy.train_global_batch_size={PROMPTS * COPIES}", f"policy.max_total_sequence_length={LENGTH}"),
@@ -67,6 +69,15 @@ class Actor:
         return SimpleNamespace(remote=remote, options=lambda **_: SimpleNamespace(remote=remote))
 
 
+def kill(actor, **options):
+    """Ends an asynchronous job's collector, whose threads would otherwise go on into the next run."""
+    held = vars(getattr(actor, "instance", actor))
+    if held.get("running"):
+        held["running"] = False
+        for event in (each for each in held.values() if isinstance(each, threading.Event)):
+            event.set()
+
+
 class Workers(mock.MagicMock):
     """A worker group. vLLM's runs NeMo-RL's own worker around `llm`, and the others keep what they are sent."""
 
@@ -89,6 +100,11 @@ class Workers(mock.MagicMock):
 
         def receive(method, data, **_):
             run.received += [(method, shard) for shard in data]
+            for shard in data if run.model and kind.startswith("DTensor") else ():
+                with torch.no_grad():
+                    run.logits += [
+                        job.model_forward(run.model, shard.slice(n, n + 1)).logits for n in range(shard.size)
+                    ]
             tokens = {name: [1] for name in ("global_valid_toks", "gen_kl_error", "token_mult_prob_error")}
             trained = {"global_loss": torch.zeros(1), "grad_norm": torch.zeros(1), "all_mb_metrics": tokens}
             scores = ("logprobs", "reference_logprobs")
@@ -99,12 +115,16 @@ class Workers(mock.MagicMock):
 
 
 class Run:
-    """`prompts` are lists of data URLs. Afterwards `received` has each (method, shard) that a learner was sent."""
+    """`prompts` are lists of data URLs. Afterwards `received` has each (method, shard) that a learner was sent.
 
-    def __init__(self, recipe, prompts, engine, folder):
+    With a `model`, AutoModel's workers run each row through it, and `logits` has the results.
+    """
+
+    def __init__(self, recipe, prompts, engine, folder, model=None):
         from omegaconf import OmegaConf
 
         self.received, self.metrics, self.prompts, self.folder = [], {}, prompts, folder
+        self.model, self.logits = model, []
         files = rl("utils.config")
         files.register_omegaconf_resolvers()
         paths = [f"logger.log_dir={folder}", f"checkpointing.checkpoint_dir={folder}"]
@@ -119,8 +139,15 @@ class Run:
             for change in self._replacements():
                 stack.enter_context(change)
             self._train()
-            for thread in set(threading.enumerate()) - threads:  # an asynchronous job's, which go on collecting
-                thread.join(timeout=10 * ("nemo_rl" in getattr(getattr(thread, "_target", None), "__module__", "")))
+            while any(map(_is_collecting, set(threading.enumerate()) - threads)):
+                time.sleep(0.1)
+
+    def trained_rows(self):
+        """Each row that was trained on, as a worker takes it. Sorted, since asynchronous rollouts come in any order."""
+        shards = [shard for method, shard in self.received if method == "train"]
+        rows = [job.as_tensors(shard.select_indices([row])) for shard in shards for row in range(shard.size)]
+        rows = [{name: value for name, value in row.items() if isinstance(value, torch.Tensor)} for row in rows]
+        return sorted(rows, key=lambda row: [row[name].double().sum().item() for name in sorted(row)])
 
     def _replacements(self):
         import ray
@@ -145,7 +172,7 @@ class Run:
 
         grpo, gym, generation = rl("algorithms.grpo"), rl("environments.nemo_gym"), rl("models.generation.vllm")
         context = SimpleNamespace(get_actor_name=lambda: job.LocalWorker.running, get_node_id=str)
-        yield mock.patch.dict(vars(ray), get=get, get_actor=job.LocalWorker.named.__getitem__, kill=lambda *_, **__: 0)
+        yield mock.patch.dict(vars(ray), get=get, get_actor=job.LocalWorker.named.__getitem__, kill=kill)
         yield mock.patch.object(ray, "get_runtime_context", lambda: context)
         yield mock.patch.object(ray.actor.ActorClass, "_remote", start_actor)
         for module in (grpo, rl("algorithms.opd")):
@@ -165,7 +192,8 @@ class Run:
 
     async def _agent(self, row):
         parts = row["responses_create_params"]["input"][0]["content"]
-        output = vllm_engine.chat(self.llm, [part["image_url"] for part in parts])
+        with ENGINE:
+            output = vllm_engine.chat(self.llm, [part["image_url"] for part in parts])
         tokens = {"prompt_token_ids": list(output.prompt_token_ids), "generation_token_ids": [5]}
         response = {"output": [{"role": "assistant", "generation_log_probs": [0.0], **tokens}]}
         return row, {"responses_create_params": row["responses_create_params"], "response": response, "reward": 1.0}
@@ -213,6 +241,10 @@ class Run:
         spec, limit = rl("data.interfaces").TaskDataSpec("avqa"), self.config.data["max_input_seq_length"]
         rows = list(map(row, self.prompts))
         return rl("data.datasets").AllTaskProcessedDataset(rows, job.NANO, spec, processor, max_seq_length=limit)
+
+
+def _is_collecting(thread):
+    return "nemo_rl" in getattr(getattr(thread, "_target", None), "__module__", "")
 
 
 def _score(logs, infos):

@@ -97,9 +97,9 @@ def write_config(folder, config, tokenizer, *, tower="toy", dtype="float32"):
     return folder
 
 
-def write_checkpoint(folder, *, dynamic=True, dtype="float32", tokenizer=None, **fields):
+def write_checkpoint(folder, *, dynamic=True, dtype="float32", tokenizer=None, min_num_patches=1024, **fields):
     """The released image settings and `fields`, over the smallest model that runs. It has no weights."""
-    limits = {"min_num_patches": 1024, "max_num_patches": 13312} if dynamic else {}
+    limits = {"min_num_patches": min_num_patches, "max_num_patches": 13312} if dynamic else {}
     config = {name: value for name, value in RELEASED["nano"].items() if "sound" not in name}
     language = {"vocab_size": 64, "hidden_size": 8, "hybrid_override_pattern": "*", "head_dim": 8}
     config["llm_config"] = language | {"model_type": "nemotron_h", "num_attention_heads": 1, "num_key_value_heads": 1}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import settings
+from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...core.causes import TOO_MANY_MASKED
@@ -21,9 +21,11 @@ from ...families.registry import family_of_model
 from ...insertion.check import MASK, SKIPPED, Skipped, check
 from ...insertion.packing import describe_documents
 from ...insertion.text import IGNORE
+from ...media.registry import MODALITIES
 
 Batch = dict[str, Any]
 _VIDEOS = "pixel_values_videos"
+_VERBS = ("repair", "refuse")
 _LOADERS = {"dataloader": "dataset", "val_dataloader": "validation dataset"}
 
 
@@ -65,6 +67,10 @@ class CheckedCollator:
         batch = self.collate([row.example for row in rows])
         if not isinstance(batch, dict) or not {"input_ids", "labels"} <= batch.keys():
             return batch
+        if settings.reporting():
+            with reporting.guard("collate_fn"):
+                self._name_misfit(rows, dict(batch))
+            return batch
         error = self._misfit(batch)
         if error is None:
             return batch
@@ -89,6 +95,11 @@ class CheckedCollator:
             verdict = "Masked out of the loss" if place in labelled else "No labels are left, so it trains nothing"
             logger.warning("%s: %s", verdict, self._named(found, [rows[place]], batch))
         return masked
+
+    def _name_misfit(self, rows: Sequence[Numbered], batch: Batch) -> None:
+        """Logs the rows of the first batches that do not fit. Collating them singly could draw random numbers."""
+        if (error := self._misfit(batch)) and reporting.is_early((self.dataset_name, error.code)):
+            reporting.log(f"would refuse or mask: {self._named(error, rows, batch)}")
 
     def _misfit(self, batch: Batch) -> AlignmentError | None:
         """The error that `forward` would raise for this batch, or None.
@@ -141,7 +152,7 @@ class CheckedCollator:
 
 def install(module: ModuleType, edits: Edits) -> None:
     # The launcher runs the recipe's own file as `__main__`, which no import hook sees. Its set-up ends with this call.
-    wrap(edits, required(module, "BaseRecipe"), "load_checkpoint", _guard, "self")
+    wrap(edits, required(module, "BaseRecipe"), "load_checkpoint", _guard, "self", report=_guard)
 
 
 def _guard(call: Call) -> Any:
@@ -159,9 +170,22 @@ def _guard(call: Call) -> Any:
         if not isinstance(loader.dataset, torch.utils.data.IterableDataset):
             vars(loader)["dataset"] = NumberedDataset(loader.dataset)  # a `DataLoader` forbids setting it
             loader.collate_fn = CheckedCollator(loader.collate_fn, family, name)
-    if settings.max_masked() and "_run_train_optim_step" not in vars(recipe):
-        recipe._run_train_optim_step = partial(_counted_step, recipe, recipe._run_train_optim_step)
+    if (settings.reporting() or settings.max_masked()) and "_run_train_optim_step" not in vars(recipe):
+        step = _reported_step if settings.reporting() else _counted_step
+        recipe._run_train_optim_step = partial(step, recipe, recipe._run_train_optim_step)
     return call()
+
+
+def _reported_step(recipe: Any, step: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs one optimiser step as on stock, and logs what `forward` has counted in it on all ranks."""
+    before = reporting.totals.copy()
+    logged = step(*args, **kwargs)
+    with reporting.guard("_run_train_optim_step"):
+        added, names = reporting.totals - before, [(verb, each.kind) for verb in _VERBS for each in MODALITIES]
+        own = [sum(number for key, number in added.items() if key[:2] == name) for name in names]
+        for (verb, kind), number in zip(names, recipe._dp_allreduce(torch.tensor(own)).tolist(), strict=True):
+            logged.metrics[f"{kind}s/would_{verb}"] = number
+    return logged
 
 
 def _counted_step(recipe: Any, step: Any, batches: list[dict[str, Any]], *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import settings
+from ... import reporting, settings
 from ...activation import control, installing
 from ...activation.edits import Edits
 from ...activation.table import CHECKED_FAMILIES, forward_patch
@@ -55,7 +55,7 @@ def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) ->
         return call()
 
     signature = inspect.signature(required(cls, "forward"))
-    wrap(edits, cls, "forward", forward, "self input_ids")
+    wrap(edits, cls, "forward", forward, "self input_ids", report=forward)
     # AutoModel's retrieval encoders pick arguments with `getfullargspec`, which does not look through a wrapper.
     vars(cls.forward).update({"__signature__": signature, _WRAPPED: edits})
 
@@ -68,7 +68,7 @@ def install_loader(module: ModuleType, edits: Edits) -> None:
                 _watch(part)
         return built
 
-    wrap(edits, module, "_init_model", build)
+    wrap(edits, module, "_init_model", build, report=build)
 
 
 def _watch(model: torch.nn.Module) -> None:
@@ -95,22 +95,27 @@ def _hook(family: type[Family], model: Any, args: tuple[Any, ...], kwargs: dict[
     if _is_wrapped(model) or not control.is_live(LOADED):
         return None
     arguments = Call(model.forward, inspect.signature(model.forward), args, kwargs)
-    _before_forward(LOADED, family, model, arguments)
+    with reporting.guard("forward"):
+        _before_forward(LOADED, family, model, arguments)
     return args, {name: value for name, value in kwargs.items() if name in arguments}
 
 
 @torch.compiler.disable  # host work on values: nothing to compile, and tracing numpy fails
 def _before_forward(patch: str, family: type[Family], model: Any, call: Call, amend: Amendment | None = None) -> None:
-    arguments = dict(call)
+    arguments, reports = dict(call), settings.reporting()
     call.pop(SAMPLED_IDS, None)
-    if MASK not in call.parameters:
+    if MASK not in call.parameters and not reports:
         call.pop(MASK, None)
     if family.name in settings.families_off():
         return
     installing.announce(patch)
     reading = Reading()
     finish = amend(model, call, reading) if amend else None
-    for step in filter(None, [partial(_check, family, model, arguments, reading), finish]):
+    if reports and finish:
+        reporting.would("repair", "forward", "positions", f"{type(model).__name__} gives images the positions of text")
+    if reports and settings.job():  # NeMo-RL's driver counts, since only it has the loss masks
+        return
+    for step in filter(None, [partial(_check, family, model, arguments, reading), None if reports else finish]):
         try:
             step()
         except UnknownForm as form:
@@ -142,6 +147,7 @@ def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], readi
         if arguments.get(SAMPLED_IDS) and "pixel_values" not in given:
             raise UnknownForm("its placeholders came without pixels, and the policy may have sampled them") from None
         raise
+    reporting.performed[reporting.INSERTION] += "pixel_values" in given
 
 
 def are_token_ids(ids: Any) -> bool:

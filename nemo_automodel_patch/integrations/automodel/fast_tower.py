@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ...checkpoint.installed import installed_source
 from ...errors import warn_once
 from ...model.attention import Sequences, attend_within
 
@@ -59,13 +58,6 @@ def fast_encoder(tower: nn.Module) -> Encoder | None:
     for module, packed in forwards:
         vars(module).setdefault("forward", partial(_either, module, packed))
     return partial(tower, sequences=_IMAGES)
-
-
-def loader_leaves_tower_eager() -> bool:
-    """True if the installed AutoModel builds the tower with eager attention and leaves it so, as before 0.5."""
-    model = installed_source("nemo_automodel", "components/models/nemotron_omni/model.py")
-    loader = installed_source("nemo_automodel", "_transformers/infrastructure.py")
-    return "set_fused_attn(False)" in model and bool(loader) and "fused_attn" not in loader
 
 
 def _has_foreign_forward(module: nn.Module) -> bool:

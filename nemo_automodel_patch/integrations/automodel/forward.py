@@ -16,7 +16,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ... import settings
+from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.table import forward_patch
 from ...activation.wrapping import Call, wrap
@@ -25,8 +25,9 @@ from ...errors import UnsupportedUpstreamError, refusal
 from ...families.family import Family
 from ...families.registry import family_of_class
 from ...fsdp.opt_in import register
-from ...insertion.check import GLOBAL_IDS, check
+from ...insertion.check import GLOBAL_IDS, RECORD, check
 from ...insertion.scatter import insert
+from ...model import replay
 from ...readback import Reading
 from .tower_view import Shortcuts
 
@@ -35,6 +36,7 @@ _HARMLESS = {
     *("self", "input_ids", "inputs_embeds", "attention_mask", "labels", "logits_to_keep", "position_ids"),
     *("output_attentions", "output_hidden_states", "past_key_values", "return_dict", "use_cache", "_pre_embed_only"),
 }
+ROUTES = "routed_experts"  # as the composite takes them
 # The model whose media are being inserted. 0.5's forward calls its other wrapped method, which must not check again.
 _inserting: ContextVar[nn.Module | None] = ContextVar("inserting", default=None)
 
@@ -57,7 +59,8 @@ def install(module: ModuleType, edits: Edits) -> None:
         named = {each.name for each in inspect.signature(method).parameters.values() if each.kind != each.VAR_KEYWORD}
         if name == "forward" or {"input_ids", family.media_arguments[0]} <= named:
             unknown = named - _HARMLESS - set(family.media_arguments)
-            wrap(edits, cls, name, functools.partial(_strict, family, unknown, suspend), "self input_ids")
+            strict, report = functools.partial(_strict, family, unknown, suspend), functools.partial(_report, family)
+            wrap(edits, cls, name, strict, "self input_ids", report)
         elif name == "prepare_model_inputs_for_cp":
             wrap(edits, cls, name, _keep_global_ids, "self batch")
 
@@ -77,11 +80,17 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
         raise refusal(type(model).__name__, f"it was given `{used[0]}`, an argument that is new and may carry media")
     family = family_class.of_model(model)
     embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
-    reading = Reading()
+    reading, routes = Reading(), call.pop(ROUTES, None)
+    highest = reading.ask({} if routes is None else {ROUTES: replay.highest_experts(routes)})
     shortcuts = Shortcuts(model, None if embedded else family.tower, call, reading)
     placements = check(family, call.get("input_ids"), call, reading, embedded=embedded)
+    replaying: Any = nullcontext()
+    if routes is not None:
+        shape = call["inputs_embeds"].shape[:-1] if embedded else call["input_ids"].shape
+        replaying = replay.replaying(family.backbone(model), routes, highest()[ROUTES], tuple(shape))
     if embedded:
-        return call()
+        with replaying:
+            return call()
 
     def fill(embeds: Tensor) -> Tensor:
         def encode(media: Media) -> Sequence[Tensor]:
@@ -90,8 +99,27 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
 
         return insert(model, embeds, placements, encode)
 
-    with _after_embedding(model, family.embedding(model), fill):
+    with replaying, _after_embedding(model, family.embedding(model), fill):
         return call()
+
+
+def _report(family_class: type[Family], call: Call) -> None:
+    """Counts the faults of one `forward`'s media, and then runs it as on stock."""
+    model, arguments = call["self"], dict(call)
+    call.pop(RECORD, None)
+    if _inserting.get() is model or settings.job():  # NeMo-RL's driver counts, since only it has the loss masks
+        return
+    with reporting.guard("forward"):
+        embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
+        for media, _ in check(family_class.of_model(model), call.get("input_ids"), arguments, embedded=embedded):
+            if media.kind == "clip":
+                why = "AutoModel does not run its sound encoder as vLLM does"
+                reporting.would("repair", media.kind, reporting.SOUND_ENCODER, why, len(media.items))
+    token = _inserting.set(model)
+    try:
+        call()
+    finally:
+        _inserting.reset(token)
 
 
 @contextmanager

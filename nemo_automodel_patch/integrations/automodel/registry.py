@@ -16,6 +16,7 @@ _OWN_CLASS, _COMPOSITE = NemotronOmni.model_classes
 
 def install_guard(registry: ModuleType, edits: Edits) -> None:
     """Stops an AutoModel that builds these checkpoints from a class that strict insertion never sees."""
+    _stand_aside_in_report_mode()
     for architecture in (NANO, SUPER):
         home = tuple(registry.MODEL_ARCH_MAPPING.get(architecture, (MODULE, _OWN_CLASS))[:2])
         if home != (MODULE, _OWN_CLASS):
@@ -25,6 +26,7 @@ def install_guard(registry: ModuleType, edits: Edits) -> None:
 
 def install_composite(registry: ModuleType, edits: Edits) -> None:
     """Registers the composite for Super, and for Nano too if the setting prefers it, without importing it."""
+    _stand_aside_in_report_mode()
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING, AutoConfig
 
     from ...model.config import NanoOmniConfig, NemotronHOmniConfig
@@ -50,6 +52,11 @@ def install_composite(registry: ModuleType, edits: Edits) -> None:
         edits.set_item(mapping._auto_map, architecture, (__name__, _COMPOSITE))
         mapping._loaded.pop(architecture, None)
         edits.on_undo(lambda name=architecture: mapping._loaded.pop(name, None))  # type: ignore[misc]
+
+
+def _stand_aside_in_report_mode() -> None:
+    if settings.reporting():
+        raise NotNeeded("in report mode, AutoModel builds what it builds on stock")
 
 
 def _own_config_first(ours: dict[str, Any], registered: dict[str, Any], call: Call) -> Any:

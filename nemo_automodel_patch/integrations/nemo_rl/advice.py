@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ... import settings
-from ..automodel.fast_tower import loader_leaves_tower_eager
+from ...checkpoint.installed import loader_leaves_tower_eager
 from .route import Route, learner_config
 
 _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
@@ -13,7 +13,7 @@ _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the release
 
 def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
     """Returns each `NAME=VALUE` worth setting, with its reason, for a `policy` config whose learner has `gpus` GPUs."""
-    if not route.strict_forward:
+    if not route.strict_forward or settings.reporting():
         return {}
     found, learner = {}, learner_config(policy)
     if not settings.prefer_composite():

@@ -1,13 +1,12 @@
 """On the driver: starts a job's protection with its policy, and passes each batch through that policy's `Gate`."""
 
 import inspect
-import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ... import settings
+from ... import reporting, settings
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
@@ -17,10 +16,11 @@ from ..vllm.video import refuse_pruning
 from . import liveness
 from .advice import advice
 from .gate import Gate
-from .job import Job, Vision, checkpoint_config, family_of, known_family, logger, route_of
-from .learners import Learner, StockLearner, StrictLearner
+from .job import Job, Vision, checkpoint_config, family_of, known_family, logger, needs, route_of
+from .learners import Learner, StockLearner, StrictLearner, without_our_fields
 from .route import AUTOMODEL, PRUNING, Route
-from .transport import FIELDS, NOTES, part_of, row_notes, segments
+from .transport import FIELDS, NOTES, ROUTES, part_of, row_notes, segments
+from .verdicts import Verdict
 
 _GATE = "_nemo_automodel_patch_gate"  # on each policy that has a processor: its `Gate`, or None
 _CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
@@ -29,10 +29,10 @@ _CHECKED = ("get_logprobs", "get_reference_policy_logprobs", "get_topk_logits")
 def install(module: ModuleType, edits: Edits) -> None:
     cls = required(module, "Policy")
     # First, so that it stops the job if one of the others does not fit.
-    wrap(edits, cls, "__init__", _start, "self cluster config processor init_optimizer")
-    wrap(edits, cls, "train", _train, "self data eval_mode")
+    wrap(edits, cls, "__init__", _start, "self cluster config processor init_optimizer", report=_start)
+    wrap(edits, cls, "train", _train, "self data eval_mode", report=partial(_report, final=True))
     for name in _CHECKED:
-        wrap(edits, cls, name, _infer, "self data")
+        wrap(edits, cls, name, partial(_infer, replays=name == "get_logprobs"), "self data", report=_report)
     _wrap_batch_methods("Policy", module, edits, but=("train", *_CHECKED))
 
 
@@ -42,7 +42,7 @@ def _wrap_batch_methods(class_name: str, module: ModuleType, edits: Edits, but: 
     for name, method in list(vars(cls).items()):
         public = inspect.isfunction(method) and not name.startswith("_") and name not in but
         if public and "data" in inspect.signature(method).parameters:
-            wrap(edits, cls, name, _pass_on, "self data")
+            wrap(edits, cls, name, _pass_on, "self data", report=_strip)
 
 
 install_teachers = partial(_wrap_batch_methods, "TeacherWorkerGroup")
@@ -61,16 +61,16 @@ def _start(call: Call) -> None:
         return call()
     setattr(policy, _GATE, None)
     if family := family_of(processor):
-        route = _declare(call, family)  # first, so that the workers inherit the job
+        gate = _declare(call, family)  # first, so that the workers inherit the job
         call()
     else:
         call()
         if (family := _checked_family(call)) is None:
             return None
-        route = _declare(call, family)
-    if not route.obstacle:
-        _ask_workers(policy, route)
-        setattr(policy, _GATE, Gate(family, route, trains=call["init_optimizer"]))
+        gate = _declare(call, family)
+    if not gate.route.obstacle:
+        setattr(policy, _GATE, gate)
+        _ask_workers(policy, gate.route)
     return None
 
 
@@ -90,21 +90,22 @@ def _checked_family(call: Call) -> Family | None:
         return None
 
 
-def _declare(call: Call, family: Family) -> Route:
-    """Returns the policy's route. If the policy is the one that trains, declares the job and logs its summary."""
+def _declare(call: Call, family: Family) -> Gate:
+    """Returns the policy's gate. If the policy is the one that trains, declares the job and logs its prediction."""
     settings.validate()
-    data_plane = hasattr(call["self"], "train_from_meta")
-    route = route_of(call["config"], strict=family.strict, gym=Job.current().route.gym, data_plane=data_plane)
+    known, data_plane = Job.current().route, hasattr(call["self"], "train_from_meta")
+    route = route_of(call["config"], strict=family.strict, gym=known.gym, carried=known.carried, data_plane=data_plane)
     if not route.obstacle:
-        require("nemo_rl")
+        require("nemo_rl", *needs(route))
     if route.strict and route.video:
-        refuse_pruning(route.pruning, PRUNING)
-    if call["init_optimizer"]:  # a teacher is a policy too
-        Job(route, Vision.of(family, call["processor"]) if route.strict and route.repairs else None).declare()
-        summary = route.summary(advice(route, call["config"], call["cluster"].world_size()))
-        level = logging.INFO if route.protected else logging.WARNING
-        logger.log(level, "nemo-automodel-patch, %s", summary if route.strict else f"{family.name}, {summary}")
-    return route
+        with reporting.guard("Policy"):
+            refuse_pruning(route.pruning, PRUNING)
+    gate = Gate(family, route, trains=call["init_optimizer"])
+    if gate.trains:  # a teacher is a policy too
+        vision = Vision.of(family, call["processor"]) if route.strict and route.repairs else None
+        Job(route, vision, family=None if route.obstacle else family).declare()
+        gate.claim.log(advice(route, call["config"], call["cluster"].world_size()))
+    return gate
 
 
 def _ask_workers(policy: Any, route: Route) -> None:
@@ -122,11 +123,14 @@ def _ask_workers(policy: Any, route: Route) -> None:
             warn_once(f"Only the driver checks this job's images, and AutoModel's model runs as on stock: {error}")
 
 
-def _infer(call: Call) -> Any:
+def _infer(call: Call, *, replays: bool) -> Any:
+    """Wraps a call for log-probs. `replays` is false for a model other than the one whose routes vLLM recorded."""
     gate = gate_of(call["self"])
     if gate is None:
         return _pass_on(call)
     call["data"] = gate.learner.prepare(call["data"], [row.index for row in gate.admit(call["data"]) if row.problem])
+    if Job.current().route.replay and gate.route.strict_forward and not (replays and gate.trains):
+        call["data"].pop(ROUTES, None)
     return call()
 
 
@@ -137,11 +141,29 @@ def _train(call: Call) -> Any:
         return _pass_on(call)
     rows = gate.admit(batch, final=True)
     call["data"] = gate.learner.prepare(batch, [row.index for row in rows if row.problem])
-    results = call()
-    metrics = gate.close_step(rows)
-    if "generation_logprobs" in batch and gate.route.strict_forward and not gate.refitted:
-        warn_once("This job refits by a route that is not wrapped, so vLLM's vision encoder is not compared.")
-    if not call["eval_mode"]:
+    return add_metrics(call, gate, rows)
+
+
+def _strip(call: Call) -> None:
+    if any(name in call["data"] for name in FIELDS):
+        call["data"] = without_our_fields(call["data"])
+
+
+def _report(call: Call, *, final: bool = False) -> Any:
+    """In report mode: checks a batch, and sends it on as stock made it."""
+    batch = call["data"]
+    _strip(call)  # first, so that no error of ours can let them through
+    if (gate := gate_of(call["self"])) is None:
+        return _warn_if_unseen(call["self"], batch) if final else None
+    rows = gate.admit(batch, final=final)
+    return add_metrics(call, gate, rows) if final else None
+
+
+def add_metrics(train: Call, gate: Gate, rows: Sequence[Verdict]) -> Any:
+    """Runs the call that ends a step with these `rows`, and adds our metrics to its results."""
+    results = train()
+    metrics = gate.close_step(rows, train["self"])
+    if not train.get("eval_mode"):
         logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
         results["all_mb_metrics"] |= {name: [value] for name, value in metrics.items()}  # summed, then logged
     return results
@@ -170,7 +192,7 @@ def _learner_of(owner: Any, job: Job) -> Learner:
     """Returns the learner behind a policy, a teacher or a value model. Only AutoModel's policy takes our fields."""
     if gate := gate_of(owner):
         return gate.learner
+    tokens = job.family.tokens if job.family and job.family.strict else {}
     if hasattr(owner, "get_reference_policy_logprobs") and job.route.strict and route_of(owner.cfg).strict_forward:
-        return StrictLearner()
-    tokens = {"image": job.vision.tokens, "clip": job.vision.sound_tokens} if job.vision else {}
-    return StockLearner({unit: each for unit, each in tokens.items() if each})
+        return StrictLearner(tokens)
+    return StockLearner(tokens)

@@ -32,13 +32,15 @@ def install(module: ModuleType, edits: Edits) -> None:
         return call()
 
     for name in ("prepare_refit_info", "prepare_for_generation"):
-        wrap(edits, required(module, "VllmGeneration"), name, first_use, "self")
+        wrap(edits, required(module, "VllmGeneration"), name, first_use, "self", report=first_use)
 
 
 def engines_of(generation: Any) -> list[Any]:
     """Returns the workers that hold an engine. The first call checks them, and declares their settings to the job."""
     job = Job.current()
     if job.vision is not None and not hasattr(generation, _ENGINES):
+        if settings.reporting():  # a failure is then counted once, and not at every step
+            setattr(generation, _ENGINES, [])
         workers = generation.worker_group.workers
         reporting = "nemo-rl-async-engine" if generation.cfg["vllm_cfg"]["async_engine"] else "nemo-rl-engine"
         liveness.require_in("generation", workers, [reporting])
@@ -49,7 +51,8 @@ def engines_of(generation: Any) -> list[Any]:
             vision = dataclasses.replace(vision, settings=agreed)
         if job.route.video and (video := _agreed_video(run_in(workers, partial(_observe, kind="video")))):
             vision = dataclasses.replace(vision, video=video)
-        dataclasses.replace(job, vision=vision, engines=names or job.engines).declare()
+        observed = not answers or vision.settings is not job.vision.settings  # and not the checkpoint's, unconfirmed
+        dataclasses.replace(job, vision=vision, engines=names or job.engines, observed=observed).declare()
         setattr(generation, _ENGINES, [workers[rank] for rank in answers])
     return getattr(generation, _ENGINES, [])
 

@@ -2,17 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
-from ... import settings
-from ...errors import AlignmentError, count, listed, restated, warn_once
+from ... import reporting, settings
+from ...errors import AlignmentError, count, listed, restated
 from ...families.family import Family
 from ...media.entry import Level
-from .job import logger
+from . import liveness
+from .claim import Claim
+from .job import Job, logger
 from .learners import learner_for
 from .route import Route
-from .rows import Row, check_rows
+from .rows import check_rows
+from .transport import TOO_LONG
+from .verdicts import Verdict
 
 
 class Gate:
@@ -20,19 +26,30 @@ class Gate:
 
     Attributes:
         learner: the kind of model in the policy's workers.
-        refitted: whether a refit of this policy has passed through our wrapper.
+        trains: whether this is the job's own policy, and not a teacher.
+        claim: what the job says about its protection.
         encoder_gap: the difference between the generator's vision encoder and the learner's, when last compared.
+        pending: the rows of a step that comes in several batches, so far.
     """
 
     def __init__(self, family: Family, route: Route, *, trains: bool) -> None:
-        self._family, self.route, self._trains, self._max_masked = family, route, trains, settings.max_masked()
+        self._family, self.route, self.trains, self._max_masked = family, route, trains, settings.max_masked()
         self.learner = learner_for(family, route)
-        self.refitted = False
+        self.claim = Claim(route, "nemo-automodel-patch" + f", {family.name}" * (not family.strict))
         self.encoder_gap: float | None = None
-        self._masked: dict[int, Row] = {}  # the rows that this step has masked, by index
+        self.pending: list[Verdict] = []
+        self._taken: dict[int, Verdict] = {}  # by index, the rows that this step has masked or has reported
         self._kinds = {"image"}  # the modalities that have metrics; another joins when it first comes
 
-    def admit(self, batch: Any, *, final: bool = False) -> list[Row]:
+    def __getstate__(self) -> tuple[dict[str, Any], str]:
+        """The single controller gets the policy by pickle, in an actor that has not inherited the job."""
+        return vars(self), settings.job()
+
+    def __setstate__(self, state: tuple[dict[str, Any], str]) -> None:
+        vars(self).update(state[0])
+        settings.set_job(settings.job() or state[1])
+
+    def admit(self, batch: Any, *, final: bool = False) -> list[Verdict]:
         """Checks every row, and zeroes the `sample_mask` of those whose media do not fit.
 
         Args:
@@ -44,43 +61,53 @@ class Gate:
         """
         rows = check_rows(batch, self._family)
         self.learner.check(rows, batch)
-        if "generation_logprobs" in batch and self.route.repairs:
-            _warn_of_unrecorded([row for row in rows if not row.problem and not row.masked], self._family)
         judged = rows if final or "sample_mask" in batch else self.learner.judge_without_masks(rows)
-        broken = [row for row in judged if row.problem and not row.masked]
+        job = replace(Job.current(), route=self.route)
+        verdicts = [Verdict.of(row, job, sampled="generation_logprobs" in batch) for row in rows]
+        for row in self.judge([verdicts[row.index] for row in judged], len(rows), can_mask="sample_mask" in batch):
+            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
+            batch["sample_mask"][row.index] = 0
+        return verdicts
+
+    def judge(self, rows: Sequence[Verdict], samples: int, *, can_mask: bool = True) -> list[Verdict]:
+        """Marks as masked, and returns, the rows that do not fit, of a step with `samples` rows. Raises as `admit`."""
+        if settings.reporting():  # now, because NeMo-RL may later mask these very rows for their log-prob error
+            kept = (row for row in rows if not row.masked or any(cause == TOO_LONG for _, cause in row.repairs))
+            self._taken |= {row.index: row for row in kept if self.trains and (row.problem or row.repairs)}
+            return []
+        broken = [row for row in rows if row.problem and not row.masked]
         if counted := [row for row in broken if not row.exempt]:
-            logger.warning("Masked out of the loss: %s", self._within_limit(counted, batch))
-        for row in broken if "sample_mask" in batch else ():
+            logger.warning("Masked out of the loss: %s", self._within_limit(counted, samples, can_mask))
+        for row in broken if can_mask else ():
             if row.exempt:
                 logger.warning("Masked out of the loss: %s", row.problem)
-            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
-            batch["sample_mask"][row.index], row.masked = 0, True
-            if self._trains:  # a teacher's steps are never closed
-                self._masked[row.index] = row
-        return rows
+            row.masked = True
+            if self.trains:  # a teacher's steps are never closed
+                self._taken[row.index] = row
+        return broken if can_mask else []
 
-    def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
+    def close_step(self, rows: Sequence[Verdict], policy: Any = None) -> dict[str, float]:
         """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
-        trained, masked, self._masked = [row for row in rows if not row.masked], list(self._masked.values()), {}
-        counted = Counter[tuple[str, object]]()
-        for row in trained:
-            for kind, total in row.counts().items():
-                entries = row.record.of_kind(kind)
-                counted.update((kind, entry.level) for entry in entries)
-                counted[kind, Level.COUNT] += max(total - len(entries), 0)
-                counted[kind, "repaired"] += sum(entry.repaired for entry in entries) + (row.repaired or 0)
-        for row in masked:
-            counted.update({(kind, "masked"): total for kind, total in (row.counts() or {"image": 1}).items()})
+        trained, taken, self._taken = [row for row in rows if not row.masked], list(self._taken.values()), {}
+        self.claim.update(trained, self.encoder_gap is not None, partial(liveness.performed_in, policy))
+        counted = Counter[tuple[str, object]]((kind, level) for row in trained for kind, level in row.levels)
+        reports = settings.reporting()
+        repaired, refused = ("would_repair", "would_refuse") if reports else ("repaired", "masked")
+        counted.update((kind, repaired) for row in (taken if reports else trained) for kind, _ in row.repairs)
+        broken = [row for row in taken if row.problem]
+        for row in broken:
+            counted.update({(kind, refused): total for kind, total in (row.counts or {"image": 1}).items()})
+        for row in taken if reports else ():
+            _report(row)
         self._kinds |= {kind for kind, _ in +counted}
-        names = product(sorted(self._kinds), (*reversed(Level), "repaired", "masked"))
-        metrics = {f"{kind}s/{what}".replace(" ", "_"): counted[kind, what] for kind, what in names}
-        gap = {} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap}
-        return metrics | {"images/masked_samples": len(masked)} | gap
+        names = product(sorted(self._kinds), dict.fromkeys([*reversed(Level), "repaired", "masked", repaired, refused]))
+        metrics: dict[str, float] = {f"{kind}s/{what}".replace(" ", "_"): counted[kind, what] for kind, what in names}
+        metrics |= {"images/masked_samples": 0 if reports else len(broken), "images/protected": int(self.claim.holds)}
+        return metrics | ({} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap})
 
-    def _within_limit(self, broken: Sequence[Row], batch: Any) -> AlignmentError:
+    def _within_limit(self, broken: Sequence[Verdict], samples: int, can_mask: bool) -> AlignmentError:
         """Returns one error for all the `broken` rows if they may be masked, and otherwise raises it."""
-        masked = len({row.index for row in (*self._masked.values(), *broken) if not row.exempt})
-        samples = len(batch["input_ids"])
+        masked = len({row.index for row in (*self._taken.values(), *broken) if not row.exempt})
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
         misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
         indices = [f"sample {row.index} is row {row.in_dataset}" for row in broken if row.in_dataset is not None]
@@ -90,23 +117,18 @@ class Gate:
             summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
         index, first = problems[0]
         error = restated(first, misfits, f"{summary}. Sample {index}: {first.summary}")
-        if masked / samples > self._max_masked or "sample_mask" not in batch:
-            self._masked = {}
+        if masked / samples > self._max_masked or not can_mask:
+            self._taken, self.pending = {}, []
             raise error
         return error
 
 
-def _warn_of_unrecorded(rows: Sequence[Row], family: Family) -> None:
-    """Warns once of each modality whose rollouts went around this package."""
-    for row in rows:
-        for kind in row.counts():
-            if family.strict and not row.record.of_kind(kind):
-                warn_once(
-                    "Some rollouts were made without this package, or by code that it does not wrap, so their "
-                    f"{kind}s are only counted, and neither repaired nor verified."
-                )
-            elif not family.strict and row.repaired is None:
-                warn_once(
-                    "Some prompts were made without this package, or not by `vlm_hf_data_processor`, so their images "
-                    "are only counted, and neither turned nor flattened as vLLM does."
-                )
+def _report(row: Verdict) -> None:
+    """Counts a row's faults by cause, which names the first rows of each in the log."""
+    where = f"sample {row.index}" + f", row {row.in_dataset} of the dataset" * (row.in_dataset is not None)
+    for kind, number in (row.counts or {"image": 1}).items() if row.problem else ():
+        reporting.would(
+            "refuse", kind, getattr(row.problem, "code", None) or "other", f"{where}: {row.problem}", number
+        )
+    for (kind, cause), number in Counter(map(tuple, row.repairs)).items():
+        reporting.would("repair", kind, cause, where, number)

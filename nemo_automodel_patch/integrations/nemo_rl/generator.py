@@ -6,21 +6,28 @@ It acts only on batches in which the driver asks for it, so other jobs never mee
 import contextlib
 import copy
 import functools
+import importlib.util
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from ... import reporting, settings
 from ...activation.edits import Edits
-from ...activation.wrapping import LOOKUP_ERRORS, Proxy, explain_drift
+from ...activation.wrapping import LOOKUP_ERRORS, explain_drift
 from ...core.runs import Tokens, find_runs
 from ...errors import UnsupportedUpstreamError
 from ..vllm import captured_record
-from .job import Vision
+from .job import parsed
 from .rollouts.lengths import shrunk
 
-ASK = "report_engine_prompts"  # one entry a row: the fields of the job's `Vision`, or None
+ASK = "engine_prompts_for"  # one entry a row: the job's description, or None
 ANSWER = "engine_prompts"  # one entry a row: (ids, the record as JSON or None), or None
+_INTERCEPTED = "_nemo_automodel_patch_intercepted"  # on an engine
+
+# What stands in for the engine's `generate` in this thread or task, whichever of its helpers the worker calls it from.
+_stand_in: ContextVar[Callable[..., Any] | None] = ContextVar("generate", default=None)
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -38,11 +45,11 @@ def install(module: ModuleType, edits: Edits) -> None:
 def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def generate(self: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
-        if ASK not in data:
+        if ASK not in data or not importlib.util.find_spec("nemo_automodel_patch"):
             return method(self, data, *args, **kwargs)
         from nemo_automodel_patch.integrations.nemo_rl.generator import report
 
-        return report(self, data, lambda worker, batch: method(worker, batch, *args, **kwargs))
+        return report(self, data, lambda batch: method(self, batch, *args, **kwargs))
 
     return generate
 
@@ -50,10 +57,10 @@ def _reporting(method: Callable[..., Any]) -> Callable[..., Any]:
 def _reporting_async(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     async def generate_async(self: Any, data: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        if ASK in data:
+        if ASK in data and importlib.util.find_spec("nemo_automodel_patch"):
             from nemo_automodel_patch.integrations.nemo_rl.generator import report_async
 
-            results = report_async(self, data, lambda worker, batch: method(worker, batch, *args, **kwargs))
+            results = report_async(self, data, lambda batch: method(self, batch, *args, **kwargs))
         else:
             results = method(self, data, *args, **kwargs)
         async with contextlib.aclosing(results):  # upstream cancels its requests when it is closed
@@ -63,34 +70,28 @@ def _reporting_async(method: Callable[..., Any]) -> Callable[..., Any]:
     return generate_async
 
 
-def report(worker: Any, data: Any, method: Callable[[Any, Any], Any]) -> Any:
+def report(worker: Any, data: Any, method: Callable[[Any], Any]) -> Any:
     """Runs a worker's `method` on a batch, and adds the engine's prompts to its result, under `ANSWER`."""
-    try:
-        recorder = PromptRecorder(worker, data)
+    recorder = PromptRecorder(worker, data)
+    with recorder.in_place_of_engine(recorder.generate, "generate"):
         try:
-            result = method(*recorder.arguments(recorder.generate))
+            result = method(recorder.batch())
         except _OtherPrompt:
-            result = method(*recorder.arguments(recorder.generate))
-    except LOOKUP_ERRORS as error:
-        explain_drift(error, "generate")
-        raise
-    result[ANSWER] = recorder.answers
+            result = method(recorder.batch())
+    result[ANSWER] = [recorder.answers.get(row) for row in range(len(data[ASK]))]
     return result
 
 
-async def report_async(worker: Any, data: Any, method: Callable[[Any, Any], Any]) -> AsyncGenerator[Any]:
+async def report_async(worker: Any, data: Any, method: Callable[[Any], Any]) -> AsyncGenerator[Any]:
     """`report` for the asynchronous worker, which takes one row a call."""
-    try:
-        recorder = PromptRecorder(worker, data)
+    recorder = PromptRecorder(worker, data)
+    with recorder.in_place_of_engine(recorder.stream, "generate_async"):
         try:
-            results = [each async for each in method(*recorder.arguments(recorder.stream))]
+            results = [each async for each in method(recorder.batch())]
         except _OtherPrompt:
-            results = [each async for each in method(*recorder.arguments(recorder.stream))]
-    except LOOKUP_ERRORS as error:
-        explain_drift(error, "generate_async")
-        raise
+            results = [each async for each in method(recorder.batch())]
     for index, result in results:
-        result[ANSWER] = [recorder.answers[index]]
+        result[ANSWER] = [recorder.answers.get(index)]
         yield index, result
 
 
@@ -101,72 +102,106 @@ class _OtherPrompt(Exception):
 class PromptRecorder:
     """Sits between one call of a worker and its engine, and keeps the prompts that the engine used.
 
-    The worker lays its result out by the batch's ids: lengths, log-probs and routed experts. So where the engine used
-    other ids, the worker's method runs a second time, on those ids and the outputs that the engine has already given.
+    The worker lays its result out by the batch's ids: lengths, log-probs and routed experts. So where the learner is to
+    follow other ids, the worker's method runs a second time, on those and the outputs that the engine already gave.
     """
 
     def __init__(self, worker: Any, data: Any) -> None:
         self._worker, self._data, self._outputs = worker, data, list[Any]()
-        self._visions = [fields and Vision.from_fields(fields) for fields in data[ASK]]
-        self._ids = [
-            ids[:length].tolist() for ids, length in zip(data["input_ids"], data["input_lengths"], strict=True)
-        ]
-        self._shrinks = [False] * len(self._ids)
-        self.answers: list[tuple[list[int], str | None] | None] = [None] * len(self._ids)
-        for row, (vision, given) in enumerate(zip(self._visions, media_of(data), strict=True)):
+        self._job, self._asked = parsed(""), set[int]()
+        self._ids: dict[int, list[int]] = {}  # by row, those that replace the batch's
+        self.answers: dict[int, tuple[list[int], str | None]] = {}
+
+    @contextlib.contextmanager
+    def in_place_of_engine(self, generate: Callable[..., Any], name: str) -> Iterator[None]:
+        """Within the block, sends this task's calls of the engine's `generate` to ours. `name` is for errors."""
+        token = _stand_in.set(generate)
+        try:
+            with reporting.guard(name):
+                self._start()
+            yield
+        except LOOKUP_ERRORS as error:
+            explain_drift(error, name)
+            raise
+        finally:
+            _stand_in.reset(token)
+
+    def _start(self) -> None:
+        self._job = job = parsed(next(filter(None, self._data[ASK]), ""))
+        self._asked = {row for row, asked in enumerate(self._data[ASK]) if asked}
+        _intercept(self._worker.llm)
+        for row in self._asked if job.follows_engine and job.vision else ():
             # The worker would refuse the prompt for its length before vLLM could shrink it.
-            ids = vision and shrunk(self._ids[row], given.images, vision, worker.cfg["vllm_cfg"]["max_model_len"])[0]
-            self._ids[row], self._shrinks[row] = ids or self._ids[row], bool(ids)
+            images, context = media_of(self._data)[row].images, self._worker.cfg["vllm_cfg"]["max_model_len"]
+            if ids := job.vision and shrunk(self._own_ids(row), images, job.vision, context)[0]:
+                self._ids[row] = ids
 
-    def arguments(self, generate: Callable[..., Any]) -> tuple[Proxy, Any]:
-        """The worker, with `generate` in place of its engine's, and the batch with the ids known so far."""
+    def _own_ids(self, row: int) -> list[int]:
+        return self._ids.get(row) or self._data["input_ids"][row, : self._data["input_lengths"][row]].tolist()
+
+    def batch(self) -> Any:
+        """The worker's batch, with the ids known so far."""
+        if not self._ids:
+            return self._data
         data, given = copy.copy(self._data), self._data["input_ids"]
-        data["input_lengths"] = data["input_lengths"].new_tensor(list(map(len, self._ids)))
-        shape = len(given), max([given.shape[1], *map(len, self._ids)])  # a shard may have no rows
+        rows = list(map(self._own_ids, range(len(given))))
+        data["input_lengths"] = data["input_lengths"].new_tensor(list(map(len, rows)))
+        shape = len(given), max([given.shape[1], *map(len, rows)])
         data["input_ids"] = given.new_full(shape, self._worker.cfg["_pad_token_id"])
-        for row, ids in zip(data["input_ids"], self._ids, strict=True):
+        for row, ids in zip(data["input_ids"], rows, strict=True):
             row[: len(ids)] = row.new_tensor(ids)
-        return Proxy(self._worker, llm=Proxy(self._worker.llm, generate=generate)), data
+        return data
 
-    def generate(self, prompts: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
+    def generate(self, engine: Callable[..., Any], prompts: Sequence[Any], *args: Any, **kwargs: Any) -> list[Any]:
         if not self._outputs:
-            requests = [self._request(row, prompt) for row, prompt in enumerate(prompts)]
-            self._keep(self._worker.llm.generate(requests, *args, **kwargs))
+            self._outputs = engine([self._request(row, prompt) for row, prompt in enumerate(prompts)], *args, **kwargs)
+            for row, output in enumerate(self._outputs):
+                self._note(row, output)
+            self._follow()
         return self._outputs
 
-    async def stream(self, prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+    async def stream(self, engine: Callable[..., Any], prompt: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         if not self._outputs:
-            last = []
-            async for output in self._worker.llm.generate(self._request(0, prompt), *args, **kwargs):
-                self.answers[0] = self.answers[0] or self._answer(0, output)  # while its record is recent
-                last = [output]
-            self._keep(last)
+            async for output in engine(self._request(0, prompt), *args, **kwargs):
+                self._note(0, output)  # at once, while its record is recent
+                self._outputs = [output]
+            self._follow()
         for output in self._outputs:
             yield output
 
     def _request(self, row: int, prompt: Any) -> Any:
-        vision = self._visions[row]
-        if vision is None:
+        family = self._job.family
+        if row not in self._asked or family is None or settings.reporting():
             return prompt
-        if self._shrinks[row]:  # an image that vLLM has cached keeps its size there, and would not fit
+        if row in self._ids:  # it must shrink, but an image that vLLM has cached keeps its size there
             names = [uuid.uuid4().hex for _ in media_of(self._data)[row].images]
             prompt = prompt | {"multi_modal_uuids": {"image": names}}
-        prompt = unexpanded(prompt, vision.sound_tokens, "audio") if vision.sound_tokens else prompt
-        return unexpanded(prompt, vision.tokens)
+        prompt = unexpanded(prompt, family.tokens["clip"], "audio") if "clip" in family.tokens else prompt
+        return unexpanded(prompt, family.tokens["image"], "image", family.adds_frame)
 
-    def _keep(self, outputs: list[Any]) -> None:
-        self._outputs, sent = outputs, self._ids
-        for row, output in enumerate(outputs):
-            self.answers[row] = self.answers[row] or self._answer(row, output)
-        self._ids = [answer[0] if answer else ids for answer, ids in zip(self.answers, sent, strict=True)]
-        if self._ids != sent:
+    def _note(self, row: int, output: Any) -> None:
+        with reporting.guard("generate"):
+            if row in self._asked and row not in self.answers and output.prompt_token_ids is not None:
+                record = captured_record(output)
+                self.answers[row] = list(output.prompt_token_ids), record.to_json() if record else None
+
+    def _follow(self) -> None:
+        answers = self.answers.items() if self._job.follows_engine else ()
+        if others := {row: ids for row, (ids, _) in answers if ids != self._own_ids(row)}:
+            self._ids |= others
             raise _OtherPrompt
 
-    def _answer(self, row: int, output: Any) -> tuple[list[int], str | None] | None:
-        if self._visions[row] is None or output.prompt_token_ids is None:
-            return None
-        record = captured_record(output)
-        return list(output.prompt_token_ids), record.to_json() if record else None
+
+def _intercept(engine: Any) -> None:
+    """Has the engine's `generate` ask `_stand_in` first. Concurrent calls share the engine, so this stays in place."""
+    if not getattr(engine, _INTERCEPTED, False):
+        own = engine.generate
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            stand_in = _stand_in.get()
+            return stand_in(own, *args, **kwargs) if stand_in else own(*args, **kwargs)
+
+        vars(engine).update({"generate": generate, _INTERCEPTED: True})
 
 
 class Sources(NamedTuple):
@@ -192,13 +227,16 @@ def _as_list(value: Any, modality: str) -> list[Any]:
     return [] if value is None else list(value) if several else [value]
 
 
-def unexpanded(prompt: Any, tokens: Tokens, modality: str = "image") -> Any:
-    """The prompt with one bare placeholder for each item, because vLLM would expand a whole run again."""
+def unexpanded(prompt: Any, tokens: Tokens, modality: str = "image", adds_frame: bool = True) -> Any:
+    """The prompt with one placeholder for each item, because vLLM would expand a whole run again.
+
+    The run's frame goes too if vLLM `adds_frame` itself.
+    """
     if "prompt_token_ids" not in prompt:
         return prompt
     items = _as_list((prompt.get("multi_modal_data") or {}).get(modality), modality)
     ids = list(prompt["prompt_token_ids"])
     runs = [run for run in find_runs(ids, tokens, has_media=False) if run.opened and run.closed]
     for run in reversed(runs[: len(items)]):
-        ids[run.start - 1 : run.start + run.length + 1] = [tokens.placeholder]
+        ids[run.start - adds_frame : run.start + run.length + adds_frame] = [tokens.placeholder]
     return prompt | {"prompt_token_ids": ids}

@@ -8,10 +8,12 @@ import logging
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from ... import settings
 from ...activation.control import is_gone, require
+from ...checkpoint.hub import cached_folder
 from ...core.runs import Tokens
 from ...errors import UnsupportedUpstreamError
 from ...families.family import Family
@@ -59,12 +61,19 @@ class Job:
     route: Route = Route(AUTOMODEL, "vllm", 0)  # noqa: RUF009 (frozen). Until the driver says, images are protected.
     vision: Vision | None = None  # None unless the job's media are repaired and sealed
     engines: tuple[str, ...] = ()  # the names of the actors that hold a vLLM engine
+    family: Family | None = None  # None if the package stands aside
+    observed: bool = False  # whether the vLLM workers have been found to have this package, and their settings seen
     declared: bool = True  # False in a process that no driver has told of a job
 
     @staticmethod
     def current() -> "Job":
         """Returns the job as it was last declared. Each declaration is parsed once in a process."""
-        return _parsed(settings.job())
+        return parsed(settings.job())
+
+    @property
+    def follows_engine(self) -> bool:
+        """Whether a prompt takes the engine's ids where those differ."""
+        return self.vision is not None and not settings.reporting()
 
     def protected_family(self, processor: Any) -> Family | None:
         """Returns `family_of(processor)` if media are repaired here. Raises if a patch of NeMo-RL does not fit."""
@@ -75,17 +84,22 @@ class Job:
 
     def declare(self) -> None:
         """Tells this process, the actors that it starts from now on, and those given to `keep_informed`."""
-        settings.set_job(json.dumps(dataclasses.asdict(self)))
+        settings.set_job(json.dumps(dataclasses.asdict(self) | {"family_class": type(self.family).__name__}))
         _inform([actor for each in _early_actors if (actor := each()) is not None])
 
 
 @functools.lru_cache(maxsize=1)
-def _parsed(description: str) -> Job:
+def parsed(description: str) -> Job:
+    """Returns the job that `Job.declare` has described so."""
     if not description:
         return Job(declared=False)
     fields = json.loads(description)
     vision = fields["vision"] and Vision.from_fields(fields["vision"])
-    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]))
+    family = fields["family"]
+    if family is not None:
+        cls: Any = next(each for each in FAMILIES if each.__name__ == fields["family_class"])
+        family = cls(**family | {"tokens": {unit: Tokens(*ids) for unit, ids in family["tokens"].items()}})
+    return Job(Route(**fields["route"]), vision, tuple(fields["engines"]), family, fields["observed"])
 
 
 def keep_informed(actor: Any) -> None:
@@ -106,13 +120,27 @@ def _take_job(actor: Any, description: str) -> None:
 def route_of(policy_config: Mapping[str, Any], **known: bool) -> Route:
     """Returns the route of a policy in the installed NeMo-RL. `known` is as for `Route.of`."""
     first = not is_gone("nemo_rl.models.policy.workers.dtensor_policy_worker")
-    route = Route.of(policy_config, has_first_dtensor=first, **known)
+    own_code = runs_own_code(checkpoint_config(policy_config.get("model_name", "")))
+    route = Route.of(policy_config, has_first_dtensor=first, own_code=own_code, **known)
+    if not is_gone("nemo_rl.models.automodel.router_replay"):  # later releases replay routes themselves
+        route = dataclasses.replace(route, replay=False)
     try:
-        require("nemo_rl")
+        require("nemo_rl", *needs(route))
     except UnsupportedUpstreamError as error:
-        if route.learner in RAN_UNPROTECTED:
+        if route.learner in RAN_UNPROTECTED or settings.reporting() or not route.strict:
             return dataclasses.replace(route, obstacle=str(error).partition("\n")[0])
     return route
+
+
+def needs(route: Route) -> list[str]:
+    """Returns the names of the `niche` patches without which a job on this route cannot be protected."""
+    return [f"nemo-rl-plane-{part}" for part in ("rows", "write", "payload", "policy") if route.data_plane]
+
+
+def runs_own_code(config: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint is of a strict family, but under a label for which AutoModel has no class."""
+    family, labels = family_named("", config), config.get("architectures")
+    return bool(family and family.strict and labels and labels[0] not in family.architectures)
 
 
 def family_of(processor: Any) -> Family | None:
@@ -134,11 +162,9 @@ def known_family(class_name: str, checkpoint: str) -> type[Family] | None:
 @functools.cache
 def checkpoint_config(name: str) -> Mapping[str, Any]:
     """Returns a checkpoint's config.json, from a folder or the hub's local cache, or {} if there is none."""
-    if not name:
-        return {}
-    from transformers import PretrainedConfig
-
     try:
-        return PretrainedConfig.get_config_dict(name, local_files_only=True)[0]
-    except (OSError, ValueError):
+        folder = Path(name) if Path(name).is_dir() else cached_folder(name)
+        config = json.loads((folder / "config.json").read_bytes()) if name and folder else {}
+    except (ImportError, OSError, ValueError):  # `doctor --config` also runs without the hub's client
         return {}
+    return config if isinstance(config, dict) else {}

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
+from ... import settings
 from ...core import causes
 from ...core.fit import fit
 from ...core.runs import Run, Tokens
@@ -23,7 +24,7 @@ from ...media.measure import measure
 from ...media.modality import Modality, Tensors
 from ...media.registry import modality_of
 from ...record.compare import compare
-from .route import AUTOMODEL, Route
+from .route import AUTOMODEL, MEGATRON, Route
 from .rows import HOST, Row, host_copies, located, modalities_apart
 from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
 
@@ -54,16 +55,40 @@ class Learner(ABC):
         The given batch and its tensors stay as they are.
         """
 
+    def prepare_in_place(self, batch: Any, broken: list[int]) -> Any:
+        """As `prepare`, for the data plane: every row keeps its length, and only packed fields are added or changed."""
+        return self.prepare(batch, broken)
+
 
 def learner_for(family: Family, route: Route) -> Learner:
     """Returns the learner of a policy with this family and route."""
     if not family.strict:
         return CheckedLearner(family, by_type=family.fills_by_type and route.learner == AUTOMODEL)
-    return StrictLearner() if route.strict_forward else StockLearner(family.tokens)
+    if route.strict_forward:
+        return StrictLearner(family.tokens)
+    return StockLearner(family.tokens, hears=family.hears and route.learner == MEGATRON)
 
 
+@dataclass(frozen=True)
 class StrictLearner(Learner):
     """AutoModel with strict insertion. Its `forward` checks the seal, and `policy_worker` tells it the slots."""
+
+    tokens: Mapping[str, Tokens]
+
+    def check(self, rows: Sequence[Row], batch: Any) -> None:
+        """In report mode `forward` is stock's, so the driver checks the seal and looks for stray placeholders."""
+        for row in rows if settings.reporting() else ():
+            fitted = row.problem is None
+            StockLearner(self.tokens).check([row], batch)
+            if fitted and row.problem and row.problem.code == causes.STRAY_PLACEHOLDER.code:
+                row.problem, row.repairs = None, [("image", causes.STRAY_PLACEHOLDER.code)]
+
+    def prepare_in_place(self, batch: Any, broken: list[int]) -> Any:
+        """The workers deal with a broken row that has pixels, since it is masked. Any other row becomes text."""
+        batch, text = copy.copy(batch), [row for row in broken if not part_of(batch, "pixel_values", row)]
+        for modality in (modality_of("image"), *modalities_apart(self.tokens)) if text else ():
+            take_out(batch, text, self.tokens[modality.unit], (*_fields(modality), *FIELDS))
+        return batch
 
     def judge_without_masks(self, rows: Sequence[Row]) -> list[Row]:
         """A row that has media and only seems broken would train later, so it must not get a stand-in's log-probs."""
@@ -87,30 +112,33 @@ class StockLearner(Learner):
 
     Attributes:
         tokens: as in `Family`.
+        hears: whether it takes a sound's placeholder for a slot even in a batch without sound, as Megatron's does.
     """
 
     tokens: Mapping[str, Tokens]
+    hears: bool = False
 
     def check(self, rows: Sequence[Row], batch: Any) -> None:
-        for row in (row for row in rows if row.problem is None):
+        for row in (row for row in rows if row.problem is None and not row.left_as_stock):
             recorded = [each for each in modalities_apart(self.tokens) if row.record.of_kind(each.kind)]
+            slotted = modalities_apart(self.tokens) if self.hears else recorded
             try:
-                for modality in ([modality_of("image")] if row.parts and row.paired else []) + recorded:
-                    _refuse_strays(row, row.runs[modality.kind], self.tokens[modality.unit], batch.get(MASK))
+                for modality in ([modality_of("image")] if row.parts and row.paired else []) + slotted:
+                    runs = [run for run in row.runs[modality.kind] if modality.resizable or not run.cut]
+                    _refuse_strays(row, runs, self.tokens[modality.unit], batch.get(MASK))
                 if not row.masked:
                     _check_seals(row, batch, recorded)
             except AlignmentError as error:
                 row.problem = located(row, error)
 
     def prepare(self, batch: Any, broken: list[int]) -> Any:
-        batch = _without_our_fields(batch)
+        batch = without_our_fields(batch)
         pictured = [row for row in broken if part_of(batch, "pixel_values", row) or part_of(batch, "imgs_sizes", row)]
         if pictured and self.tokens:
             take_out(batch, pictured, self.tokens["image"], _FIELDS["image"])
         # A refused sound has placeholders and no clips, so here every broken row counts.
         for modality in modalities_apart(self.tokens) if broken else ():
-            fields = _FIELDS.get(modality.kind, (modality.argument, modality.layout_argument))
-            take_out(batch, broken, self.tokens[modality.unit], fields)
+            take_out(batch, broken, self.tokens[modality.unit], _fields(modality))
         return batch
 
 
@@ -145,7 +173,7 @@ class CheckedLearner(Learner):
 
         Dropping the images would be simpler, but a rank that skips a sharded vision tower hangs the others.
         """
-        batch, rows = _without_our_fields(batch), range(len(batch["input_ids"]))
+        batch, rows = without_our_fields(batch), range(len(batch["input_ids"]))
         if not broken:
             return batch
         pictured = [row for row in rows if part_of(batch, self.family.media_arguments[0], row)]
@@ -154,14 +182,23 @@ class CheckedLearner(Learner):
         batch = batch.select_indices([healthy if row in copied else row for row in rows])  # its tensors are new
         if "sample_mask" in batch:
             batch["sample_mask"][broken] = 0
-        text = [row for row in broken if row not in copied]
-        take_out(batch, text, self.family.tokens["image"], self.family.media_arguments)
+        return self.prepare_in_place(batch, [row for row in broken if row not in copied])
+
+    def prepare_in_place(self, batch: Any, broken: list[int]) -> Any:
+        batch = without_our_fields(batch)
+        take_out(batch, broken, self.family.tokens["image"], self.family.media_arguments)
         if TYPES in batch:
-            batch[TYPES][text] = batch[TYPES][text].masked_fill(batch[TYPES][text] == 1, 0)  # 1 marks an image's tokens
+            types = batch[TYPES] = batch[TYPES].clone()
+            types[broken] = types[broken].masked_fill(types[broken] == 1, 0)  # 1 marks an image's tokens
         return batch
 
 
-def _without_our_fields(batch: Any) -> Any:
+def _fields(modality: Modality) -> Sequence[str]:
+    return _FIELDS.get(modality.kind, (modality.argument, modality.layout_argument))
+
+
+def without_our_fields(batch: Any) -> Any:
+    """Returns a copy of the batch that has only stock's fields."""
     batch = copy.copy(batch)
     for name in FIELDS:
         batch.pop(name, None)

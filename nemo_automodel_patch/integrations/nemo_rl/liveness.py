@@ -1,23 +1,22 @@
 """Asks Ray actors whether the patches are live in them. A rebuilt environment silently loses this package."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ... import __version__
+from ... import __version__, reporting, settings
 from ...activation.edits import Edits
 from ...activation.table import PATCHES
 from ...activation.wrapping import Proxy, required
-from ...errors import UnsupportedUpstreamError, count
-from ...settings import SWITCH
+from ...errors import UnsupportedUpstreamError, count, warn_once
 from .job import Job, keep_informed, known_family
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
 _FIX = (
     "Fix: in NeMo-RL's checkout, run `uv add WHEEL` and start once with NRL_FORCE_REBUILD_VENVS=true. "
-    f"Or set {SWITCH}=0 to run unprotected."
+    f"Or set {settings.SWITCH}=0 to run unprotected."
 )
 
 
@@ -45,6 +44,18 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     return held
 
 
+def performed_in(policy: Any) -> Counter[str]:
+    """Returns the sum of what the policy's workers have `reporting.performed`. One without the package adds nothing."""
+    try:
+        import ray
+
+        reports = ray.get([worker.__ray_call__.remote(_probe()) for worker in policy.worker_group.workers])
+    except Exception as error:  # the step has been trained, and a question about it must not end the job
+        warn_once(f"The policy workers could not be asked what they have checked ({type(error).__name__}).")
+        reports = []
+    return sum((Counter(report["performed"]) for report in reports), Counter[str]())
+
+
 def _check_when_started(name: str, module: ModuleType, edits: Edits) -> None:
     """Checks each new actor of the class `name`. A proxy replaces the class, because Ray ships the class itself."""
     cls = required(module, name)
@@ -55,8 +66,9 @@ def _check_when_started(name: str, module: ModuleType, edits: Edits) -> None:
         def remote(*args: Any, **kwargs: Any) -> Any:
             actor = starter.remote(*args, **kwargs)
             if Job.current().vision is not None:
-                require_in("rollout", [actor], [])
-                keep_informed(actor)
+                with reporting.guard(name):
+                    require_in("rollout", [actor], [])
+                    keep_informed(actor)
             return actor
 
         return Proxy(starter, remote=remote)
@@ -69,8 +81,11 @@ install_rollout_actor = partial(_check_when_started, "SyncRolloutActor")
 
 
 def _probe() -> Callable[[Any], dict[str, Any]]:
+    mode = settings.MODE
+
     # Nested, so that Ray sends its code: a worker without this package could not import it by name.
     def probe(worker):  # type: ignore[no-untyped-def]
+        import os
         import sys
 
         package, processor = sys.modules.get("nemo_automodel_patch"), getattr(worker, "_processor", None)
@@ -79,6 +94,8 @@ def _probe() -> Callable[[Any], dict[str, Any]]:
             "python": sys.executable,
             "version": package and package.__version__,
             "patches": {name: (patch.state, patch.detail) for name, patch in patches.items()},
+            "reports": os.environ.get(mode, "").strip().lower() == "report",
+            "performed": dict(getattr(sys.modules.get("nemo_automodel_patch.reporting"), "performed", {})),
             "has_engine": getattr(worker, "llm", None) is not None,
             "processor": type(processor).__name__,
             "model": getattr(getattr(processor, "tokenizer", None), "name_or_path", ""),
@@ -93,6 +110,8 @@ def _fault(report: Mapping[str, Any], needed: Sequence[str]) -> str | None:
         return "the package is missing, or its start-up hook did not run"
     if report["version"] != __version__:
         return f"it has version {report['version']}, and the driver {__version__}"
+    if report["reports"] != settings.reporting():
+        return f"it has another {settings.MODE} than the driver"
     relied_on = [
         patch.name for patch in PATCHES if patch.target.startswith("nemo_rl.") or (patch.model and not patch.lenient)
     ]

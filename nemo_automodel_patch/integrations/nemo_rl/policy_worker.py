@@ -3,13 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from ... import reporting
 from ...activation.control import require
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
@@ -19,12 +19,13 @@ from ...insertion.check import COUNTS, MASK, RECORD, SKIPPED, Skipped
 from ...media.image.modality import unrecorded
 from ...media.registry import modality_of
 from ...media.video.modality import unrecorded_video
+from ...model.replay import can_replay
 from ...readback import upload
 from ...record.record import Record
 from ..automodel import checked
 from .job import Job
 from .rows import Row, check_rows, modalities_apart
-from .transport import FIELDS, part_of, segments
+from .transport import FIELDS, ROUTES, part_of, segments
 
 _BATCH = "_nemo_automodel_patch_batch"
 
@@ -37,7 +38,7 @@ def install_data(module: ModuleType, edits: Edits) -> None:
         setattr(inputs, _BATCH, call["mb"])  # the rows are known here, and the model only later
         return inputs
 
-    wrap(edits, module, "process_microbatch", process, "mb")
+    wrap(edits, module, "process_microbatch", process, "mb", report=process)
 
 
 def install_forward(module: ModuleType, edits: Edits) -> None:
@@ -79,7 +80,26 @@ def _amendment(model: Any, inputs: Any) -> Callable[[Mapping[str, Any]], dict[st
                 "The driver does not protect this job, so its images are only counted, and neither repaired nor "
                 "verified. Install this package in the driver's environment too."
             )
-    return partial(_amended, family=family, inputs=inputs)
+    routes = _routes(model, family, inputs)
+    return lambda arguments: _amended(arguments, family, inputs) | routes
+
+
+def _routes(model: Any, family: Any, inputs: Any) -> dict[str, Any]:
+    """Returns the argument that makes `forward` replay this microbatch's routes, or {} if it must not or cannot."""
+    batch = getattr(inputs, _BATCH)
+    if ROUTES not in batch or not Job.current().route.replay:
+        return {}
+    routes, ids = batch[ROUTES], inputs.input_ids
+    if not can_replay(family.backbone(model)):
+        warn_once("Routes are NOT replayed, because this AutoModel's routers cannot. That came with 0.6.0.")
+        return {}
+    if routes.shape[:2] != ids.shape or getattr(inputs, "cp_buffers", None):
+        warn_once("Routes are NOT replayed with sequence packing or context parallelism.")
+        return {}
+    reporting.performed[reporting.REPLAY] += 1
+    # NeMo-RL pads with zeros, which would send a token to one expert several times.
+    padding = torch.arange(ids.shape[1], device=routes.device) >= batch["input_lengths"].to(routes.device)[:, None]
+    return {ROUTES: routes.masked_fill(padding[..., None, None], -1).to(ids.device)}
 
 
 def _amended(arguments: Mapping[str, Any], family: Any, inputs: Any) -> dict[str, Any]:

@@ -1,21 +1,18 @@
 """Wraps NeMo-RL's data processors, which recipes find by name in a registry."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from ...activation.edits import Edits, NotNeeded
-from ...activation.wrapping import Call, required, wrap
+from ...activation.wrapping import Call, Handler, required, wrap
 from .job import Job, family_of
 from .transport import NOTES, note_of
 
 
-def wrap_processor(
-    edits: Edits, module: ModuleType, name: str, handler: Callable[[Call], Any], needs: str = ""
-) -> None:
-    """Wraps a data processor as `wrap` does, both in its module and in NeMo-RL's registry."""
+def wrap_processor(edits: Edits, module: ModuleType, name: str, handler: Handler, needs: str = "") -> None:
+    """Wraps a data processor in both modes, both in its module and in NeMo-RL's registry."""
     original = required(module, name)
-    wrap(edits, module, name, handler, needs)
+    wrap(edits, module, name, handler, needs, report=handler)
     registry = getattr(module, "PROCESSOR_REGISTRY", {})
     for key in [key for key, function in registry.items() if function is original]:
         edits.set_item(registry, key, getattr(module, name))

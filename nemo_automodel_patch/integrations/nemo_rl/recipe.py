@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 _RESOLVERS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv, "max": max}
@@ -29,7 +29,7 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Any:
     for override in overrides:
         try:
             _override(config, override)
-        except (OmegaConfBaseException, yaml.YAMLError) as error:
+        except (OmegaConfBaseException, TypeError, yaml.YAMLError) as error:
             raise ValueError(f"the override {override!r} does not apply: {_first_line(error)}") from None
     return config
 
@@ -43,6 +43,8 @@ def _inherited(path: Path, children: tuple[Path, ...]) -> Any:
         if not isinstance(config, DictConfig):
             raise ValueError(f"{path} is not a recipe: it does not hold keys and values")
         parents, merged = config.pop("defaults", []), OmegaConf.create()
+        if not isinstance(parents, str | ListConfig | list | None):
+            raise ValueError(f"{path}: `defaults` must name a file or list several, not be {parents!r}")
         for parent in [parents] if isinstance(parents, str) else parents or ():
             merged = _merged(merged, _inherited(path.parent / str(parent), (*children, path.resolve())))
         return _merged(merged, config) if parents else config
@@ -50,7 +52,7 @@ def _inherited(path: Path, children: tuple[Path, ...]) -> Any:
         if not children or error.filename != str(path):
             raise
         raise ValueError(f"{path}, which {children[-1].name} names in `defaults`, does not exist") from None
-    except (OmegaConfBaseException, yaml.YAMLError) as error:
+    except (OmegaConfBaseException, TypeError, yaml.YAMLError) as error:  # such as a list in place of a section
         raise ValueError(f"{path} cannot be read: {' '.join(str(error).split())}") from None
 
 

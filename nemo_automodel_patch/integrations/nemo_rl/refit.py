@@ -23,7 +23,7 @@ _FIRST = "_nemo_automodel_patch_first_probe"  # on the policy: the learner's fir
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    wrap(edits, module, "refit_policy_generation", _refit, "policy policy_generation")
+    wrap(edits, module, "refit_policy_generation", _refit, "policy policy_generation", report=_refit)
 
 
 def _refit(call: Call) -> Any:
@@ -32,7 +32,6 @@ def _refit(call: Call) -> Any:
     gate = gate_of(policy)
     if gate is None or not gate.route.strict:
         return call()
-    gate.refitted = True
     if not any(cls.__name__ == "VllmGeneration" for cls in type(generation).__mro__):
         warn_once(
             f"{type(generation).__name__} is not vLLM, so neither its image settings nor its encoder are checked."
@@ -54,8 +53,8 @@ def _refit(call: Call) -> Any:
     answers = run_in(engines, partial(_engine_features, settings=vision.settings))
     found = (torch.frombuffer(bytearray(rank), dtype=torch.float32) for engine in answers for rank in engine)
     gaps = [gap(features, probe.features) for features in found]
-    require_same_encoder(gaps, first.noise)
     gate.encoder_gap = max(gaps)
+    require_same_encoder(gaps, first.noise)
     logger.info("vLLM's vision encoder is the learner's: a gap of %.4f, of %.4f allowed", max(gaps), limit(first.noise))
     return result
 

@@ -1,15 +1,22 @@
-"""`Route`: the way that a job's media take, read from its config, and the protections that they get on it."""
+"""`Route`: the way that a job's media take, read from its config, and the protections that are due on it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from ... import settings
+from ... import reporting, settings
 
 AUTOMODEL, MEGATRON, FIRST_DTENSOR = "AutoModel", "Megatron", "the first DTensor worker"
+OWN_CODE = "the checkpoint's own code"
 RAN_UNPROTECTED = (MEGATRON, FIRST_DTENSOR)  # on an unknown NeMo-RL these run with a warning, and do not stop
 PRUNING = "policy.generation.vllm_kwargs.video_pruning_rate"
 _OTHER_GENERATORS = ("megatron", "sglang", "trtllm")  # Dynamo is not among them: its engines are vLLM's
+
+# The names of the protections.
+PIXELS, PICTURE, SIZES = "the generator's pixels", "the generator's picture", "the generator's image sizes"
+ENGINES, ENCODERS = "vLLM's settings and weights", "encoder comparison"
+ROWS, SEAL, REPLAY = "the driver's check", "the seal", "router replay"
+INSERTION, FORWARD = "strict insertion", "the check in `forward`"
 
 
 class Protection(NamedTuple):
@@ -34,15 +41,26 @@ class Route:
     pruning: float = 0  # vLLM's `video_pruning_rate`
     obstacle: str = ""  # why the package stands aside
     strict: bool = True  # whether the model's family is strict, and not only checked
-    sound: bool = False  # whether the config gives vLLM a limit for sounds
+    sound: bool = False  # whether the config gives vLLM a limit for sounds, or names a dataset of them
     resized: bool = False  # whether vLLM has `mm_processor_kwargs`, which the learner's processor lacks
+    replay: bool = False  # whether the job asks for router replay, and this package must do it
+    carried: bool = False  # whether NeMo-RL itself carries vLLM's pixels to the learner
 
     @classmethod
-    def of(cls, policy: Mapping[str, Any], *, has_first_dtensor: bool, strict: bool = True, **known: Any) -> Self:
+    def of(
+        cls,
+        policy: Mapping[str, Any],
+        *,
+        has_first_dtensor: bool,
+        strict: bool = True,
+        own_code: bool = False,
+        **known: Any,
+    ) -> Self:
         """Reads a config's `policy` section. Unless that says otherwise, the job runs on AutoModel and vLLM.
 
         Args:
             has_first_dtensor: whether this NeMo-RL still has the first DTensor worker, which is then the default.
+            own_code: whether AutoModel has no class for the checkpoint's label.
             known: fields that the section does not show.
         """
         dtensor, generation = learner_config(policy), policy.get("generation") or {}
@@ -51,8 +69,8 @@ class Route:
             learner = MEGATRON
         elif has_first_dtensor and policy.get("dtensor_cfg") and not dtensor.get("_v2"):
             learner = FIRST_DTENSOR
-        elif (dtensor.get("automodel_kwargs") or {}).get("force_hf"):
-            learner = "the checkpoint's own code"
+        elif own_code or (dtensor.get("automodel_kwargs") or {}).get("force_hf"):
+            learner = OWN_CODE
         generator = generation.get("backend", "vllm" if generation else None)
         engine, options = generation.get("vllm_cfg") or {}, generation.get("vllm_kwargs") or {}
         limits = {**(engine.get("limit_mm_per_prompt") or {}), **(options.get("limit_mm_per_prompt") or {})}
@@ -65,6 +83,7 @@ class Route:
             strict=strict,
             sound=bool(limits.get("audio")),
             resized=bool(options.get("mm_processor_kwargs")),
+            replay=strict and learner == AUTOMODEL and bool((policy.get("router_replay") or {}).get("enabled")),
             **known,
         )
 
@@ -80,40 +99,77 @@ class Route:
         return vllm and not self.obstacle
 
     @property
-    def protected(self) -> bool:
-        return all(each.applies or not each.needed for each in self.protections())
+    def takes_sound(self) -> bool:
+        """Whether the names are known under which the learner takes vLLM's clips."""
+        return self.strict and self.learner in (AUTOMODEL, MEGATRON)
 
-    def protections(self) -> list[Protection]:
-        """Returns each protection that such a job could have, and whether it applies here."""
+    def protections(self, lacks: Mapping[str, str] | None = None) -> list[Protection]:
+        """Returns each protection that such a job could have. `lacks` gives the reason for each that it has not."""
         if self.obstacle:
             return [Protection("any protection", False, self.obstacle)]
-        if not self.strict:
-            return self._of_a_checked_family()
-        found = [*self._of_the_generator(), self._of_the_driver(), self._of_the_seal()]
-        found = found if self.generator else [self._of_the_driver()]
-        found.append(self._of_forward("strict insertion", "`forward` checks each item again"))
-        return [*found, self._of_video()] if self.video else found
+        found = {each.name: each for each in (self._of_a_strict_family() if self.strict else self._of_a_checked_one())}
+        for name, why in (lacks or {}).items():
+            due = found.get(name, Protection(name, True, ""))
+            found[name] = due._replace(applies=False, detail=why) if due.applies else due
+        return list(found.values())
 
-    def summary(self, advice: Mapping[str, str]) -> str:
-        """Returns the text that shows the route, each protection, the `advice` on what to set, and the verdict."""
+    def summary(
+        self, protections: Sequence[Protection], advice: Mapping[str, str], seen: Collection[str] | None = None
+    ) -> str:
+        """Returns the text that shows the route, each protection, the `advice` on what to set, and the verdict.
+
+        Args:
+            seen: the names of the protections that a batch has shown at work. Without it, the text is a prediction.
+        """
         parts = [f"learner: {self.learner}", f"generator: {self.generator or 'none'}"]
         parts += [f"rollouts: {'Gym' if self.gym else 'plain'}"] * bool(self.generator)
         lines = [", ".join(parts + ["on the data plane"] * self.data_plane)]
-        lines += [f"  {'yes' if each.applies else 'no ':3}  {each.name}: {each.detail}" for each in self.protections()]
+        for name, applies, detail, _ in protections:
+            shown = name in (seen or ()) and not settings.reporting()
+            lines.append(f"  {'no ' if not applies else 'yes' if shown else 'due'}  {name}: {detail}")
         lines += [f"  set  {assignment}: {why}" for assignment, why in advice.items()]
-        lacking = " and ".join(each.name for each in self.protections() if each.needed and not each.applies)
-        verdict = "NOT PROTECTED" if self.obstacle else f"NOT FULLY PROTECTED: it lacks {lacking}."
-        return "\n".join([*lines, verdict if lacking else "PROTECTED"])
+        gaps = " and ".join(lacking(protections))
+        if self.obstacle:
+            verdict = "NOT PROTECTED"
+        elif settings.reporting():
+            lines += [f"  off  {each}" for each in reporting.corrections_off("nemo_rl", "vllm", *self._libraries())]
+            verdict = "REPORT MODE: the job runs as on stock, and its faults are only counted."
+            verdict += f" Even when enforced, it would lack {gaps}." * bool(gaps)
+        elif gaps:
+            verdict = f"NOT FULLY PROTECTED: it lacks {gaps}."
+        else:
+            verdict = (
+                "PROTECTED" if seen else "PREDICTED: full protection, which the first step with media must confirm."
+            )
+        return "\n".join([*lines, verdict])
+
+    def _libraries(self) -> list[str]:
+        return {AUTOMODEL: ["nemo_automodel"], MEGATRON: ["megatron"]}.get(self.learner, [])
+
+    def _of_a_strict_family(self) -> list[Protection]:
+        seal = Protection(SEAL, True, f"every pixel is checked {self._place_of_the_seal()}")
+        if self.carried:
+            seal = Protection(SEAL, False, "NeMo-RL carries vLLM's pixels without a checksum", needed=False)
+        found = [*self._of_the_generator(), self._of_the_driver(), seal] if self.generator else [self._of_the_driver()]
+        found.append(self._of_forward(INSERTION, "`forward` checks each item again"))
+        found += [self._of_video()] * self.video + [self._of_sound()] * self.sound
+        return found + [Protection(REPLAY, True, "each token takes the experts that vLLM chose", False)] * self.replay
+
+    def _place_of_the_seal(self) -> str:
+        if self.strict_forward:
+            return "in `forward`"
+        return "before it enters the data plane" if self.data_plane else "on the driver"
 
     def _of_the_generator(self) -> list[Protection]:
         vllm, other = self.generator == "vllm", f"{self.generator} cannot be asked what it did with an image"
         pixels = "remade at the size that the rollout's ids give" if self.gym else "the ids and pixels that vLLM used"
+        pixels = "NeMo-RL carries vLLM's own, which are left as they are" if self.carried else pixels
         unpaired = other if not vllm else f"the probe cannot be run in {self.learner}"
         compared = vllm and self.learner == AUTOMODEL
         return [
-            Protection("the generator's pixels", vllm, pixels if vllm else other),
-            Protection("vLLM's settings and weights", vllm, "observed, and accounted for" if vllm else other, False),
-            Protection("encoder comparison", compared, "after a refit" if compared else unpaired, needed=False),
+            Protection(PIXELS, vllm, pixels if vllm else other),
+            Protection(ENGINES, vllm, "observed, and accounted for" if vllm else other, needed=vllm),
+            Protection(ENCODERS, compared, "after a refit" if compared else unpaired, needed=False),
         ]
 
     def _of_video(self) -> Protection:
@@ -121,51 +177,56 @@ class Route:
         if self.pruning:
             why = f"the job stops, because no learner can follow pruned video. Set `{PRUNING}` to 0"
         detail = "remade at vLLM's size and sealed; its timestamps must be the learner's"
-        return Protection("the generator's video", not why, why or detail)
+        return Protection(of_kind("video"), not why, why or detail)
+
+    def _of_sound(self) -> Protection:
+        applies = self.generator == "vllm" and not self.gym and self.takes_sound
+        detail = "the clips that vLLM used" + ", if the policy workers have this package" * (self.learner == MEGATRON)
+        why = "it is repaired only with vLLM on the plain path, for AutoModel or Megatron"
+        return Protection(of_kind("sound"), applies, detail if applies else why)
 
     def _of_the_driver(self) -> Protection:
         share = settings.max_masked()
         outcome = f"up to {share:.0%} of a step is masked" if share else "a misfit stops the job"
-        if not self.data_plane:
-            return Protection("the driver's check", True, f"each image is checked and counted; {outcome}")
-        effects = (
-            ", so there is no masking and no metric, and an image that cannot be repaired stops the job. "
-            "NeMo-RL of August 2026 sends no pixels this way"
-        )
-        detail = f"batches go around the driver{effects if self.strict else ''}. Set `data_plane.enabled=false`"
-        return Protection("the driver's check", False, detail)
-
-    def _of_the_seal(self) -> Protection:
-        if self.data_plane and not self.strict_forward:
-            return Protection("the seal", False, "no process on this route can check it", needed=False)
-        where = "in `forward`" if self.strict_forward else "on the driver"
-        return Protection("the seal", True, f"every pixel is checked {where}", needed=False)
+        return Protection(ROWS, True, f"each image is checked and counted; {outcome}")
 
     def _of_forward(self, name: str, detail: str) -> Protection:
         applies = self.learner == AUTOMODEL
         return Protection(name, applies, detail if applies else f"{self.learner} runs as on stock", needed=False)
 
-    def _of_a_checked_family(self) -> list[Protection]:
-        picture = "turned upright and laid over white, as vLLM does"
-        if self.gym:
-            picture = "NeMo-RL itself refuses this model's processor on Gym"
-        elif not self.repairs:
-            picture = f"what {self.generator} does with an image is not known"
-        sizes = "both sides run the checkpoint's processor, and their results are not compared"
+    def _of_a_checked_one(self) -> list[Protection]:
+        why = f"what {self.generator} does with an image is not known"
+        why = "NeMo-RL itself refuses this model's processor on Gym" if self.gym else why
+        picture, sizes = "turned upright and laid over white, as vLLM does", "vLLM's ids are compared in every turn"
         if self.resized:
             sizes = "only vLLM gets `mm_processor_kwargs`. Put them in the checkpoint's preprocessor_config.json"
         generator = [
-            Protection("the generator's picture", self.repairs, picture),
-            Protection("the generator's image sizes", False, sizes, needed=self.resized),
+            Protection(PICTURE, self.repairs, picture if self.repairs else why),
+            Protection(SIZES, self.repairs and not self.resized, sizes if self.repairs else why),
         ]
         unchecked = ["sound"] * self.sound + ["video"] * self.video
         return [
             *(generator if self.generator else []),
             self._of_the_driver(),
-            self._of_forward("the check in `forward`", "each image is checked again"),
-            Protection("the seal", False, "pixels are counted, and not checksummed", needed=False),
-            *(Protection(f"a check of its {kind}", False, "only images are checked") for kind in unchecked),
+            self._of_forward(FORWARD, "each image is checked again"),
+            Protection(SEAL, False, "pixels are counted, and not checksummed", needed=False),
+            *(Protection(check_of(kind), False, "only images are checked") for kind in unchecked),
         ]
+
+
+def of_kind(kind: str) -> str:
+    """The name of the protection that gives a strict family's learner the generator's media of one kind."""
+    return PIXELS if kind == "image" else f"the generator's {kind}"
+
+
+def check_of(kind: str) -> str:
+    """The name of the protection that a checked family lacks for any kind but images."""
+    return f"a check of its {kind}"
+
+
+def lacking(protections: Sequence[Protection]) -> list[str]:
+    """The names of those without which the job is not fully protected."""
+    return [each.name for each in protections if each.needed and not each.applies]
 
 
 def learner_config(policy: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.causes import malformed
+from ... import settings
+from ...core.causes import PROCESSED_DIFFERENTLY, malformed
 from ...core.fit import Item, Media, fit
 from ...core.runs import Run, Tokens, find_runs
-from ...errors import AlignmentError, Misfit, listed, restated, warn_once
+from ...errors import AlignmentError, Misfit, listed, restated
 from ...families.family import Family, UnknownForm
 from ...insertion.certain import with_processors_remedy
 from ...insertion.check import COUNTS, RECORD
@@ -18,14 +19,16 @@ from ...insertion.pairing import Paired, pair_all
 from ...media.modality import Modality
 from ...media.registry import MODALITIES
 from ...readback import read
-from ...record.compare import fit_record
+from ...record.compare import fit_record, repair_cause
 from ...record.record import Record, from_rows
-from .transport import FIELDS, NOTES, as_images, entries_in, part_of, row_notes
+from .route import ROWS, check_of
+from .transport import FIELDS, NOTES, SOUND_FIELDS, RowNotes, as_images, entries_in, part_of, row_notes
 
 HOST = "image_rows"  # `host_copies`, from the driver for AutoModel's workers
 SAMPLED = -1
 # Rows that have these are not in the form that NeMo-RL makes, and are left to `forward`.
 _OTHER_MEDIA = ("pixel_values_videos", "image_flags")
+_NO_IMAGES = {"sound": SOUND_FIELDS, "video": ("pixel_values_videos",)}
 
 
 @dataclass
@@ -43,8 +46,9 @@ class Row:
         problem: why it cannot be trained on. Its misfits name the turn and the image.
         refused: whether the problem was noted during the rollout.
         exempt: whether it may be masked for its problem beyond the limit on masked rows.
-        repaired: for a checked family, how many pictures the data processor replaced. None if that did not say.
-        in_dataset: a fine-tuning row's index in its dataset.
+        notes: what its messages' notes say.
+        repairs: the kind and the cause of each item that was repaired, or in report mode would have been.
+        unchecked: why a part of it could not be checked, by the name of the protection that it lacks.
     """
 
     index: int
@@ -61,15 +65,31 @@ class Row:
     problem: AlignmentError | None = None
     refused: bool = False
     exempt: bool = False
-    repaired: int | None = None
-    in_dataset: int | None = None
+    notes: RowNotes = field(default_factory=RowNotes)
+    repairs: list[tuple[str, str]] = field(default_factory=list)
+    unchecked: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def in_dataset(self) -> int | None:
+        """A fine-tuning row's index in its dataset."""
+        return self.notes.in_dataset
+
+    @property
+    def left_as_stock(self) -> bool:
+        """Whether report mode has left out a repair, so that its media are known to be wrong."""
+        return bool(self.repairs) and settings.reporting()
+
+    def starts_of_responses(self) -> np.ndarray:
+        """True at the first token of each response."""
+        sampled = self.prompt == SAMPLED
+        return sampled & ~np.append(False, sampled[:-1])
 
     def counts(self) -> dict[str, int]:
         """Returns how many items of each kind the row has. Where they do not fit, it goes by their placeholders."""
         found = {kind: len(runs) for kind, runs in self.runs.items()}
         if self.lengths:
             found |= {"image": self.lengths.count(1), "video": sum(length > 1 for length in self.lengths)}
-        if self.items or not self.problem:
+        if self.items or not (self.problem or self.left_as_stock):
             found["image"] = len(self.items)
         return {kind: number for kind, number in found.items() if number}
 
@@ -93,15 +113,16 @@ def check_rows(batch: Mapping[str, Any], family: Family) -> list[Row]:
         prompt = np.where(own["token_mask"][:width], SAMPLED, ids) if "token_mask" in own else ids
         parts = entries_in(part_of(batch, family.media_arguments[0], index), sizes)
         row = Row(index, not own.get("sample_mask", True), ids, prompt, parts, sizes)
-        if NOTES in own:
-            _, row.in_dataset, row.repaired = row_notes(own[NOTES])
+        row.notes = row_notes(own[NOTES]) if NOTES in own else row.notes
+        row.repairs = [("image", PROCESSED_DIFFERENTLY.code)] * (row.notes.repaired or 0)
+        row.repairs += [("image", cause) for cause in row.notes.would_repair or ()]
         try:
             if family.strict:
                 _fit_exactly(row, batch, family, own)
             else:
                 _fit_if_certain(row, batch, family)
         except UnknownForm as error:
-            warn_once(f"Some rows of this {family.name} job are not checked: {error}.")
+            row.unchecked[ROWS] = f"Some rows of this {family.name} job are not checked: {error}"
         except AlignmentError as error:
             row.problem = located(row, error if family.strict else with_processors_remedy(error))
         unlabelled = "token_mask" in own and not own["token_mask"].any()
@@ -134,25 +155,39 @@ def _fit_exactly(row: Row, batch: Mapping[str, Any], family: Family, own: Mappin
     other = any(part_of(batch, name, row.index) for name in _OTHER_MEDIA)
     runs = row.runs["image"] = find_runs(row.prompt, family.tokens["image"], has_media=bool(pixels) or other)
     for modality in modalities_apart(family.tokens):
-        has_media = bool(part_of(batch, modality.argument, row.index))
-        row.runs[modality.kind] = find_runs(row.prompt, family.tokens[modality.unit], has_media=has_media)
+        row.runs[modality.kind] = find_runs(
+            row.prompt, family.tokens[modality.unit], has_media=_has(batch, row, modality)
+        )
     if other:
-        return
+        raise UnknownForm(f"they hold {' or '.join(_OTHER_MEDIA)}, which only `forward` can check")
     row.lengths = own["num_frames"].tolist() if np.any(own.get("num_frames", 1) > 1) else []
-    if NOTES in own and (refusal := row_notes(own[NOTES]).refusal):
-        row.problem, row.refused = refusal, True
+    if row.notes.refusal:
+        row.problem, row.refused = row.notes.refusal, True
+        return
+    record = from_rows(own[RECORD]) if RECORD in own else Record()
+    sizes = () if row.sizes is None else row.sizes.tolist()
+    row.repairs += [(entry.kind, repair_cause(entry, sizes)) for entry in record.entries if entry.repaired]
+    if row.left_as_stock:
+        row.record = record
         return
     if not pixels and row.sizes is not None and len(row.sizes):
         fit(runs, [])
         malformed("It has `imgs_sizes`, but no `pixel_values`.")
     given = {"pixel_values": as_images(pixels, row.sizes, values=False)}
-    record = _complete_kinds(from_rows(own[RECORD]), row) if RECORD in own else Record()
+    record = _complete_kinds(record, row)
     paired = pair_all(runs, family.items(given, own) if pixels else [Media("image", [], [])], record, own.get(COUNTS))
     for modality in modalities_apart(family.tokens):
         if entries := record.of_kind(modality.kind):
             fit_record(modality, entries, row.runs[modality.kind])
+        elif not _has(batch, row, modality):  # such as the sound of a video, which Gym's rollouts leave behind
+            fit([run for run in row.runs[modality.kind] if run.opened and run.closed], [], modality.unit)
     row.paired, row.record = paired, record
     row.items = next((each.items for each in paired if each.media.kind == "image"), [])
+
+
+def _has(batch: Mapping[str, Any], row: Row, modality: Modality) -> bool:
+    """Whether the row has values of a modality, under any name that a processor or a learner gives them."""
+    return any(part_of(batch, name, row.index) for name in _NO_IMAGES.get(modality.kind, [modality.argument]))
 
 
 def _complete_kinds(record: Record, row: Row) -> Record:
@@ -178,8 +213,16 @@ def _fit_if_certain(row: Row, batch: Mapping[str, Any], family: Family) -> None:
         raise UnknownForm(f"`{pixels}` is a {type(batch[pixels]).__name__}")
     given = {name: found for name in packed if name not in FIELDS and (found := part_of(batch, name, row.index))}
     others = sorted(given.keys() - set(family.media_arguments))
+    why = f"only images are, and they hold {', '.join(others)}"
+    for kind in (kind for kind, names in _NO_IMAGES.items() if given.keys() & set(names)):
+        row.unchecked[check_of(kind)] = f"Some rows of this {family.name} job are not checked: {why}"
     if others and pixels not in given:
-        raise UnknownForm(f"only images are, and they hold {', '.join(others)}")
+        if row.unchecked:
+            return
+        raise UnknownForm(why)
+    if row.notes.refusal:
+        row.problem, row.refused, row.runs["image"] = row.notes.refusal, True, family.runs(row.prompt)
+        return
     host = read({name: torch.cat(given[name]) for name in family.small_arguments if name in given})
     items = family.images(given, host)
     if not items:  # a single placeholder is text that spells one out, and was text for the generator too
@@ -207,8 +250,7 @@ def _located(row: Row, misfit: Misfit) -> Misfit:
         image = [run.start for run in runs].index(misfit.positions[0])
     if image is None:
         return misfit
-    sampled = row.prompt == SAMPLED
-    responses = np.cumsum(sampled & ~np.append(False, sampled[:-1]))
+    responses = np.cumsum(row.starts_of_responses())
     turns = [int(responses[run.start]) for run in runs]
     turn = turns[min(image, len(turns) - 1)] if turns else 0
     return replace(misfit, turn=turn, item=image - sum(earlier < turn for earlier in turns))

@@ -5,6 +5,7 @@ Release 0.1 kept its records in that text too, so replay buffers may hold them t
 """
 
 import dataclasses
+import inspect
 import json
 import math
 from collections import ChainMap
@@ -25,12 +26,12 @@ from ...errors import AlignmentError, Cause, Misfit, listed, restated
 from ...insertion.check import RECORD
 from ...media.image.modality import unrecorded
 from ...record.record import Record
-from .job import Job
-from .route import AUTOMODEL
 
 NOTES = "image_notes"
 NOTES_VERSION = 1
 FIELDS = (RECORD, NOTES)
+TOO_LONG = "too-long"  # in report mode, the cause for a prompt that stock masks, and that fits once vLLM shrinks it
+ROUTES = "routed_experts"
 SOUND = ("sound_features", "sound_attention_mask")  # as AutoModel takes clips
 MEGATRON_SOUND = ("sound_clips", "sound_length")  # the same features, and each clip's number of frames
 # With transformers' names, which no learner takes.
@@ -99,27 +100,46 @@ def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> 
     return packed
 
 
+def keeps_images_apart(packed_class: type) -> bool:
+    """Whether this NeMo-RL is a later one, which holds images of mixed sizes unpadded until they reach the worker."""
+    return "preprocess_mode" in inspect.signature(packed_class).parameters
+
+
+def padding_option(packed_class: type) -> dict[str, Any]:
+    """The argument that has NeMo-RL pad a microbatch's segments to its largest."""
+    return {"preprocess_mode": "pad_to_max_shape"} if keeps_images_apart(packed_class) else {"pad_to_max_shape": True}
+
+
 def record_of(message: Mapping[str, Any]) -> Record:
     """The record that a message carries, which is empty if it has none."""
     return sum(map(Record.from_tensor, segments(message.get(RECORD))), Record())
 
 
 class RowNotes(NamedTuple):
-    """What the notes of a row's messages say together. Each field is None if none of them has it."""
+    """What the notes of a row's messages say together. A field that none of them has keeps its default."""
 
-    refusal: AlignmentError | None  # all of its refusals as one error, whose misfits name their turns
-    in_dataset: int | None  # its index there
-    repaired: int | None  # how many of its pictures the data processor replaced
+    refusal: AlignmentError | None = None  # all of its refusals as one error, whose misfits name their turns
+    in_dataset: int | None = None  # its index there
+    repaired: int | None = None  # how many of its pictures the data processor replaced
+    would_repair: Sequence[str] | None = None  # in report mode, the cause of each repair that no record shows
+    compared: int = 0  # in how many turns a checked family's prompt was found to be the engine's
 
 
-def note_of(error: AlignmentError | None = None, **numbers: int) -> str:
-    """The text that a message carries under `NOTES`: a refusal, or the numbers `index` and `repaired`."""
+def note_of(error: AlignmentError | None = None, **fields: Any) -> str:
+    """The text that a message carries under `NOTES`: a refusal, and any `fields` for `row_notes` to read."""
     refusal = None
     if error is not None:
         cause = error.code and [error.code, error.likely_cause, error.remedy]
         misfits = [dataclasses.asdict(misfit) for misfit in listed(error, row=None, positions=None)]
         refusal = {"summary": error.summary, "misfits": misfits, "cause": cause}
-    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal, **numbers})
+    return json.dumps({"version": NOTES_VERSION, "images": [], "refusal": refusal, **fields})
+
+
+def add_note(message: Message, error: AlignmentError | None = None, **fields: Any) -> None:
+    """Adds a refusal or `fields` to the message's note, and keeps what else that holds."""
+    added = json.loads(note_of(error, **fields))
+    before = json.loads(message.get(NOTES) or note_of())
+    message[NOTES] = json.dumps(added | before | {name: value for name, value in added.items() if value})
 
 
 def refusal_in(note: str) -> AlignmentError | None:
@@ -137,9 +157,8 @@ def row_notes(payload: np.ndarray) -> RowNotes:
     refusals = [(turn, error) for turn, note in notes if (error := refusal_in(note))]
     misfits = [misfit for turn, error in refusals for misfit in listed(error, turn=turn)]
     fields = ChainMap(*(_parse(note) for _, note in notes))
-    return RowNotes(
-        restated(refusals[0][1], misfits) if refusals else None, fields.get("index"), fields.get("repaired")
-    )
+    refusal, compared = refusals and restated(refusals[0][1], misfits), sum("compared" in each for each in fields.maps)
+    return RowNotes(refusal or None, fields.get("index"), fields.get("repaired"), fields.get("would_repair"), compared)
 
 
 def is_generated(message: Mapping[str, Any]) -> bool:
@@ -150,9 +169,6 @@ def install(module: ModuleType, edits: Edits) -> None:
     packed = required(module, "PackedTensor")
 
     def flatten(call: Call) -> Any:
-        route = Job.current().route
-        if route.data_plane and route.learner != AUTOMODEL:
-            call["message_log"] = list(map(_stripped, call["message_log"]))
         if not any(NOTES in message for message in call["message_log"]):
             return call()
         call["message_log"] = list(map(_migrated, call["message_log"]))
@@ -162,15 +178,7 @@ def install(module: ModuleType, edits: Edits) -> None:
             turn += is_generated(message)
         return call() | {NOTES: packed(torch.frombuffer(bytearray(json.dumps(notes), "ascii"), dtype=torch.uint8), 0)}
 
-    wrap(edits, module, "message_log_to_flat_messages", flatten, "message_log")
-
-
-def _stripped(message: Message) -> Message:
-    """The message without our fields, for a route on which no later process reads them. Raises its refusal, if any."""
-    refusal = refusal_in(message[NOTES]) if NOTES in message else None
-    if refusal is not None:
-        raise refusal
-    return {key: value for key, value in message.items() if key not in FIELDS}
+    wrap(edits, module, "message_log_to_flat_messages", flatten, "message_log", report=flatten)
 
 
 def _parse(note: str) -> dict[str, Any]:

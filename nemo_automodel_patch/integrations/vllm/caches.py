@@ -10,11 +10,14 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+from ... import reporting
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
 from . import capture
 from .engine import forget, input_processor_class, serves
 from .offsets import was_rendered_here
+
+_SIZES = "_nemo_automodel_patch_sizes"  # on the input processor, in report mode: each image's last size
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -33,7 +36,17 @@ def install(module: ModuleType, edits: Edits) -> None:
                 forget(renderer, [feature.mm_hash])  # these pixels are about to replace the engine's
         return request
 
-    wrap(edits, input_processor_class(), "process_inputs", process, "self prompt")
+    def report(call: Call) -> None:
+        request = call()
+        sizes = vars(call["self"]).setdefault(_SIZES, capture.Recent[str](capture.MAX_IMAGES))
+        for feature in request.mm_features or () if serves(call["self"].renderer, module) else ():
+            size, before = _size_of(feature), sizes.get(feature.identifier)
+            sizes.put(feature.identifier, size)
+            if before not in (None, size):
+                where = f"in request {request.request_id}, vLLM may reuse the features of an earlier size"
+                reporting.would("repair", "image", "stale-size", where)
+
+    wrap(edits, input_processor_class(), "process_inputs", process, "self prompt", report)
     # Releases that have moved this class also prefer the new pixels themselves.
     if receiver := getattr(importlib.import_module("vllm.multimodal.cache"), "MultiModalReceiverCache", None):
         wrap(edits, receiver, "get_and_update_item", _prefer_new_pixels, "self mm_item mm_hash")

@@ -106,10 +106,10 @@ def moved(place: Any, new_place: Any) -> None:
 
 def install(module: ModuleType, edits: Edits) -> None:
     processor = required(module, PROCESSOR)
-    wrap(edits, processor, "apply", _apply, "self inputs")
-    wrap(edits, input_processor_class(), "assign_request_id", _assign_request_id, "request")
+    wrap(edits, processor, "apply", _apply, "self inputs", report=_apply)
+    wrap(edits, input_processor_class(), "assign_request_id", _assign_request_id, "request", report=_assign_request_id)
     if hasattr(processor, "_merge_mm_kwargs"):
-        wrap(edits, processor, "_merge_mm_kwargs", _merge)
+        wrap(edits, processor, "_merge_mm_kwargs", _merge, report=_merge)
 
 
 def _apply(call: Call) -> Any:

@@ -4,7 +4,9 @@ import importlib
 from types import ModuleType
 from typing import Any, NoReturn
 
+from ... import settings
 from ...activation.wrapping import required
+from ...errors import AlignmentError
 
 MODEL, PROCESSOR = "NemotronH_Nano_VL_V2", "NanoNemotronVLMultiModalProcessor"
 # The fields that hold a processed item. With `device_resize` an image has only RAW_PIXELS, and is resized on the GPU.
@@ -27,6 +29,8 @@ def serves(renderer: Any, module: ModuleType) -> bool:
 
 def refuse(request: Any, renderer: Any, why: str) -> NoReturn:
     """Fails one request before it reaches the engine. A server answers 400, and goes on."""
+    if settings.reporting():  # this is only counted, and the request goes on with what the caches hold
+        raise AlignmentError(f"vLLM's request {request.request_id}: {why}")
     forget(renderer, [feature.mm_hash for feature in request.mm_features if feature.data is not None])
     raise vllm_class("exceptions", "VLLMValidationError")(f"nemo-automodel-patch refuses this request: {why}")
 

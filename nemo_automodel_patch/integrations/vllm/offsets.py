@@ -4,6 +4,7 @@ NeMo-RL's server does that in every later turn. vLLM trusts the old offsets, and
 Ids are compared as strings of one character a token, which Python searches quickly.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ... import reporting
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...media.settings import MERGE
@@ -33,8 +35,8 @@ class Placement(NamedTuple):
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    def process(call: Call) -> Any:
-        request = call()
+    def process(call: Call, request: Any = None) -> Any:
+        request = request or call()
         if request.mm_features and serves(call["self"].renderer, module):
             _realign(request, call["self"].renderer)
             for feature in request.mm_features:
@@ -42,8 +44,17 @@ def install(module: ModuleType, edits: Edits) -> None:
                     _check_callers_range(feature, request, call["self"].renderer)
         return request
 
-    wrap(edits, required(module, PROCESSOR), "apply", _remember)
-    wrap(edits, input_processor_class(), "process_inputs", process, "self")
+    def report(call: Call) -> None:
+        request, trial = call(), copy.copy(call())
+        trial.mm_features = list(map(copy.copy, request.mm_features or ()))
+        for given, moved in zip(request.mm_features or (), process(call, trial).mm_features, strict=True):
+            old, new = given.mm_position, moved.mm_position
+            if (old.offset, old.get_num_embeds()) != (new.offset, new.get_num_embeds()):
+                where = f"in request {request.request_id}, its features go to {old.offset} and belong at {new.offset}"
+                reporting.would("repair", given.modality.replace("audio", "sound"), "stale-offset", where)
+
+    wrap(edits, required(module, PROCESSOR), "apply", _remember, report=_remember)
+    wrap(edits, input_processor_class(), "process_inputs", process, "self", report)
 
 
 def locate(prompt: str, spans: Sequence[Placement]) -> list[int] | None:

@@ -9,17 +9,28 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from ... import reporting
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
 from .engine import FRAMES
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    wrap(edits, importlib.import_module("vllm.multimodal.utils"), "group_and_batch_mm_items", _batches, "items")
+    utils = importlib.import_module("vllm.multimodal.utils")
+    wrap(edits, utils, "group_and_batch_mm_items", _batches, "items", _report)
+
+
+def _are_unlike(items: Any) -> bool:
+    videos = [item for item in items if FRAMES in item and "video_frame_sizes" not in item]
+    return len({video[FRAMES].data.shape[-2:] for video in videos}) > 1
+
+
+def _report(call: Call) -> None:
+    if _are_unlike(items := call["items"]):
+        reporting.would("repair", "video", "padded-batch", "vLLM pads them to one frame size", len(items))
 
 
 def _batches(call: Call) -> Iterator[Any]:
     items = call["items"]
-    sizes = {item[FRAMES].data.shape[-2:] for item in items if FRAMES in item and "video_frame_sizes" not in item}
-    for call["items"] in [[item] for item in items] if len(sizes) > 1 else [items]:
+    for call["items"] in [[item] for item in items] if _are_unlike(items) else [items]:
         yield from call()

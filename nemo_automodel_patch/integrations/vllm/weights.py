@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import CheckpointError, count, printable, warn_once
@@ -63,10 +64,11 @@ def install(module: ModuleType, edits: Edits) -> None:
         return result
 
     loaders = "model_executor.model_loader"
-    wrap(edits, model_class, "load_weights", load, "self weights")
-    wrap(edits, vllm_class(f"{loaders}.dummy_loader", "DummyModelLoader"), "load_weights", load_dummy, "model")
+    wrap(edits, model_class, "load_weights", load, "self weights", report=load)
+    dummy_loader = vllm_class(f"{loaders}.dummy_loader", "DummyModelLoader")
+    wrap(edits, dummy_loader, "load_weights", load_dummy, "model", report=load_dummy)
     for home, name in (("utils", "process_weights_after_loading"), ("reload", "finalize_layerwise_processing")):
-        wrap(edits, importlib.import_module(f"vllm.{loaders}.{home}"), name, finish, "model")
+        wrap(edits, importlib.import_module(f"vllm.{loaders}.{home}"), name, finish, "model", report=finish)
 
 
 class Ledger:
@@ -74,7 +76,7 @@ class Ledger:
 
     A refit may take several calls of `load_weights`. Each notes the values that the tensors should get, and `end_refit`
     compares those with the values that they have. Layer scales and the final norm are kept here and written by us,
-    because some releases drop or reset them.
+    because some releases drop or reset them. In report mode nothing is written, and what would be is counted.
 
     Attributes:
         faults: by vLLM's name for a modality, why its encoder must not run.
@@ -86,6 +88,7 @@ class Ledger:
         self._parts = {name: part for name in _LOADERS if (part := getattr(model, name, None)) is not None}
         # Listed once, because a layerwise reload on 0.25.1 adds buffers that no checkpoint holds to the state dict.
         self._names = set(self._state())
+        self._scale_names = {found.groups(): name for name in self._names if (found := _SCALE.search(name))}
         self._scales: dict[tuple[str, ...], Tensor] = {}
         self._norm: dict[str, Tensor] = {}
         self._targets: dict[str, list[str]] = {}  # where a part's loader put each name; empty if it took none
@@ -94,6 +97,7 @@ class Ledger:
         self._sent: dict[str, Digest | None] = {}  # since then; None if the values cannot be predicted
         self._cleared: set[str] = set()  # since then, by a layerwise reload of their layer
         self._filled, self._wrong = set(self._pieces() if loaded else ()), set[str]()
+        self._rerouted: set[str] = set()  # in report mode, those that we would have loaded in vLLM's place
         self._has_loaded = False
         edits.on_undo(model.vision_model.register_forward_hook(self._apply_norm).remove)
 
@@ -127,7 +131,8 @@ class Ledger:
         for kind in ("image", "video", "sound"):
             needed, lacking = self._needed(kind)
             if lacking and lacking == needed and not self._wrong & set(needed):
-                warn_once(f"vLLM has been given no weights for its {kind} encoder, so it will refuse any {kind}.")
+                outcome = "answer with random ones for" if settings.reporting() else "refuse"
+                warn_once(f"vLLM has been given no weights for its {kind} encoder, so it will {outcome} any {kind}.")
             elif lacking and kind != "sound":
                 raise CheckpointError(self._fault(kind))
 
@@ -147,6 +152,9 @@ class Ledger:
         for name, digest in held.items():
             if name in self._sent:
                 is_right = not ((sent := self._sent[name]) and sent.contradicts(digest))
+                if not is_right and name in self._rerouted:
+                    reporting.would("repair", "tensor", "layerwise-reload", f"vLLM did not load {name}")
+                    is_right = True
             elif digest != self._held.get(name, digest):  # some transports write straight into the parameters
                 is_right = name not in self._cleared
             else:
@@ -154,7 +162,7 @@ class Ledger:
             (self._filled.add if is_right else self._filled.discard)(name)
             (self._wrong.add if name in self._sent and not is_right else self._wrong.discard)(name)
         self.outdated |= bool(self._held) and held != self._held
-        self._held, self._sent, self._cleared = held, {}, set()
+        self._held, self._sent, self._cleared, self._rerouted = held, {}, set(), set()
         faults = {modality: next(filter(None, map(self._fault, kinds)), "") for modality, kinds in _NEEDS.items()}
         self.faults = {modality: why for modality, why in faults.items() if why}
 
@@ -194,28 +202,37 @@ class Ledger:
 
     def _sorted(self, weights: Weights, passed_on: list[str]) -> Iterator[tuple[str, Tensor]]:
         """Keeps what is ours to load, and passes the rest on one by one: a sender may reuse its buffer."""
-        own = self._tensors()
-        scales = {found.groups(): name for name in own if (found := _SCALE.search(name))}
+        own: dict[str, Tensor] = {}
         for name, tensor in weights:
-            scale, norm = _SCALE.search(name), _NORM.fullmatch(name)
-            if not _ENCODER.match(name) or _OPTIONAL.search(name):
+            kept = False
+            with reporting.guard("load_weights"):
+                own = own or self._tensors()
+                if _ENCODER.match(name) and not _OPTIONAL.search(name):
+                    kept = self._keeps(name, tensor, own, passed_on)
+            if not kept or settings.reporting():
                 yield name, tensor
-            elif scale and scale.groups() in scales:
-                self._scales[scale.groups()] = tensor.detach().clone()
-                self._sent[scales[scale.groups()]] = None
-            elif norm:
-                self._norm[norm[1]] = tensor.detach().to(own["mlp1.0.weight"].dtype, copy=True)
-                self._sent[f"vision_final_layernorm.{norm[1]}"] = None
-            elif name.startswith("mlp1") and name in own:
-                self._expect([(name, name, tensor)], own)
-                if own[name].is_meta:  # before 0.36, vLLM's loader then writes nowhere
-                    own[name].weight_loader(own[name], tensor.detach().clone())  # type: ignore[attr-defined]
-                else:
-                    yield name, tensor
-            else:
-                passed_on.append(name)
-                if not name.startswith("mlp1"):  # vLLM would raise a bare KeyError
-                    yield name, tensor
+
+    def _keeps(self, name: str, tensor: Tensor, own: dict[str, Tensor], passed_on: list[str]) -> bool:
+        """Notes one encoder tensor, and returns whether vLLM's loader must not get it."""
+        scale, norm = _SCALE.search(name), _NORM.fullmatch(name)
+        if scale and scale.groups() in self._scale_names:
+            self._scales[scale.groups()] = tensor.detach().clone()
+            self._sent[self._scale_names[scale.groups()]] = None
+        elif norm:
+            self._norm[norm[1]] = tensor.detach().to(own["mlp1.0.weight"].dtype, copy=True)
+            self._sent[f"vision_final_layernorm.{norm[1]}"] = None
+        elif name.startswith("mlp1") and name in own:
+            self._expect([(name, name, tensor)], own)
+            if not own[name].is_meta:
+                return False
+            if settings.reporting():
+                self._rerouted.add(name)
+            else:  # before 0.36, vLLM's loader writes nowhere during a layerwise reload
+                own[name].weight_loader(own[name], tensor.detach().clone())  # type: ignore[attr-defined]
+        else:
+            passed_on.append(name)
+            return name.startswith("mlp1")  # vLLM would raise a bare KeyError
+        return True
 
     def _load_part(self, part: str, load: Callable[[Weights], set[str]], weights: Weights) -> set[str]:
         """Loads a name that is new by itself, to see where it goes, and all the others in one call."""
@@ -224,7 +241,8 @@ class Ledger:
         for name, tensor in (each for each in weights if each[0] not in self._targets):
             loaded |= (taken := set(load([(name, tensor)])))
             self._targets[name] = [f"{part}.{each}" for each in taken if not _is_optional(each)]
-        self._expect([(target, name, tensor) for name, tensor in weights for target in self._targets[name]], own)
+        with reporting.guard("load_weights"):
+            self._expect([(target, name, tensor) for name, tensor in weights for target in self._targets[name]], own)
         return loaded
 
     def _expect(self, loads: list[tuple[str, str, Tensor]], own: dict[str, Tensor]) -> None:
@@ -245,14 +263,22 @@ class Ledger:
         """Released checkpoints hold no layer scales, so after a dummy load they would stay random."""
         for name, parameter in self._model.vision_model.named_parameters():
             if scale := _SCALE.search(name):
-                parameter.data[:] = self._scales.get(scale.groups(), 1.0)
+                self._write(name, parameter, self._scales.get(scale.groups(), 1.0), "layer-scale")
         norm: nn.Module | None = getattr(self._model, "vision_final_layernorm", None)
         for leaf, parameter in norm.named_parameters() if norm is not None else ():
-            parameter.data[:] = self._norm.get(leaf, float(leaf == "weight"))
+            self._write(leaf, parameter, self._norm.get(leaf, float(leaf == "weight")), "final-norm")
+        if norm is None and self._norm and settings.reporting():
+            reporting.would("repair", "tensor", "final-norm", "this vLLM has no final norm for Super 3.5's tower", 2)
+
+    def _write(self, name: str, parameter: Tensor, value: Tensor | float, cause: str) -> None:
+        if not settings.reporting():
+            parameter.data[:] = value
+        elif self._has_loaded and not parameter.is_meta and (parameter != torch.as_tensor(value).to(parameter)).any():
+            reporting.would("repair", "tensor", cause, f"vLLM's {name} does not hold the checkpoint's values")
 
     def _apply_norm(self, tower: nn.Module, arguments: Any, output: tuple[Tensor, Tensor]) -> Any:
         """Applies Super 3.5's LayerNorm to the tower's output, on releases of vLLM that lack it."""
-        if len(self._norm) < 2 or getattr(self._model, "vision_final_layernorm", None) is not None:
+        if len(self._norm) < 2 or settings.reporting() or getattr(self._model, "vision_final_layernorm", None):
             return None
         summary, features = output
         weight, bias = (self._norm[leaf].to(features) for leaf in ("weight", "bias"))

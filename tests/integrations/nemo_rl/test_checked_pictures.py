@@ -6,9 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
+from nemo_automodel_patch import AlignmentError
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_engine
-from tests.support.nemo_rl_checked import KINDS, Checkpoint
+from tests.support.nemo_rl_checked import IMAGE, KINDS, Checkpoint
 from tests.support.omni import stock
 from tests.support.vllm_images import awkward_files, data_url, encoded, photo
 
@@ -80,3 +81,46 @@ def test_each_of_several_images_is_its_own(engine):
     engine[0].policy()
     datum = engine[0].prompt([photo(64, 200), data_url(FILES["phone.jpg"])])
     assert same(trained(datum), generated(engine, datum))
+
+
+def two_turns(checkpoint, llm):
+    """A batch for training after two turns on the plain path, of which the second is sent as ids."""
+    batch, generation = (
+        job.batch_of([checkpoint.prompt([photo(100, 160)])]),
+        job.generation(llm, vllm_engine.one_token()),
+    )
+    for _ in range(2):
+        job.respond(generation, batch)
+        batch["message_log"][0].append(job.message([7]))
+        batch["vllm_content"] = [None]
+    return job.train_data(batch["message_log"])
+
+
+def test_a_second_turn_has_the_learners_prompt(engine):
+    checkpoint, llm, core = engine
+    with stock():
+        ours = int((two_turns(checkpoint, llm)["input_ids"] == IMAGE).sum())
+    assert core.requests[-1].prompt_token_ids.count(IMAGE) == 2 * ours - 1
+
+    policy = checkpoint.policy(job.MEGATRON)
+    data = two_turns(checkpoint, llm)
+    assert data["input_ids"][0, :-2].tolist() == core.requests[-1].prompt_token_ids
+    assert job.step(policy, data) == {"count_matched": 1} and policy.protected
+
+
+def test_report_mode_lets_vllm_expand_it_again_and_counts_that(engine, report_mode):
+    checkpoint, llm, core = engine
+    policy = checkpoint.policy(job.MEGATRON)
+    data = two_turns(checkpoint, llm)
+    assert core.requests[-1].prompt_token_ids.count(IMAGE) > (data["input_ids"] == IMAGE).sum()
+    assert job.step(policy, data) == {"would_repair": 1} and report_mode == {("repair", "image", "expanded-twice"): 1}
+
+
+@pytest.mark.parametrize("engine", ["qwen2.5-vl"], indirect=True)
+def test_an_engine_with_other_size_limits_stops_the_job(engine):
+    checkpoint, limits = engine[0], {"size": {"shortest_edge": 56**2, "longest_edge": 90**2}}
+    options = {"limit_mm_per_prompt": {"image": 2, "video": 0}, "max_model_len": 512, "mm_processor_kwargs": limits}
+    policy, (llm, _) = checkpoint.policy(job.MEGATRON), vllm_engine.start(checkpoint.folder, **options)
+    with pytest.raises(AlignmentError, match=r"sample 0, turn 0, image 0: 8 placeholders, but 24") as caught:
+        job.step(policy, two_turns(checkpoint, llm))
+    assert caught.value.code == "sized-differently"

@@ -205,11 +205,11 @@ def test_a_config_that_cannot_be_read_runs_as_on_stock(checkpoint, tmp_path, war
 def test_a_changed_nemo_rl_runs_as_on_stock(checkpoint, warnings, monkeypatch):
     rollouts = job.rl("experience.rollouts")
     with stock(), monkeypatch.context() as changes:
-        changes.delattr(rollouts, "generate_responses_async")
+        changes.delattr(rollouts, "attach_static_multimodal_payload")
         nemo_automodel_patch.apply()
         assert job.step(checkpoint.policy(), job.train_data([changed(checkpoint, "short")])) == {}
         nemo_automodel_patch.revert()
-    assert "NOT PROTECTED" in warnings() and "`generate_responses_async` is gone" in warnings()
+    assert "NOT PROTECTED" in warnings() and "`attach_static_multimodal_payload` is gone" in warnings()
 
 
 def test_a_family_that_is_turned_off_is_left_alone(checkpoint, warnings, monkeypatch, caplog):

@@ -179,6 +179,24 @@ def test_later_refits_are_compared_if_the_encoder_trains(frozen):
             refits.run(stale)
 
 
-def test_a_job_that_refits_in_another_way_is_told_that_nothing_was_compared(warnings):
-    job.step(job.policy(), job.train_data([[job.message(framed()), job.message([6], "assistant")]]))
-    assert "vision encoder is not compared" in warnings()
+def test_the_limit_can_be_set(monkeypatch):
+    refits = Refits("nano")
+    stale = {"mlp1.3.weight": 1.1 * refits.weights["mlp1.3.weight"]}
+    monkeypatch.setenv(settings.MAX_ENCODER_GAP, "0.2")
+    assert refits.run(stale) == pytest.approx(0.1, abs=0.01)
+    monkeypatch.setenv(settings.MAX_ENCODER_GAP, "0.08")
+    with pytest.raises(AlignmentError, match=rf"{settings.MAX_ENCODER_GAP} allows 8\.0%"):
+        refits.run(stale)
+
+
+def test_report_mode_measures_the_gap_and_goes_on(report_mode):
+    assert Refits("nano").run() > 0.1  # vLLM's layer scales stay random after the dummy load
+    assert report_mode["refuse", "image", "encoder-differs"] == 1 and report_mode["repair", "tensor", "layer-scale"]
+
+
+def test_a_job_that_refits_in_another_way_is_told_that_nothing_was_compared(caplog):
+    policy = job.policy(config={"generation": {"backend": "vllm"}})
+    job.step(
+        policy, job.train_data([[job.message(framed(300), images=[photo(480, 640)]), job.message([6], "assistant")]])
+    )
+    assert "no   encoder comparison: no refit has passed" in caplog.text

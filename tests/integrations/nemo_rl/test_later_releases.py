@@ -1,6 +1,5 @@
 """Shapes that NeMo-RL has after August 2026, as stand-ins."""
 
-import dataclasses
 import sys
 from types import ModuleType, SimpleNamespace
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import nemo_automodel_patch
-from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
@@ -41,9 +40,9 @@ class Packed:
 
 def later_utils():
     def attach(message, *, images, processor, pad_dynamic_image_shapes=False, expected_num_tokens_per_image=None):
-        made = processor("<image>" * len(images), images, None)
+        made = processor(images, "<image>" * len(images))
         message["pixel_values"] = Packed([each[None] for each in made["pixel_values"]], 0, preprocess_mode="patchify")
-        message["imgs_sizes"] = Packed(made["imgs_sizes"].int(), 0)
+        message["imgs_sizes"] = Packed(torch.tensor(made["imgs_sizes"]).int(), 0)
         message["media_token_validity_mask"] = message["token_ids"] == IMAGE
         module.attached = message["pixel_values"]
 
@@ -53,6 +52,7 @@ def later_utils():
         PACKED_MULTIMODAL_FIELDS=frozenset({"pixel_values"}),
         attach_image_model_inputs_to_message=attach,
         resolve_to_image=lambda image_path_or_image: image_path_or_image,
+        extract_multimodal_model_inputs=lambda processor, processed: {},
         uses_image_placeholder=lambda processor: True,
     )
     return module
@@ -66,6 +66,7 @@ def installed(module, install, monkeypatch):
 
 def attached(utils, ids, images, **options):
     message = {"role": "user", "token_ids": torch.tensor(ids)}
+    images = list(map(utils.resolve_to_image, images))
     utils.attach_image_model_inputs_to_message(message, images=images, processor=job.NANO, **options)
     return message
 
@@ -109,7 +110,7 @@ def test_pixels_that_come_as_patches_are_checked_as_they_are(flat):
     policy = job.policy(config=job.MEGATRON)
     gate, batch = driver.gate_of(policy), as_patches(data(494, 300), flat)
     (row,) = gate.admit(batch)
-    assert row.problem is None and [item.features for item in row.items] == [494, 300]
+    assert row.problem is None and row.levels == [("image", Level.GEOMETRY)] * 2
     next(batch["pixel_values"].iter_logical_segments())[..., -1, -1] += 1
     with pytest.raises(AlignmentError, match=r"image 1: .*changed since they were sealed"):
         gate.admit(batch)
@@ -136,7 +137,8 @@ def test_a_worker_that_demands_the_learners_ids_is_given_the_engines():
     data["vllm_multi_modal_data"] = [{"image": photo(768, 1024)}]
     with pytest.raises(ValueError, match="prompt differs"):
         generator._reporting(generate)(worker, data)
-    data[generator.ASK] = [dataclasses.asdict(Vision.of(family_of(job.NANO), job.NANO))]
+    job.policy()
+    data[generator.ASK] = [settings.job()]
     assert generator._reporting(generate)(worker, data)[generator.ANSWER] == [(framed(494), None)] and len(calls) == 2
 
 

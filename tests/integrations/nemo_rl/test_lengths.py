@@ -1,7 +1,6 @@
 """The plain path with one length for vLLM and the learner, as every recipe has it."""
 
 import asyncio
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,7 +88,7 @@ def test_an_image_that_vllm_has_cached_at_full_size_does_not_overflow_the_contex
 
 def test_mixed_sizes_in_one_prompt_train(folder, model):
     engine, policy, prompts = Engine(folder), start(8192), [([photo(480, 640), photo(640, 480)], "w3")]
-    with stock(), pytest.raises(RuntimeError, match="equal size"):
+    with stock(), pytest.raises(ValueError, match="Unable to convert"):
         job.plain_prompts(prompts)
     job.respond(engine.generation, batch := job.plain_prompts(prompts))
     data = job.train_data(batch["message_log"])
@@ -101,7 +100,7 @@ def test_a_worker_may_get_no_rows(folder):
     """There can be more engines than prompts."""
     data = {"input_ids": torch.zeros(0, 9, dtype=torch.int64), "input_lengths": torch.zeros(0, dtype=torch.int64)}
     worker = job.vllm_worker(Engine(folder).llm, None)
-    assert report(worker, data | {ASK: []}, lambda worker, batch: {}) == {ANSWER: []}
+    assert report(worker, data | {ASK: []}, lambda batch: {}) == {ANSWER: []}
 
 
 def test_a_prompt_that_stock_takes_does_not_change_by_a_bit():
@@ -130,12 +129,13 @@ class TestRouterReplay:
                 output.outputs[0].routed_experts = np.array(output.prompt_token_ids).reshape(-1, 1, 1)
             return outputs
 
+        engine.llm.generate = routing
+
         def run(ending):
             batch = job.plain_prompts([([image], "w3 w4"), ([], "w6")])
             batch["message_log"][0].append(job.message([7, 8]))
             batch["vllm_content"][0] += f" {ending}"
-            with mock.patch.object(engine.llm, "generate", routing):
-                job.respond(engine.generation, batch)
+            job.respond(engine.generation, batch)
             return batch["message_log"]
 
         return run

@@ -10,10 +10,10 @@ from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.integrations.nemo_rl import driver, learners
 from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
-from tests.integrations.nemo_rl.test_policy import broken, healthy, shrunk
+from tests.integrations.nemo_rl.test_policy import broken, healthy, renamed_processor, shrunk
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import IMAGE, message
-from tests.support.omni import framed, stock
+from tests.support.omni import SOUND, framed, stock
 from tests.support.vllm_images import photo
 
 EACH = pytest.mark.parametrize("config", [job.MEGATRON, job.FORCE_HF], ids=["Megatron", "force_hf"])
@@ -40,7 +40,7 @@ def test_a_healthy_batch_is_stocks_bit_for_bit(config):
         policy = start(config)
         two = [message(framed(300, 300), images=[photo(480, 640, 1), photo(480, 640, 2)]), message([6], "assistant")]
         job.step(policy, job.train_data([healthy(), two]))
-        return [dict(each) | each.get_multimodal_dict(as_tensors=True) for each in policy.worker_group.received]
+        return [job.as_tensors(each) for each in policy.worker_group.received]
 
     with stock():
         expected = received()
@@ -118,6 +118,29 @@ def test_a_sampled_placeholder_is_named_or_masked(monkeypatch):
     assert totals(sent(start(), data())) == (300, 300)
 
 
+@pytest.mark.parametrize("pictured", [True, False], ids=["an image row", "a text row"])
+def test_a_sampled_sound_placeholder_is_named_and_never_reaches_the_model(pictured, tmp_path):
+    def data(**options):
+        prompt = healthy()[0] if pictured else message([5])
+        return job.train_data([[prompt, message([6, SOUND], "assistant")], healthy()], **options)
+
+    with pytest.raises(AlignmentError, match=r"(?s)sample 0: 1 placeholder outside of any.*bad_words"):
+        job.step(start(), data())
+    assert SOUND not in sent(start(), data(masked=[0]))["input_ids"]
+    assert SOUND in sent(start(job.FORCE_HF), data())["input_ids"]  # it looks for them only in a batch with sound
+    deaf = job.policy(renamed_processor(tmp_path, "nemotron_h_omni"), job.MEGATRON)  # Super has no `sound_config`
+    assert SOUND in sent(deaf, data())["input_ids"]
+
+
+@pytest.mark.parametrize("config", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
+def test_a_videos_sound_that_gym_left_behind_is_refused(config):
+    """With `use_audio_in_video`, vLLM adds a sound's placeholders to the prompt."""
+    prompt = message(framed(300) + framed(27, token=SOUND), images=[photo(480, 640)])
+    with pytest.raises(AlignmentError, match=r"27 placeholders .*, but no clip") as caught:
+        job.step(job.policy(config=config), job.train_data([[prompt, message([6], "assistant")]]))
+    assert caught.value.code == "media-missing"
+
+
 def test_a_sampled_placeholder_passes_where_a_later_release_marks_it_as_text():
     policy = start()
     data = job.train_data([[healthy()[0], message([6, IMAGE], "assistant")]])
@@ -161,21 +184,11 @@ def test_another_generator_keeps_the_processors_pixels_and_is_named(caplog):
         job.step(policy, job.train_data([shrunk()]))
 
 
-def test_on_the_data_plane_no_field_of_ours_travels_and_a_refusal_stops_the_job(caplog, monkeypatch):
-    monkeypatch.setattr(job.rl("models.policy.lm_policy").Policy, "train_from_meta", None, raising=False)
-    start()
-    assert "NOT FULLY PROTECTED: it lacks the driver's check" in caplog.text
-    flat, _ = job.flatten([shrunk()])
-    assert not set(FIELDS) & set(flat) and flat["imgs_sizes"].as_tensor().prod() == 494 * 1024
-    with pytest.raises(AlignmentError, match="image 1: 7 placeholders"):
-        job.flatten([broken()])
-
-
 def test_every_job_says_how_far_it_is_protected(caplog):
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
         start(job.MEGATRON | {"generation": {"backend": "vllm"}})
     assert "learner: Megatron, generator: vllm, rollouts: plain" in caplog.text
-    assert "no   strict insertion" in caplog.text and "\nPROTECTED" in caplog.text
+    assert "no   strict insertion" in caplog.text and "\nPREDICTED: full protection" in caplog.text
 
 
 def test_a_policy_without_a_processor_is_said_to_be_unprotected(tmp_path, warnings):

@@ -1,20 +1,22 @@
 """The driver: errors that name their place, masking, metrics, and the jobs that must be left alone."""
 
 import json
-from types import SimpleNamespace
+import logging
 
 import pytest
 import torch
+from PIL import Image
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.generator import ASK
 from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
 from tests.support import nemo_rl_job as job
 from tests.support.device_reads import DeviceReads
 from tests.support.nemo_rl_job import message
 from tests.support.omni import framed, stock
-from tests.support.vllm_images import photo
+from tests.support.vllm_images import data_url, encoded, photo
 
 
 def healthy():
@@ -108,12 +110,22 @@ def test_other_jobs_are_neither_asked_nor_checked(processor):
 
 def test_the_stand_in_processor_is_transformers_own():
     module = pytest.importorskip("transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni")
-    for size in [*job.RESIZED, (480, 640), (640, 480), (512, 512), (768, 1024), (1024, 1024), (1536, 2048)]:
+    for size in [
+        (300, 300),
+        (400, 900),
+        (1080, 1920),
+        (90, 130),
+        (2160, 3840),
+        (480, 640),
+        (640, 480),
+        (512, 512),
+        (768, 1024),
+        (1024, 1024),
+        (1536, 2048),
+    ]:
         made = module.NemotronH_Omni_Reasoning_V3ImageProcessor()([photo(*size)], return_tensors="pt")
         real = torch.nn.functional.fold(made["pixel_values"].T, (made["image_grid_hw"][0] * 16).tolist(), 16, stride=16)
-        torch.testing.assert_close(
-            job.NANO("<image>", [photo(*size)], None)["pixel_values"][0], real, rtol=0, atol=1e-5
-        )
+        torch.testing.assert_close(job.NANO([photo(*size)], "<image>")["pixel_values"][0], real, rtol=0, atol=1e-5)
 
 
 @pytest.fixture
@@ -122,7 +134,7 @@ def changed_upstream(monkeypatch):
     rollouts = job.rl("experience.rollouts")
     nemo_automodel_patch.revert()
     with monkeypatch.context() as changes:
-        changes.delattr(rollouts, "generate_responses_async")
+        changes.delattr(rollouts, "attach_static_multimodal_payload")
         nemo_automodel_patch.apply()
         yield
         nemo_automodel_patch.revert()
@@ -131,7 +143,7 @@ def changed_upstream(monkeypatch):
 
 def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
     with pytest.raises(
-        UnsupportedUpstreamError, match=r"nemo-rl-rollouts is failed \(`generate_responses_async` is gone"
+        UnsupportedUpstreamError, match=r"nemo-rl-rollouts is failed \(`attach_static_multimodal_payload` is gone"
     ):
         job.policy()
     assert job.policy(job.OTHER).cfg
@@ -139,7 +151,7 @@ def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
 
 def test_a_megatron_job_that_cannot_be_protected_runs_as_stock_and_says_so(changed_upstream, caplog):
     policy, data = job.policy(config=job.MEGATRON), job.train_data([shrunk()])
-    assert "NOT PROTECTED" in caplog.text and "`generate_responses_async` is gone" in caplog.text
+    assert "NOT PROTECTED" in caplog.text and "`attach_static_multimodal_payload` is gone" in caplog.text
     assert job.step(policy, data) == {} and data["imgs_sizes"].as_tensor().tolist() == [[768, 1024]]
 
 
@@ -172,6 +184,27 @@ def test_a_processor_of_a_new_name_is_known_by_its_config_or_else_its_tokens(tmp
     assert (data["input_ids"] == job.IMAGE).sum() == slots == data["imgs_sizes"].as_tensor().prod() // 1024
 
 
+@pytest.mark.parametrize("experts", [128, None], ids=["Omni", "the dense Nano VL"])
+def test_omni_is_known_by_what_its_config_holds_under_any_label(tmp_path, experts, caplog):
+    text = {"hybrid_override_pattern": "M*E", "n_routed_experts": experts}
+    label = {"model_type": "NemotronH_Nano_VL_V2", "architectures": ["NemotronH_Nano_VL_V2"]}
+    (tmp_path / "config.json").write_text(json.dumps(label | {"llm_config": text, "vision_config": {"patch_size": 16}}))
+    processor = type(job.OTHER)()
+    processor.tokenizer = job.Tokenizer()
+    processor.tokenizer.name_or_path = str(tmp_path)
+    with caplog.at_level(logging.INFO, "nemo_rl.images"):
+        policy = job.policy(processor, {"model_name": str(tmp_path)})
+
+    upright, exif = photo(480, 640), Image.Exif()
+    exif[0x0112] = 3
+    source = data_url(encoded(upright.rotate(180), exif=exif))
+    log = [message(framed(300), images=[source], processor=processor), message([6], "assistant")]
+    job.step(policy, job.train_data([log]))
+    found = policy.worker_group.received[-1]["pixel_values"].as_tensor()
+    assert torch.equal(found, job.NANO([upright], "<image>")["pixel_values"].bfloat16()) == bool(experts)
+    assert ("learner: the checkpoint's own code" in caplog.text) == bool(experts)  # AutoModel goes by the label
+
+
 def test_a_bad_setting_stops_the_job_at_its_start(monkeypatch):
     monkeypatch.setenv(settings.FEATURE_CACHE_MB, "2GB")
     with pytest.raises(ValueError, match=settings.FEATURE_CACHE_MB):
@@ -191,15 +224,12 @@ def test_ids_that_were_cut_inside_an_image_are_not_repaired():
 
 
 def respond_with(prompt_ids, batch, answer=True):
-    """An engine that uses `prompt_ids` and captures no record."""
-    response = SimpleNamespace(token_ids=[5], logprobs=None, finish_reason="stop")
-    output = SimpleNamespace(request_id="none", prompt_token_ids=prompt_ids, outputs=[response])
-    engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=2**16))
-    llm = SimpleNamespace(generate=lambda *args, **kwargs: [output], llm_engine=engine)
-    generation = job.generation(llm, None)
+    generation = job.generation(job.scripted_engine(prompt_ids), None)
     if not answer:
-        generate = generation.generate
-        generation.generate = lambda data, greedy: generate(type(data)(list(data.items())[:4]), greedy)
+        run = generation.worker_group.run_all_workers_sharded_data
+        generation.worker_group.run_all_workers_sharded_data = lambda method, data, **_: run(
+            method, [type(each)({key: each[key] for key in each if key != ASK}) for each in data]
+        )
     job.respond(generation, batch)
     return job.train_data(batch["message_log"])
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nemo_automodel_patch import settings
 from tests.support import recipe_run
 from tests.support.omni import stock
 from tests.support.vllm_checkpoints import write_checkpoint
@@ -55,15 +56,29 @@ def rows(run, only=None):
 
 
 @pytest.mark.parametrize("recipe", RECIPES or [None], ids=lambda path: path and path.stem)
-def test_the_learner_gets_what_vllm_used(recipe, engine, tmp_path):
+def test_the_learner_gets_what_vllm_used_or_in_report_mode_what_stock_gives(recipe, engine, model, tmp_path, request):
+    def run():
+        settings.set_job("")
+        return recipe_run.Run(recipe, PROMPTS.values(), engine, tmp_path, model)
+
     with stock():
-        before = recipe_run.Run(recipe, PROMPTS.values(), engine, tmp_path)
+        before = run()
     assert sum(rows(before, "train")) == recipe_run.COPIES  # the healthy prompt's
 
-    after = recipe_run.Run(recipe, PROMPTS.values(), engine, tmp_path)
+    after = run()
     assert len(rows(after)) >= 16 and all(rows(after))
-    assert after.metrics["images/repaired"] == 8 and after.metrics["images/count_matched"] == 0
+    assert [after.metrics[f"images/{name}"] for name in ("repaired", "count_matched", "protected")] == [8, 0, 1]
     assert sum(shard["sample_mask"].sum() for method, shard in after.received if method == "train") == 8
     if "automodel" not in recipe.name:
-        fields = [{(method, *sorted(shard)) for method, shard in run.received} for run in (before, after)]
+        fields = [{(method, *sorted(shard)) for method, shard in each.received} for each in (before, after)]
         assert fields[0] == fields[1]
+
+    counted = request.getfixturevalue("report_mode")
+    reported = run()
+    torch.testing.assert_close(reported.trained_rows(), before.trained_rows(), rtol=0, atol=0)
+    torch.testing.assert_close(reported.logits, before.logits, rtol=0, atol=0)
+    assert bool(reported.logits) == ("automodel" in recipe.name)
+    assert [reported.metrics[f"images/{name}"] for name in ("would_repair", "would_refuse", "protected")] == [8, 0, 0]
+    shrunk = "resized" if reported.config.env.get("should_use_nemo_gym") else "too-long"
+    found = {cause: number for (_, kind, cause), number in counted.items() if kind == "image"}
+    assert found == {shrunk: 4, "transposed": 2, "processed-differently": 2}

@@ -119,7 +119,7 @@ def test_a_second_image_after_a_shifted_prefix(model, engine):
 @BOTH_WAYS
 def test_two_sizes_in_one_turn(model, engine, deduplicated):
     turn = engine.chat([url(480, 640, 6), url(640, 480, 7)])
-    with stock(), pytest.raises(RuntimeError, match="equal size"):
+    with stock(), pytest.raises(ValueError, match="Unable to convert"):
         gym(model, [turn], deduplicated)
     assert same(gym(model, [turn], deduplicated)[0], engine.saw())
 

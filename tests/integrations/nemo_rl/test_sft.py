@@ -18,7 +18,7 @@ pytestmark = pytest.mark.automodel
 def conversation(slots=300, answer=(6, 7)):
     """A 480x640 image takes 300 placeholders."""
     made = message([], images=())
-    pixels = job.NANO("<image>", [photo(480, 640)], "pt")
+    pixels = job.NANO([photo(480, 640)], "<image>", "pt")
     packed = job.rl("data.multimodal_utils").PackedTensor
     made |= {name: packed(pixels[name], 0) for name in ("pixel_values", "imgs_sizes")}
     return [made | {"token_ids": torch.tensor(framed(slots))}, message(list(answer), "assistant")]

@@ -109,6 +109,20 @@ def test_video_without_a_record_is_counted_and_said_to_be_no_more(learner, warni
         step(begin(learner), job.train_data([unrecorded(framed(6, 4, 8))]))
 
 
+def test_report_mode_leaves_stocks_frames_and_counts_them(tmp_path, report_mode):
+    ids, _ = generated(frames(4))
+
+    def sent():
+        policy = begin(job.MEGATRON | VIDEO)
+        return step(policy, job.train_data([media.video_rollout(media.video_prompt(frames(4), tmp_path, 96), ids)]))
+
+    with stock():
+        _, expected = sent()
+    metrics, found = sent()
+    assert metrics == {"videos/would_repair": 1} and report_mode == {("repair", "video", "resized"): 1}
+    torch.testing.assert_close(job.as_tensors(found), job.as_tensors(expected), rtol=0, atol=0)
+
+
 def test_a_masked_video_that_was_cut_to_four_tokens_runs(model):
     data = job.train_data([unrecorded(framed(6, 6, 6)[:2])], masked=[0])
     ids, sent = data["input_ids"].clone(), step(begin({}), data)[1]
@@ -140,15 +154,13 @@ def heard(rows=SOUNDS):
 
 @LEARNERS
 def test_the_learner_gets_vllms_clips_and_ids(learner, model):
-    with stock():
-        before, requests = heard()
-    assert "sound_features" not in before and "sound_clips" not in before  # so no learner hears anything
-    assert (before["input_ids"][1] == SOUND).sum() == requests[1].prompt_token_ids.count(SOUND) + 2
+    with stock(), pytest.raises(AttributeError, match="feature_extractor"):
+        heard()
 
     policy = begin(learner)
     data, requests = heard()
     metrics, sent = step(policy, data)
-    assert metrics == {"sounds/pixels_verified": 3, "sounds/repaired": 1} and "input_features" not in sent
+    assert metrics == {"sounds/pixels_verified": 3, "sounds/repaired": 3} and "input_features" not in sent
     for row, request in enumerate(requests):
         assert sent["input_ids"][row, : len(request.prompt_token_ids)].tolist() == request.prompt_token_ids
     fields = [feature.data.get_data() for request in requests for feature in request.mm_features]

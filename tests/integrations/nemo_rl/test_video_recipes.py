@@ -35,7 +35,7 @@ class VideoRun(recipe_run.Run):
 
     async def _agent(self, row):
         (part,) = row["responses_create_params"]["input"][0]["content"]
-        with open(part["video_url"]["url"].removeprefix("file://"), "rb") as file:
+        with open(part["video_url"]["url"].removeprefix("file://"), "rb") as file, recipe_run.ENGINE:
             output, _ = vllm_media.chat(self.llm, self.core, "video", file.read())
         tokens = {"prompt_token_ids": list(output.prompt_token_ids), "generation_token_ids": [5]}
         response = {"output": [{"role": "assistant", "generation_log_probs": [0.0], **tokens}]}
@@ -55,13 +55,21 @@ def rows(run):
 
 
 @pytest.mark.parametrize("recipe", RECIPES or [None], ids=lambda path: path and path.stem)
-def test_the_learner_gets_vllms_frames_whatever_the_recipes_target(recipe, tmp_path):
-    engine = vllm_engine.start(vllm_media.checkpoint(), max_model_len=recipe_run.LENGTH, mm_processor_cache_gb=0)
+def test_the_learner_gets_vllms_frames_whatever_the_recipes_target(recipe, tmp_path, request):
+    # NeMo-RL names its loader in the environment, which vLLM no longer reads once an engine has started.
+    options = {"mm_processor_cache_gb": 0, "media_io_kwargs": {"video": {"video_backend": "nemotron_vl"}}}
+    engine = vllm_engine.start(vllm_media.checkpoint(), max_model_len=recipe_run.LENGTH, **options)
     with mock.patch.dict(os.environ), mock.patch.object(job, "NANO", nemo_rl_media.processor()):
         loader = job.rl("models.generation.vllm.video_utils").register_torchcodec_vllm_video_loader
         loader(sampling_style="nemotron_vl", temporal_patch_size=2)
         with stock():
-            assert not any(rows(VideoRun(recipe, FILES, engine, tmp_path)))
+            before = VideoRun(recipe, FILES, engine, tmp_path)
+            assert not any(rows(before))
         run = VideoRun(recipe, FILES, engine, tmp_path)
-    assert rows(run) == [True] * 8
-    assert (run.metrics["videos/geometry_reproduced"], run.metrics["videos/count_matched"]) == (8, 0)
+        assert rows(run) == [True] * 8 and run.metrics["images/protected"] == 1
+        assert (run.metrics["videos/geometry_reproduced"], run.metrics["videos/count_matched"]) == (8, 0)
+
+        request.getfixturevalue("report_mode")
+        reported = VideoRun(recipe, FILES, engine, tmp_path)
+    torch.testing.assert_close(reported.trained_rows(), before.trained_rows(), rtol=0, atol=0)
+    assert (reported.metrics["videos/would_repair"], reported.metrics["videos/would_refuse"]) == (8, 0)

@@ -1,7 +1,7 @@
 """Repairs and seals images on the Gym path, where a message has the rollout's ids and the processor adds the pixels."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from types import ModuleType
@@ -10,13 +10,28 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from .... import settings
+from ....activation.control import require
 from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
+from ....core import causes
 from ....errors import refusal
 from ....media.image.sources import Source
+from ....record.record import Record
 from .. import engines, liveness
 from ..job import Job, Vision, keep_informed, route_of
-from ..transport import FIELDS, MEGATRON_SOUND, SOUND, Message, record_of, segments
+from ..transport import (
+    FIELDS,
+    MEGATRON_SOUND,
+    NOTES,
+    RECORD,
+    SOUND,
+    Message,
+    add_note,
+    packed_like,
+    record_of,
+    segments,
+)
 from . import video
 from .messages import Changes, apply, image_changes, slot_runs
 
@@ -24,14 +39,15 @@ from .messages import Changes, apply, image_changes, slot_runs
 PENDING = "image_sources"
 _ORIGIN = "_nemo_automodel_patch_origin"
 _DOWNLOAD_SECONDS = 60
+# Later releases try a repair of their own with these counts, and mark a message that needs none of the prompt's pixels.
+_EXPECTED, _MATCHED = "expected_num_tokens_per_image", "_rollout_matched_media"
 
 
 def install_attach(module: ModuleType, edits: Edits) -> None:
     def resolve(call: Call) -> Any:
         """Remembers an image's origin, because `resolve_to_image` drops the transparency that vLLM sees."""
         image, given = call(), call["image_path_or_image"]
-        if image is not given:
-            setattr(image, _ORIGIN, given)
+        setattr(image, _ORIGIN, getattr(image, _ORIGIN, None) if image is given else given)
         return image
 
     def attach(call: Call) -> None:
@@ -39,17 +55,26 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
         family = job.protected_family(call["processor"]) if call["images"] else None
         if family is None:
             return call()
-        call["pad_dynamic_image_shapes"] = True  # the model crops by `imgs_sizes`, so mixed sizes need no opt-in
-        call()
         message, vision = call["message"], job.vision or Vision.of(family, call["processor"])
+        gave_up = _attach_as_stock(call)
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
         ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
         sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
-        if len(ids):
-            apply(_changes(message, sources, ids, vision, job), message)
-        else:
-            message[PENDING] = {"sources": tuple(sources), **dataclasses.asdict(vision)}
+        seen = all(hasattr(image, _ORIGIN) for image in call["images"])
+        if not len(ids):
+            require("nemo_rl", "nemo-rl-rollouts")
+            message[PENDING] = {"sources": tuple(sources), "seen": seen, **dataclasses.asdict(vision)}
+            return None
+        changes = _changes(message, sources, ids, vision, job, seen)
+        if gave_up and changes[NOTES]:
+            raise gave_up  # NeMo-RL then masks the sample, as on stock
+        apply(changes | ({_MATCHED: True} if gave_up else {}), message)
         return None
+
+    def extract(call: Call) -> Any:
+        """Packs the record that `video` has put among a processor's results, which NeMo-RL would leave out."""
+        record = call["processed"].get(RECORD)
+        return call() if record is None else call() | {RECORD: module.PackedTensor(record, 0)}
 
     def uses_placeholder(call: Call) -> bool:
         """Every sample passes here, so a patch that does not fit stops the job at this point."""
@@ -57,13 +82,35 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
 
     wrap(edits, module, "uses_image_placeholder", uses_placeholder, "processor")
     needs = "message images processor pad_dynamic_image_shapes"
-    wrap(edits, module, "attach_image_model_inputs_to_message", attach, needs)
-    wrap(edits, module, "resolve_to_image", resolve, "image_path_or_image")
+    wrap(edits, module, "attach_image_model_inputs_to_message", attach, needs, report=attach)
+    wrap(edits, module, "resolve_to_image", resolve, "image_path_or_image", report=resolve)
+    wrap(edits, module, "extract_multimodal_model_inputs", extract, "processed", report=extract)
     for name in ("iter_logical_segments", "deduplication_enabled"):
         required(required(module, "PackedTensor"), name)
     for name in ("PACKED_MULTIMODAL_FIELDS", "WIRE_MULTIMODAL_FIELDS"):  # later releases refuse any other field
         if hasattr(module, name):
             edits.set(module, name, getattr(module, name) | {*FIELDS, *SOUND, *MEGATRON_SOUND})
+
+
+def _attach_as_stock(call: Call) -> ValueError | None:
+    """Runs NeMo-RL's own attachment. If its repair gives up, attaches the processor's pixels, and returns its error."""
+    if settings.reporting():
+        return call()
+    call["pad_dynamic_image_shapes"] = True  # the model crops by `imgs_sizes`, so mixed sizes need no opt-in
+    try:
+        call()
+    except ValueError as error:
+        if call.get(_EXPECTED) is None:
+            raise
+        call[_EXPECTED] = None
+        call()
+        return error
+    return None
+
+
+def install_reattach(module: ModuleType, edits: Edits) -> None:
+    needs = "target_message_log source_message_log"
+    wrap(edits, module, "attach_static_multimodal_payload", reattach, needs, report=reattach)
 
 
 def reattach(call: Call) -> None:
@@ -80,24 +127,36 @@ def reattach(call: Call) -> None:
             video.compare_prompts(source, target, job.vision)
             continue
         if "pixel_values" in before:  # the agent's own images, or an earlier pass over the same message, must stay
+            if settings.reporting() and segments(before["pixel_values"])[0] is not shared[0]:
+                add_note(target, would_repair=[causes.SUBSTITUTED.code])
             packed = type(source["pixel_values"])
             apply({key: before.get(key) for key, value in source.items() if isinstance(value, packed)}, target)
         else:
-            vision = Vision.from_fields(source[PENDING])
-            apply(_changes(source, source[PENDING]["sources"], target["token_ids"], vision, job), target)
+            kept = source[PENDING]
+            vision, ids = Vision.from_fields(kept), target["token_ids"]
+            apply(_changes(source, kept["sources"], ids, vision, job, kept.get("seen", True)), target)
 
 
-def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision, job: Job) -> Changes:
-    """`image_changes` for a Gym message. Gym returns no record, so the engines are asked if a grid is in doubt."""
+def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision, job: Job, seen: bool) -> Changes:
+    """`image_changes` for a Gym message. Gym returns no record, so the engines are asked if a grid is in doubt.
+
+    Unless the images were `seen` being opened, they may have lost their transparency, and so are only counted.
+    """
     ask = partial(engines.recorded, job, ids.tolist())
-    return image_changes(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
+    changes = image_changes(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
+    if seen or changes[NOTES]:
+        return changes
+    counted = Record.of(dataclasses.replace(entry, source=None) for entry in record_of(changes).entries)
+    return changes | {RECORD: packed_like(changes[RECORD], counted.to_tensor())}
 
 
 def install_actor(module: ModuleType, edits: Edits) -> None:
     def configure(call: Call) -> Any:
         # The Gym actor may start before the policy does, and must know by then whether vLLM generates.
         if call["config"].policy.get("is_vlm"):
-            Job(route_of(call["config"].policy, gym=True)).declare()
+            capture = getattr(call["config"], "token_capture", None)  # a section of later releases
+            carried = capture.get("enabled") if isinstance(capture, Mapping) else getattr(capture, "enabled", False)
+            Job(route_of(call["config"].policy, gym=True, carried=bool(carried))).declare()
         return call()
 
     def spin_up(call: Call) -> Any:
@@ -112,9 +171,9 @@ def install_actor(module: ModuleType, edits: Edits) -> None:
                 keep_informed(actor)
         return started
 
-    wrap(edits, module, "setup_nemo_gym_config", configure, "config")
+    wrap(edits, module, "setup_nemo_gym_config", configure, "config", report=configure)
     sharded = hasattr(module, "build_nemo_gym_actors")  # later releases; the older function then calls this one
-    wrap(edits, module, "build_nemo_gym_actors" if sharded else "spinup_nemo_gym_actor", spin_up)
+    wrap(edits, module, "build_nemo_gym_actors" if sharded else "spinup_nemo_gym_actor", spin_up, report=spin_up)
 
 
 def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> Source:

@@ -3,25 +3,40 @@
 import copy
 import importlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .... import settings as environment
 from ....core.runs import Run, Tokens, find_runs
 from ....errors import AlignmentError
 from ....media.image.settings import ImageSettings
 from ....media.image.sources import Source
 from ....media.modality import Parts, Tensors
 from ....media.pixels import padded
-from ....media.sound.geometry import CLIP_SECONDS, SoundSettings
+from ....media.sound.geometry import SoundSettings
 from ....record.record import Record
 from ....rollout.batches import SoundBatch
 from ....rollout.verification import reconcile
 from ..route import AUTOMODEL
-from ..transport import MEGATRON_SOUND, NOTES, RECORD, SOUND, SOUND_FIELDS, Message, note_of, packed_like, segments
+from ..transport import (
+    FIELDS,
+    MEGATRON_SOUND,
+    NOTES,
+    RECORD,
+    SOUND,
+    SOUND_FIELDS,
+    Message,
+    keeps_images_apart,
+    note_of,
+    packed_like,
+    padding_option,
+    segments,
+)
 
 Changes = dict[str, Any]  # the fields of a message to replace; None removes one
 
@@ -76,24 +91,21 @@ def sound_changes(
     # The processor leaves sound uncut and under names that no learner takes, so stock has no bits to keep.
     sounds, sealed = _reconciled(runs, sources, held, settings, record, keep=False)
 
-    # Every clip is as wide as a full one, so that NeMo-RL joins rows without knowing how to pad them.
-    settings, clips = sealed.sounds[0].settings, [clip for sound in sounds for clip in sound]
-    width = CLIP_SECONDS * settings.rate // settings.hop + 1
-    features = torch.stack([F.pad(clip, (0, 0, 0, width - len(clip))) for clip in clips])
+    if environment.reporting():
+        sealed = Record.of(replace(entry, repaired=True) for entry in sealed.entries)
+    features = pad_sequence([clip for sound in sounds for clip in sound], batch_first=True)
     mask = SoundBatch(features, sealed).sound_attention_mask
-    fields = zip(SOUND, (features, mask), strict=True)
-    if learner != AUTOMODEL:
-        fields = zip(MEGATRON_SOUND, (features, mask.sum(dim=1)), strict=True)
-    packed = {name: _packed(message, tensor) for name, tensor in (*fields, (RECORD, (images + sealed).to_tensor()))}
-    return dict.fromkeys(SOUND_FIELDS) | packed
+    names, layout = (SOUND, mask) if learner == AUTOMODEL else (MEGATRON_SOUND, mask.sum(dim=1))
+    packed = {name: _packed(message, tensor, pad=True) for name, tensor in zip(names, (features, layout), strict=True)}
+    return dict.fromkeys(SOUND_FIELDS) | packed | {RECORD: _packed(message, (images + sealed).to_tensor())}
 
 
-def _packed(message: Mapping[str, Any], tensor: Any) -> Any:
-    """Packs a tensor as the message's other media are packed."""
+def _packed(message: Mapping[str, Any], tensor: Any, *, pad: bool = False) -> Any:
+    """Packs a tensor as the message's other media are packed. With `pad`, a microbatch's are padded to the longest."""
     like = next((value for value in message.values() if hasattr(value, "iter_logical_segments")), None)
-    if like is None:
-        return importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor(tensor, 0)
-    return packed_like(like, tensor)
+    cls = importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor if like is None else type(like)
+    options = padding_option(cls) if pad else {}
+    return cls(tensor, 0, **options) if like is None else packed_like(like, tensor, **options)
 
 
 def _reconciled(*arguments: Any, **options: Any) -> tuple[list[Parts], Record]:
@@ -107,8 +119,10 @@ def _reconciled(*arguments: Any, **options: Any) -> tuple[list[Parts], Record]:
 
 
 def apply(changes: Changes, message: Message) -> None:
-    """Makes the `changes` to the message, in place."""
+    """Makes the `changes` to the message, in place. In report mode it only gets the record or the refusal."""
     for key, value in changes.items():
+        if environment.reporting() and key not in FIELDS:
+            continue
         if value is None:
             message.pop(key, None)
         else:
@@ -126,10 +140,10 @@ def _media(message: Mapping[str, Any], images: list[Parts], record: Record) -> C
     like = message["pixel_values"]
     tiles = [tile for image in images for tile in image]
     # Later releases stack images of one size, and keep others apart until they reach the worker.
-    later = hasattr(like, "preprocess_mode")
+    later = keeps_images_apart(type(like))
     apart = later and len({tile.shape for tile in tiles}) > 1
     names = ("preprocess_mode", "preprocess_kwargs")
-    options = {name: getattr(like, name) for name in names} if later else {"pad_to_max_shape": True}
+    options = {name: getattr(like, name) for name in names} if later else padding_option(type(like))
     pixels = [tile[None].clone() for tile in tiles] if apart else padded(tiles)
     changes = {"pixel_values": packed_like(like, pixels, **options)}
 

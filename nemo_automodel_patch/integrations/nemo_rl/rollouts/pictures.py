@@ -13,14 +13,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from .... import reporting, settings
 from ....activation.wrapping import Call
 from ....errors import warn_once
 from ....media.image import sources
-from ..route import Route
 from ..transport import NOTES, note_of
 
 
-def process(call: Call, route: Route) -> Any:
+def process(call: Call) -> Any:
     """Runs `vlm_hf_data_processor` so that the processor and vLLM both get upright, opaque pictures."""
     pictures = _Pictures(call["processor"])
     call["processor"] = copy.copy(call["processor"])  # no proxy, since NeMo-RL knows a processor by its class
@@ -35,9 +35,9 @@ def process(call: Call, route: Route) -> Any:
         warn_once("NeMo-RL gives the processor its images in an unknown way, so they are neither turned nor flattened.")
         return datum
     # vLLM's releases disagree about an RGB file's transparent colour, so it gets pictures that leave it no choice.
-    holder[key] = pictures.seen if isinstance(given, list) else pictures.seen[0]
-    if not route.data_plane:  # there the note would reach the model
-        datum["message_log"][0][NOTES] = note_of(repaired=pictures.repaired)
+    if not settings.reporting():
+        holder[key] = pictures.seen if isinstance(given, list) else pictures.seen[0]
+    datum["message_log"][0][NOTES] = note_of(repaired=pictures.repaired)
     return datum
 
 
@@ -51,7 +51,9 @@ class _Pictures:
 
     def apply_chat_template(self, messages: Any, *args: Any, **options: Any) -> Any:
         if options.get("tokenize"):
-            messages = list(map(self._message, messages))
+            with reporting.guard("apply_chat_template"):
+                replaced = list(map(self._message, messages))
+                messages = messages if settings.reporting() else replaced
         return self._processor.apply_chat_template(messages, *args, **options)
 
     def _message(self, message: Any) -> Any:

@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .... import reporting, settings
 from ....core import causes
-from ....core.fit import fit_number
+from ....core.fit import Item, fit, fit_number
 from ....core.runs import Run, Tokens
 from ....errors import AlignmentError, Misfit
+from ....families.family import Family
 from ....media.image.settings import WHITE
 from ....media.registry import modality_of
 from ....record.compare import fit_record
 from ....record.record import Record
 from ..generator import Sources
-from ..job import Vision
-from ..transport import NOTES, Message, is_generated, record_of, refusal_in, segments
+from ..job import Vision, logger
+from ..transport import NOTES, Message, add_note, is_generated, record_of, refusal_in, segments
 from .messages import Changes, apply, image_changes, slot_runs, sound_changes
 
 OWN_IDS = "learner_token_ids"  # a message's ids from before it took the engine's
@@ -32,7 +34,7 @@ def follow_engine(
     # A dataset's own examples are assistant messages too, so one of these keys must say that the policy has spoken.
     keys = {key for message in prompt for key in message}
     later_turn = any(map(is_generated, prompt)) and keys & {"generation_logprobs", OWN_IDS}
-    if later_turn and any(NOTES in message and refusal_in(message[NOTES]) for message in prompt):
+    if later_turn and any(map(_is_known_to_differ, prompt)):
         return
     own = np.concatenate([message["token_ids"].numpy() for message in prompt])
     summary = f"The engine's prompt ({len(engine)} tokens) is not the learner's ({len(own)} tokens)."
@@ -62,6 +64,35 @@ def follow_engine(
     for index, (media, per_token) in changes.items():
         prompt[index][OWN_IDS] = tuple(prompt[index]["token_ids"].tolist())
         apply(media if media.get(NOTES) else media | per_token, prompt[index])
+    if settings.reporting() and not np.array_equal(own, engine) and not any(map(_is_known_to_differ, prompt)):
+        add_note(prompt[-1], would_repair=[causes.PROMPT_DIFFERS.code])
+
+
+def _is_known_to_differ(message: Message) -> bool:
+    """Whether the message was refused, or report mode has left out its repair."""
+    unrepaired = settings.reporting() and any(entry.repaired for entry in record_of(message).entries)
+    return unrepaired or (NOTES in message and refusal_in(message[NOTES]) is not None)
+
+
+def compare_with_engine(own: np.ndarray, engine: np.ndarray, family: Family) -> bool:
+    """Whether a checked family's prompt is the engine's. Raises `AlignmentError` if their images' runs differ."""
+    if np.array_equal(own, engine):
+        return True
+    theirs, ours = ([run for run in family.runs(ids[None]) if run.opened and run.closed] for ids in (engine, own))
+    try:
+        fit(theirs, [Item(run.length) for run in ours])
+    except AlignmentError as error:
+        summary = "The engine gave the prompt's images other numbers of placeholders than the learner's processor."
+        raise AlignmentError(summary, error.misfits, causes.SIZED_DIFFERENTLY) from None
+    if reporting.is_early(causes.PROMPT_DIFFERS):
+        logger.warning("vLLM tokenised a prompt's text otherwise than the learner: %s", _first_difference(own, engine))
+    return False
+
+
+def is_expanded_twice(own: np.ndarray, engine: np.ndarray, family: Family, images: int) -> bool:
+    """Whether the engine has put each of the `images`' runs in place of one placeholder of the learner's runs."""
+    ours, theirs = (ids.tolist().count(family.tokens["image"].placeholder) for ids in (own, engine))
+    return ours > images and theirs == 2 * ours - images
 
 
 def _changes(
@@ -72,13 +103,13 @@ def _changes(
     images = _shared_out(pictured, engine, vision.tokens, len(given.images))
     audible = [each["token_ids"] if given.sounds else () for each in prompt]
     sounds = _shared_out(audible, engine, vision.sound_tokens, len(given.sounds))
-    settings = replace(vision.settings, background=WHITE)  # vLLM's setting is for the files that it loads itself
+    on_white = replace(vision.settings, background=WHITE)  # vLLM's setting is for the files that it loads itself
     changes = {}
     for index, (message, seen, heard) in enumerate(zip(prompt, images, sounds, strict=True)):
         media: Changes = {}
         if seen.own:
             part = record[seen.part] if record and record.images else None
-            media = image_changes(message, given.images[seen.part], seen.engine, settings, part)
+            media = image_changes(message, given.images[seen.part], seen.engine, on_white, part)
         if heard.own and vision.sound and not media.get(NOTES):
             part = Record(sounds=record.sounds[heard.part]) if record and record.sounds else None
             sources = given.sounds[heard.part]

@@ -11,17 +11,18 @@ from typing import Any
 
 import torch
 
-from ....activation.edits import Edits, NotNeeded
-from ....activation.wrapping import Call, required, wrap
+from .... import settings as environment
+from ....activation.edits import Edits
+from ....activation.wrapping import Call, wrap
 from ....core import causes
 from ....core.fit import Item, fit
 from ....core.runs import Run
-from ....errors import AlignmentError, Misfit, UnsupportedUpstreamError
+from ....errors import AlignmentError, Misfit
 from ....media.modality import Tensors
 from ....rollout.batches import VideoBatch
 from ....rollout.verification import reconcile
 from ..job import Job, Vision
-from ..transport import NOTES, RECORD, Message, note_of
+from ..transport import NOTES, RECORD, Message, note_of, record_of
 from .messages import slot_runs
 
 _PROCESS = "process_nemotron_video_frames"
@@ -29,16 +30,7 @@ _SIZING = "temporal_patch_size target_num_patches maintain_aspect_ratio"
 
 
 def install(module: ModuleType, edits: Edits) -> None:
-    def extract(call: Call) -> Any:
-        record = call["processed"].get(RECORD)
-        return call() if record is None else call() | {RECORD: packed(record, 0)}
-
-    try:
-        packed = required(module, "PackedTensor")
-        wrap(edits, module, "extract_multimodal_model_inputs", extract, "processed")
-        wrap(edits, module, _PROCESS, _process, f"messages {_SIZING}")
-    except UnsupportedUpstreamError as error:  # a failure would stop jobs without video too
-        raise NotNeeded(f"{error}, so video is only counted; a job with video says so") from None
+    wrap(edits, module, _PROCESS, _process, f"messages {_SIZING}", report=_process)
 
 
 def _process(call: Call) -> Any:
@@ -51,6 +43,8 @@ def _process(call: Call) -> Any:
     metadata = {"fps": frames[0]["_video_fps"], "frames_indices": [part["_video_frame_index"] for part in frames]}
     source = [part["image"].convert("RGB") for part in frames], metadata
     (pixels,), record = reconcile(None, [source], Tensors(own["pixel_values"]), settings)
+    if environment.reporting():
+        return own | {RECORD: record.to_tensor()}
     made, (video,) = VideoBatch(torch.as_tensor(pixels), record), record.videos
     if own["pixel_values"].shape[2:] != video.size or call["temporal_patch_size"] != settings.tubelet:
         # Again for the ids, whose length decides whether NeMo-RL masks the sample.
@@ -69,6 +63,8 @@ def _process(call: Call) -> Any:
 def compare_prompts(source: Message, target: Message, vision: Vision | None) -> None:
     """Puts a refusal on the rollout's `target` message, unless its runs and timestamps are those of `source`."""
     own, engine = source["token_ids"], target["token_ids"]
+    if environment.reporting() and any(video.repaired for video in record_of(source).videos):
+        return  # its ids are stock's, which were not made for vLLM's size
     try:
         if vision is None:
             raise AlignmentError("The rollouts run where the job's settings are not known.", cause=causes.NOT_REPORTED)

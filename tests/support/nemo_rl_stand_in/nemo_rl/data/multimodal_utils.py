@@ -47,8 +47,9 @@ class PackedTensor:
     def as_tensor(self):
         parts = list(self.iter_logical_segments())
         if parts and self.pad_to_max_shape:
-            high, wide = (max(part.shape[axis] for part in parts) for axis in (2, 3))
-            parts = [torch.nn.functional.pad(p, (0, wide - p.shape[3], 0, high - p.shape[2])) for p in parts]
+            largest = torch.tensor([part.shape[1:] for part in parts]).long().amax(0).tolist()
+            room = [[n for a, b in zip(largest, p.shape[1:], strict=True) for n in (a - b, 0)][::-1] for p in parts]
+            parts = [torch.nn.functional.pad(part, extra) for part, extra in zip(parts, room, strict=True)]
         return torch.cat(parts) if parts else None
 
 
@@ -74,8 +75,13 @@ def image_to_data_url(image):
 
 def attach_image_model_inputs_to_message(message, *, images, processor, pad_dynamic_image_shapes=False):
     if images:
-        made = processor("<image>" * len(images), images, return_tensors=None if pad_dynamic_image_shapes else "pt")
+        made = processor(images, "<image>" * len(images), return_tensors=None if pad_dynamic_image_shapes else "pt")
         each = PackedTensor(None, 0, pad_to_max_shape=True).with_rows([[one[None] for one in made["pixel_values"]]])
         message["pixel_values"] = each.with_rows([[each.as_tensor()]])
         message["imgs_sizes"] = PackedTensor(torch.as_tensor(made["imgs_sizes"]).int(), 0)
         message["num_frames"] = PackedTensor(torch.ones(len(images), dtype=torch.long), 0)
+
+
+def extract_multimodal_model_inputs(processor, processed):
+    names = ("pixel_values", "imgs_sizes", "num_frames")
+    return {name: PackedTensor(processed[name], 0, pad_to_max_shape=name == names[0]) for name in names}

@@ -17,7 +17,8 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
     if length >= max_seq_length:
         message["token_ids"], text, images = message["token_ids"][:4], None, []
     elif templated:
-        names = [*processor.image_processor.model_input_names, "input_features"]
+        names = [*processor.image_processor.model_input_names]
+        names += processor.feature_extractor.model_input_names if hasattr(processor, "feature_extractor") else []
         message |= {key: PackedTensor(made[key], 0) for key in names if key in made}
         message |= {key: made[key][0] for key in made if key.endswith("type_ids")}
     else:

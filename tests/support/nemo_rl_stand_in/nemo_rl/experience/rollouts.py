@@ -16,9 +16,10 @@ async def generate_responses_async(policy_generation, generation_input_data, bat
 
 def _append(batch, outputs, input_lengths):
     for row, (log, length) in enumerate(zip(batch["message_log"], input_lengths, strict=True)):
-        ids = outputs["output_ids"][row][length:]
+        total = outputs["unpadded_sequence_lengths"][row]
+        ids = outputs["output_ids"][row, length:total]
         log.append({"role": "assistant", "token_ids": ids, "generation_logprobs": ids * 0.0})
         if "routed_experts" in outputs:
-            parts = outputs["routed_experts"][row].split([len(message["token_ids"]) for message in log])
+            parts = outputs["routed_experts"][row, :total].split([len(message["token_ids"]) for message in log])
             for message, part in zip(log, parts, strict=True):
                 message["routed_experts"] = part

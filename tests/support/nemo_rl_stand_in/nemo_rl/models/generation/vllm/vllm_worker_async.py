@@ -1,12 +1,12 @@
 import uuid
 
-from .utils import laid_out, prompt_of, remote
+from .utils import cut_at, laid_out, prompt_of, remote
 
 
 class VllmAsyncGenerationWorkerImpl:
     async def generate_async(self, data, greedy=False):
         if data["input_lengths"][0] >= self.cfg["vllm_cfg"]["max_model_len"]:
-            yield 0, {"output_ids": data["input_ids"][:, : data["input_lengths"][0]]}
+            yield 0, cut_at([data["input_ids"][0, : data["input_lengths"][0]]], data["input_lengths"])
             return
         request = {"sampling_params": self._build_sampling_params(), "request_id": str(uuid.uuid4())}
         outputs = [output async for output in self.llm.generate(prompt=prompt_of(data, 0), **request)]
