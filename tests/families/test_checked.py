@@ -1,6 +1,7 @@
 """Each checked family on its real class: misfits raise with their cause, and healthy batches keep stock's bits."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -116,8 +117,10 @@ def test_report_mode_counts_a_misfit_and_gives_stocks_result(name, report_mode):
     if name == "llama-nemotron-vl":  # its tiles are all alike, so it cannot tell that two images traded places
         traded = text_of(batch_of(name, [SMALL])) | media_of(batch_of(name, [LARGE]))
     shared(name)  # built by the patched loader
-    if name == "qwen3-omni":  # stock fails on this batch by itself
-        with pytest.raises(ValueError, match="is not in list"):
+    if name.endswith("-omni"):  # stock fails on this batch by itself
+        with stock(), pytest.raises((ValueError, RuntimeError)) as own:
+            outcome(name, traded)
+        with pytest.raises(own.type, match=re.escape(str(own.value))):
             outcome(name, traded)
     else:
         with stock():

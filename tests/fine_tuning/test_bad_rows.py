@@ -110,7 +110,7 @@ def test_videos_that_the_collator_joins_are_told_apart(model, collate):
 
 
 def test_report_mode_names_the_rows_and_trains_as_on_stock(model, collate, report_mode, warnings):
-    rows, steps = [row(64), row(64, 256)], []
+    rows, steps = [row(160), row(160, 160)], []
 
     class Recipe:
         model_parts, processor, _dp_allreduce = [model], None, staticmethod(lambda counts: 2 * counts)

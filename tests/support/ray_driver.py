@@ -170,8 +170,10 @@ def main(environments):
         ray.get(worker.__ray_call__.remote(load))
         if name == "bare":
             os.environ.pop("_NEMO_AUTOMODEL_PATCH_JOB")  # as in another model's job
-        generation = SimpleNamespace(cfg=job.worker_state(False)["cfg"])
-        generation.generate = lambda data, greedy, worker=worker: ray.get(worker.generate.remote(data=data))
+        generation = job.generation(job.scripted_engine([]), None)
+        generation.worker_group.run_all_workers_sharded_data = lambda method, data, worker=worker, **_: ray.get(
+            [worker.generate.remote(data=each) for each in data]
+        )
         job.respond(generation, batch := job.plain_prompts([([photo(768, 1024)], "w3")]))
         found[f"{name} placeholders"] = int((batch["message_log"][0][0]["token_ids"] == job.IMAGE).sum())
     return found

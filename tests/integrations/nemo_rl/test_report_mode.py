@@ -133,7 +133,8 @@ def test_a_bug_in_any_one_function_of_ours_changes_nothing(learner, report_mode,
         _, expected = run(learner, *makers)
     reached = 0
     for module, name in own_functions():
-        if name in ("_strip", "without_our_fields"):  # these only delete two keys, before anything else runs
+        # The first two only delete two keys. The others are the worker's wrappers, which hold the guards.
+        if name in ("_strip", "without_our_fields", "report", "report_async"):
             continue
         settings.set_job("")
         with mock.patch.object(module, name, side_effect=RuntimeError(name)) as bug:
