@@ -1,6 +1,7 @@
 """A job says PROTECTED only once its own steps have shown that, and takes it back when they show otherwise."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import sys
@@ -43,6 +44,11 @@ def clear(seed):
     return image
 
 
+@functools.cache
+def clear_url(seed):
+    return data_url(encoded(clear(seed)))
+
+
 class Job:
     """A job on one route, whose rollouts hold two transparent pictures that vLLM must shrink, or one."""
 
@@ -57,11 +63,11 @@ class Job:
         job.vllm_generation([engine.llm]).prepare_for_generation()
 
     def rollout(self, pictures):
-        images = list(map(clear, range(pictures)))
         if self.route == "plain":
+            images = list(map(clear, range(pictures)))
             job.respond(self.engine.generation, batch := job.plain_prompts([(images, "w3")], max_length=CONTEXT))
             return batch["message_log"][0]
-        urls = [data_url(encoded(image)) for image in images]
+        urls = list(map(clear_url, range(pictures)))
         prompt = job.gym_prompts(urls, 1)[0] if self.route == "deduplicated" else None
         return job.gym_rollout([self.engine.chat(urls)], prompt=prompt)
 

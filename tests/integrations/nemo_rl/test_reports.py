@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, folder, asynchronous=False, **options):
         self.llm, self.core = vllm_engine.start(folder, asynchronous=asynchronous, **options)
-        self.one_token, self.pixels = vllm_engine.one_token(), {}
+        self.one_token = vllm_engine.one_token()
         self.generation = job.generation(self.llm, self.one_token, asynchronous)
 
     def chat(self, urls):
@@ -37,10 +37,9 @@ class Engine:
 
     def saw(self, request=-1):
         """A request's images. A cache hit comes without pixels."""
-        for feature in (feature for each in self.core.requests for feature in each.mm_features or ()):
-            if feature.data is not None and "pixel_values_flat" in feature.data.get_data():
-                self.pixels[feature.mm_hash] = vllm_engine.tower_input(feature.data)[0]
-        return [self.pixels[feature.mm_hash] for feature in self.core.requests[request].mm_features]
+        features = (feature for each in self.core.requests for feature in each.mm_features or ())
+        sent = {each.mm_hash: each.data for each in features if each.data and "pixel_values_flat" in each.data}
+        return [vllm_engine.tower_input(sent[each.mm_hash])[0] for each in self.core.requests[request].mm_features]
 
 
 @pytest.fixture(scope="module")
