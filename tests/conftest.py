@@ -26,7 +26,7 @@ def pytest_configure(config):
 
 
 def pytest_unconfigure():
-    gc.freeze()  # at exit, vLLM 0.36.0 collects several times for each engine, which would take minutes
+    gc.collect = lambda *_: 0  # at exit, vLLM 0.36.0 collects for each engine, which would take minutes
 
 
 def pytest_itemcollected(item):

@@ -52,6 +52,9 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     trees = installed.trees()
     route = _route(path, config, family)
     to_set = advice(route, policy, _learner_gpus(config)) if omni else {}
+    undeduplicated = "grpo" in config and not config["grpo"].get("deduplicate_multimodal_data")
+    if omni and undeduplicated and route.generator == "vllm" and not route.data_plane:
+        to_set["grpo.deduplicate_multimodal_data=true"] = "a prompt's rollouts then share one copy of its pixels"
     protections = route.protections(installed.lacks(route))
     report |= {"protected": not (lacking(protections) or settings.reporting()), "route": dataclasses.asdict(route)}
     report |= {"protections": [each._asdict() for each in protections], "set": to_set}

@@ -67,6 +67,16 @@ def measure(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None =
     return torch.cat(rows)
 
 
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have equal values in one dtype on one device, and so equal measurements."""
+    if (one.dtype, one.device, one.shape) != (other.dtype, other.device, other.shape):
+        return False
+    if not (one.is_cpu and one.is_contiguous() and other.is_contiguous()):
+        return torch.equal(one, other)
+    blocks = (each.detach().view(-1).view(torch.uint8).split(2**18) for each in (one, other))
+    return all(np.array_equal(*pair) for pair in zip(*blocks, strict=True))  # several times as fast as torch's
+
+
 def identify(pixel_values: Tensor | Sequence[Tensor], imgs_sizes: Tensor | None = None) -> Tensor:
     """A cache key for each padded picture, int64 [n, 3]: height, width, and a checksum in its own dtype."""
     parts = _unpadded(pixel_values, imgs_sizes)
@@ -110,10 +120,13 @@ def _checksums(batch: Tensor, rows: Tensor, columns: Tensor, dtype: torch.dtype)
     across = (multipliers(b"columns", width, batch.device) * columns)[:, None, None]
     down = multipliers(b"rows", height * channels, batch.device).view(height, channels).T * rows[:, None]
     blocks = batch.split(block_size(batch.device) // max(entries * channels * width, 1) + 1, dim=2)
-    sums = [
-        block.to(dtype).view(_WORDS[dtype.itemsize]).to(torch.int64, copy=True).mul_(across).sum(dim=3)
-        for block in blocks
-    ]
+    # Reused, because new memory for each block costs a CPU more in page faults than the arithmetic does.
+    narrow, wide = (batch.new_empty(blocks[0].shape, dtype=each) for each in (dtype, torch.int64))
+    sums = []
+    for block in blocks:
+        part = np.s_[:, :, : block.shape[2]]
+        bits = (block if block.dtype == dtype else narrow[part].copy_(block)).view(_WORDS[dtype.itemsize])
+        sums.append(wide[part].copy_(bits).mul_(across).sum(dim=3))
     return (torch.cat(sums, dim=2) * down).sum(dim=(1, 2))[:, None]
 
 

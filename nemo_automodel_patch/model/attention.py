@@ -25,6 +25,18 @@ class Sequences:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self._device = list(lengths), device
+        self._groups: dict[int, list[Sequences]] = {}
+
+    def groups(self, most: int) -> list["Sequences"]:
+        """These sequences in consecutive groups of at most `most` tokens. A longer sequence stands alone."""
+        if most not in self._groups:
+            found: list[list[int]] = []
+            for length in self.lengths:
+                if not found or sum(found[-1]) + length > most:
+                    found.append([])
+                found[-1].append(length)
+            self._groups[most] = [Sequences(lengths, self._device) for lengths in found]
+        return self._groups[most]
 
     @cached_property
     def bounds(self) -> Tensor:

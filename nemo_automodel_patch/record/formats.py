@@ -109,8 +109,14 @@ def _compact(content: object) -> str:
 
 def _fields(entry: Entry) -> dict[str, Any]:
     """The entry as plain data, in the order of its constructor's arguments."""
-    values = dataclasses.asdict(entry) | ({"grid": entry.grid._asdict()} if isinstance(entry, ImageRecord) else {})
-    return {name: values[name] for name in inspect.signature(type(entry)).parameters}
+    values = {name: getattr(entry, name) for name in _arguments(type(entry))}
+    values["settings"] = {each.name: getattr(entry.settings, each.name) for each in dataclasses.fields(entry.settings)}
+    return values | ({"grid": entry.grid._asdict()} if isinstance(entry, ImageRecord) else {})
+
+
+@functools.cache
+def _arguments(cls: type) -> tuple[str, ...]:
+    return tuple(inspect.signature(cls).parameters)
 
 
 def _tagged(entry: Entry) -> dict[str, Any]:

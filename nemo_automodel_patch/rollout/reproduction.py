@@ -13,7 +13,8 @@ from ..core.runs import Run, runs_of
 from ..errors import AlignmentError, Misfit, count
 from ..media.entry import Entry
 from ..media.files import listed
-from ..media.measure import Measurement
+from ..media.measure import Measurement, same_bits
+from ..media.modality import Parts
 from ..media.registry import modality_of
 from ..record.compare import check_number, compare, wrong_media
 from ..record.record import Record, recorded
@@ -102,17 +103,21 @@ class Reproduction:
         tensor, entries = self.render()
         return batch_of(self.modality.kind, tensor, Record.of(entries))
 
-    def render(self, own: Sequence[Measurement] = ()) -> tuple[Tensor, list[Entry]]:
+    def render(self, own: Sequence[Measurement] = (), values: Sequence[Parts] = ()) -> tuple[Tensor, list[Entry]]:
         """The generator's values as one padded tensor, and the entries that seal them.
 
         Where several geometries fit an item, the one of the learner's `own` values is taken, at `Level.COUNT`.
+        If those `values` are given too, an item that equals them is not measured again.
         """
         modality, made = self.modality, []
         for index, (_, options, *_) in enumerate(self._loaded):
             same = [entry for entry in options if own[index:] and entry.shape[1] == own[index].size]
             made.append(options[0] if len(options) == 1 else replace((same or options)[0], source=None))
         tensor = modality.render([each.data for each in self._loaded], made, self._settings)
-        found = list(map(modality.measure, modality.views(tensor, made)))
+        found = []
+        for index, view in enumerate(modality.views(tensor, made)):
+            known = values[index:] and len(values[index]) == len(view) and all(map(same_bits, values[index], view))
+            found.append(own[index] if known else modality.measure(view))
         made = [replace(entry, fingerprint=each.fingerprint) for entry, each in zip(made, found, strict=True)]
         exact = compare(modality, self._recorded, found) if self._recorded else []
         for index, given in enumerate(self._recorded):

@@ -12,7 +12,8 @@ from ..core import causes
 from ..core.fit import Item, fit, fit_number
 from ..core.runs import Run, runs_of
 from ..errors import AlignmentError
-from ..media.entry import Level
+from ..media.entry import Entry, Level
+from ..media.measure import Measurement, same_bits
 from ..media.modality import Parts, Tensors
 from ..media.registry import modality_of
 from ..readback import integers
@@ -23,6 +24,7 @@ from .reproduction import Reproduction, whole_numbers
 # How far a normalised value may lie from a reproduction's. One grey level is 0.014.
 REPAIR_SLACK = 1e-4  # covers the order of float32 operations. Beyond it the item is replaced, which does no harm.
 VERIFY_SLACK = 1e-3  # covers another resize kernel. Beyond it is an error.
+_ROWS = 32  # compared at a time, which stays in a CPU's cache and ends at the first difference
 
 
 def verify(
@@ -128,12 +130,17 @@ def reconcile(
     if modality.resizable:
         fit(runs or (), [item._replace(resizable=True) for item in items], modality.unit, causes.IMAGE_COUNT)
 
+    found = list(map(modality.measure, values))
+    if keep and entries and len(entries) == len(found) and all(map(_is_the_generators, entries, found)):
+        if runs is not None:
+            fit_record(modality, entries, runs, causes.IMPOSSIBLE_COUNT if modality.resizable else None)
+        return list(values), Record.of(replace(entry, sealed=True, repaired=False) for entry in entries)
+
     reproduction = Reproduction(sources, runs, settings, record)
     if ask is not None and reproduction.doubtful_sources:
         record = ask(reproduction.doubtful_sources, [run.length for run in runs or ()])
         reproduction = Reproduction(sources, runs, settings, record) if record else reproduction
-    found = list(map(modality.measure, values))
-    tensor, made = reproduction.render(found)
+    tensor, made = reproduction.render(found, values)
     # Among several geometries, the learner's own is accepted if its values are those of that geometry.
     reproduction.refuse_ambiguity([n for n, each in enumerate(found) if replace(made[n], sealed=False).agrees(each)])
     result = modality.views(tensor, made)
@@ -145,12 +152,21 @@ def reconcile(
     return result, Record.of(made)
 
 
+def _is_the_generators(entry: Entry, found: Measurement) -> bool:
+    """Whether the values have the checksum that was taken in the generator, so that nothing needs to be reproduced."""
+    return entry.level is Level.PIXELS and entry.is_exactly(found) and entry.shape[0] == found.parts
+
+
 def same_values(found: Parts, wanted: Parts, slack: float) -> bool:
     """Whether each value lies within `slack` of float32 `wanted`, once those bounds are rounded to `found`'s dtype."""
 
     def within(part: Tensor, reference: Tensor) -> bool:
         if part.shape != reference.shape or not part.is_floating_point():
             return False
-        return bool((((reference - slack).to(part) <= part) & (part <= (reference + slack).to(part))).all())
+        blocks = zip(part.split(_ROWS, dim=-2), reference.split(_ROWS, dim=-2), strict=True)
+        return all(
+            same_bits(own, other) or bool((((other - slack).to(own) <= own) & (own <= (other + slack).to(own))).all())
+            for own, other in blocks
+        )
 
     return len(found) == len(wanted) and all(map(within, found, wanted))

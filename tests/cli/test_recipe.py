@@ -43,6 +43,7 @@ policy:
     automodel_kwargs:
       freeze_config: {freeze_vision_tower: true}
 """
+DEDUPLICATE = "grpo.deduplicate_multimodal_data=true"
 
 
 @pytest.fixture
@@ -71,7 +72,9 @@ def test_an_automodel_recipe_has_everything_and_is_told_what_to_set(recipe, doct
     code, report = doctor(recipe)
     assert (code, report["protected"], lacking(report), report["route"]["context"]) == (0, True, [], 8192)
     # 16 rows a rank, of at most 32,768 patches, at 2,560 bytes.
-    assert report["set"].keys() == {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280"}
+    assert report["set"].keys() == {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280", DEDUPLICATE}
+    short = doctor(recipe, f"+{DEDUPLICATE}", "policy.max_total_sequence_length=2048")[1]  # no room for a large image
+    assert short["set"].keys() == {f"{settings.FSDP_VISION}=1"}
     monkeypatch.setenv(settings.FSDP_VISION, "1")
     assert f"{settings.FSDP_VISION}=1" not in doctor(recipe)[1]["set"]
 
@@ -191,7 +194,7 @@ def test_the_installed_nemo_rl_is_checked(recipe, doctor, monkeypatch):
 def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doctor, monkeypatch):
     model = "policy.model_name=nvidia/Nemotron-3.5-Super-120B-A12B"
     assert doctor(recipe, model)[0] == 0
-    monkeypatch.delitem(sys.modules, "nemo_automodel_patch.model.composite")
+    monkeypatch.delitem(sys.modules, "nemo_automodel_patch.model.composite", raising=False)
     monkeypatch.delattr("nemo_automodel.components.models.common.HFCheckpointingMixin")
     code, report = doctor(recipe, model)
     assert code == 1 and "HFCheckpointingMixin" in report["protections"][0]["detail"]
@@ -199,7 +202,7 @@ def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doct
 
 
 def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
-    main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1"])
+    main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1", f"+{DEDUPLICATE}"])
     summary = capsys.readouterr().out.split("\n", 3)[3].strip()
     config = OmegaConf.to_container(load(recipe).policy, resolve=True)
     config["dtensor_cfg"] |= job.CONFIG["dtensor_cfg"]

@@ -46,6 +46,7 @@ MEGATRON = {
     "megatron_cfg": {"enabled": True}
     | {f"{kind}_parallel_size": 1 for kind in ("tensor_model", "pipeline_model", "context")},
 }
+LEARNERS = {"Megatron": MEGATRON, "AutoModel": {}}
 
 
 @functools.cache
@@ -157,17 +158,22 @@ def gym_rollout(turns, *, prompt=None, requested=None):
 
     `prompt` is one of `gym_prompts`. `requested` are the dataset's images, where the agent used others.
     """
-    first = turns[0][0]
+    return with_prompt(in_gym_actor(turns, requested, deduplicated=prompt is not None), prompt)
+
+
+def in_gym_actor(turns, requested=None, *, deduplicated):
     if REAL:
-        log = _through_gym_actor(turns, first if requested is None else requested, deduplicated=prompt is not None)
-    else:
-        log = []
-        for urls, ids, response in turns:
-            omitted = prompt is not None and requested is None and not log
-            log += [message(ids, images=() if omitted else urls), message(response, "assistant")]
-    if prompt is not None:
-        for view in (log[:1], log):  # upstream passes over the first message twice
-            rl("experience.rollouts").attach_static_multimodal_payload(view, prompt)
+        return _through_gym_actor(turns, turns[0][0] if requested is None else requested, deduplicated)
+    log = []
+    for urls, ids, response in turns:
+        omitted = deduplicated and requested is None and not log
+        log += [message(ids, images=() if omitted else urls), message(response, "assistant")]
+    return log
+
+
+def with_prompt(log, prompt):
+    for view in () if prompt is None else (log[:1], log):  # upstream passes over the first message twice
+        rl("experience.rollouts").attach_static_multimodal_payload(view, prompt)
     return log
 
 
@@ -210,7 +216,8 @@ def plain_prompts(prompts, copies=1, max_length=2**16):
         else:
             row = {"message_log": [message(NANO.tokenizer.encode(text))], "vllm_content": text, "vllm_images": []}
         rows.append(row | {"length": len(row["message_log"][0]["token_ids"])})
-    return batch_of(rows, "length").repeat_interleave(copies, share_immutable_media=True)
+    batch = batch_of(rows, "length")
+    return batch if copies is None else batch.repeat_interleave(copies, share_immutable_media=True)
 
 
 def batch_of(rows, *others):

@@ -40,18 +40,24 @@ def processor():
     return type(type(job.NANO).__name__, (Processor,), {})()
 
 
-def video_prompt(frames, folder, target_patches=vllm_media.TARGET_PATCHES):
-    """The learner's message log for a Gym row whose video is cached frames, a second apart."""
+def saved_frames(frames, folder):
+    """The parts of a Gym request for these frames, once they are cached in `folder`."""
     parts = []
     for number, frame in enumerate(frames):
         Image.fromarray(frame).save(path := folder / f"{number}.png")
         parts.append({"type": "input_image", "image_url": str(path), "_is_video_frame": True, "_video_source": "a"})
+    return parts
+
+
+def video_prompt(frames, folder, target_patches=vllm_media.TARGET_PATCHES, max_length=4096):
+    """The learner's message log for a Gym row whose video is these frames, or `saved_frames`, a second apart."""
+    parts = frames if isinstance(frames, list) else saved_frames(frames, folder)
     recipe = {"num_frames": len(frames), "video_temporal_patch_size": 2, "video_maintain_aspect_ratio": True}
     with mock.patch.dict(os.environ, NEMO_RL_VIDEO_MEDIA_ROOT=str(folder)):
         return rl("environments.nemo_gym_video").nemo_gym_example_to_video_datum_spec(
             {"responses_create_params": {"input": [{"role": "user", "content": parts}]}},
             processor=processor(),
-            max_seq_length=4096,
+            max_seq_length=max_length,
             idx=0,
             task_name="video",
             data_config=SimpleNamespace(**recipe, video_target_num_patches=target_patches),

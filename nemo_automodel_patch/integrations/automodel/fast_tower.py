@@ -17,6 +17,7 @@ from ...model.attention import Sequences, attend_within
 
 Encoder = Callable[[list[Tensor]], Sequence[Tensor]]
 
+_GROUP = 13_312  # tokens at a time on a GPU: as many as the largest single image has
 _IMAGES = object()  # passed as `sequences` to select the tower's packed forward, which finds the lengths itself
 _BLOCKS = ("Block", "RadioLayer", "Dinov2Layer")  # timm's, transformers', and that of a checkpoint's own RADIO
 _IN_A_BLOCK = {
@@ -93,7 +94,7 @@ def _parts(tower: Any) -> _Parts:
 
 
 def _attention_of(block: Any) -> nn.Module:
-    """Returns a block's attention. Raises `AttributeError` if the block may compute other than `_block` does."""
+    """Returns a block's attention. Raises `AttributeError` if the block may compute other than `_group` does."""
     attention = _inner(block.attn if hasattr(block, "attn") else block.attention)
     scaled = hasattr(block, "ls1") or hasattr(block, "layer_scale1")
     if not scaled or not any(cls.__name__ in _BLOCKS for cls in type(block).__mro__):
@@ -114,6 +115,7 @@ def _tower(tower: nn.Module, images: list[Tensor], _: object) -> list[Tensor]:
         embedded.append(tokens)
     tokens = torch.cat(embedded, dim=1)
     sequences = Sequences([each.shape[1] for each in embedded], tokens.device)
+    embedded.clear()
     for block in parts.blocks:
         if parts.checkpointed and torch.is_grad_enabled():
             tokens = checkpoint(block, tokens, sequences=sequences, use_reentrant=False)
@@ -127,6 +129,18 @@ def _tower(tower: nn.Module, images: list[Tensor], _: object) -> list[Tensor]:
 
 
 def _block(block: Any, tokens: Tensor, sequences: Sequences) -> Tensor:
+    """A block's packed forward. Without gradients it works through the images in groups, in place, to bound memory."""
+    if torch.is_grad_enabled() and (tokens.requires_grad or any(each.requires_grad for each in block.parameters())):
+        return _group(block, tokens, sequences)
+    groups = sequences.groups(0 if tokens.is_cpu else _GROUP)  # a CPU gains nothing from several images at once
+    if len(groups) == 1:
+        return _group(block, tokens, sequences)
+    for part, group in zip(tokens.split([sum(each.lengths) for each in groups], dim=1), groups, strict=True):
+        part.copy_(_group(block, part, group))
+    return tokens
+
+
+def _group(block: Any, tokens: Tensor, sequences: Sequences) -> Tensor:
     if hasattr(block, "attn"):
         attention, first_scale, second_scale = block.attn, block.ls1, block.ls2
     else:

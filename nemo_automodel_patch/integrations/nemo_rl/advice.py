@@ -9,6 +9,7 @@ from ...checkpoint.installed import loader_leaves_tower_eager
 from .route import Route, learner_config
 
 _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
+_LARGE_IMAGE_CONTEXT = 4096  # less leaves no room for a screen and its answer, and small images gain nothing
 
 
 def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]:
@@ -23,9 +24,10 @@ def advice(route: Route, policy: Mapping[str, Any], gpus: int) -> dict[str, str]
             why = "this AutoModel's vision tower has eager attention, which needs much memory; the last bits change"
             found[f"{settings.FAST_VISION}=1"] = why
     frozen = ((learner.get("automodel_kwargs") or {}).get("freeze_config") or {}).get("freeze_vision_tower")
-    if frozen and route.generator and not settings.feature_cache_bytes():
+    roomy = (policy.get("max_total_sequence_length") or 0) >= _LARGE_IMAGE_CONTEXT
+    if frozen and roomy and route.generator and not settings.feature_cache_bytes():
         megabytes = math.ceil(_patches_of_a_rank(policy, gpus) * _PATCH_BYTES / 2**20)
-        why = "the frozen tower then encodes an image once; this holds the most that a rank can see in a step"
+        why = "for images as large as screens: a frozen tower then encodes each once, which saved a tenth on a CPU"
         found[f"{settings.FEATURE_CACHE_MB}={megabytes}"] = why
     return found
 

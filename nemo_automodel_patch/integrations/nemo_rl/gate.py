@@ -7,17 +7,22 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+from torch import Tensor
+
 from ... import reporting, settings
 from ...errors import AlignmentError, count, listed, restated
 from ...families.family import Family
+from ...insertion.certain import TYPES
+from ...insertion.check import MASK
 from ...media.entry import Level
 from . import liveness
 from .claim import Claim
 from .job import Job, logger
 from .learners import learner_for
+from .once import marks_of
 from .route import Route
 from .rows import check_rows
-from .transport import TOO_LONG
+from .transport import TOO_LONG, part_of, segments
 from .verdicts import Verdict
 
 
@@ -39,11 +44,12 @@ class Gate:
         self.encoder_gap: float | None = None
         self.pending: list[Verdict] = []
         self._taken: dict[int, Verdict] = {}  # by index, the rows that this step has masked or has reported
+        self._checked: tuple[Any, list[Verdict]] | None = None
         self._kinds = {"image"}  # the modalities that have metrics; another joins when it first comes
 
     def __getstate__(self) -> tuple[dict[str, Any], str]:
         """The single controller gets the policy by pickle, in an actor that has not inherited the job."""
-        return vars(self), settings.job()
+        return vars(self) | {"_checked": None}, settings.job()
 
     def __setstate__(self, state: tuple[dict[str, Any], str]) -> None:
         vars(self).update(state[0])
@@ -59,15 +65,29 @@ class Gate:
         Raises:
             AlignmentError: more rows would have to be masked than the setting allows.
         """
-        rows = check_rows(batch, self._family)
-        self.learner.check(rows, batch)
-        judged = rows if final or "sample_mask" in batch else self.learner.judge_without_masks(rows)
-        job = replace(Job.current(), route=self.route)
-        verdicts = [Verdict.of(row, job, sampled="generation_logprobs" in batch) for row in rows]
-        for row in self.judge([verdicts[row.index] for row in judged], len(rows), can_mask="sample_mask" in batch):
+        sampled = "generation_logprobs" in batch or self.route.generator is not None
+        marks = (sampled, marks_of(_inputs(batch)), _layout(batch)) if "sample_mask" in batch else None
+        verdicts = judged = self._as_checked(marks, batch)
+        if not verdicts:
+            rows, job = check_rows(batch, self._family), replace(Job.current(), route=self.route)
+            self.learner.check(rows, batch)
+            decided = rows if final or "sample_mask" in batch else self.learner.judge_without_masks(rows)
+            verdicts = [Verdict.of(row, job, sampled=sampled) for row in rows]
+            judged = [verdicts[row.index] for row in decided]
+        self._checked = None if final else (marks, verdicts)
+        for row in self.judge(judged, len(verdicts), can_mask="sample_mask" in batch):
             # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
             batch["sample_mask"][row.index] = 0
         return verdicts
+
+    def _as_checked(self, marks: Any, batch: Any) -> list[Verdict]:
+        """The verdicts of the step's last call, if the batch has the very same tensors, unwritten. Otherwise none."""
+        if not (marks and marks[1] and self._checked and self._checked[0] == marks):
+            return []
+        pairs = list(zip(self._checked[1], (batch["sample_mask"] == 0).tolist(), strict=True))
+        if any(row.masked and not masked for row, masked in pairs):  # a masked row's seal has not been checked
+            return []
+        return [replace(row, masked=masked) for row, masked in pairs]
 
     def judge(self, rows: Sequence[Verdict], samples: int, *, can_mask: bool = True) -> list[Verdict]:
         """Marks as masked, and returns, the rows that do not fit, of a step with `samples` rows. Raises as `admit`."""
@@ -121,6 +141,18 @@ class Gate:
             self._taken, self.pending = {}, []
             raise error
         return error
+
+
+def _inputs(batch: Any) -> list[Tensor]:
+    """Every tensor of a batch that its check reads, apart from `sample_mask`."""
+    plain = [batch[name] for name in ("input_ids", "token_mask", MASK, TYPES) if name in batch]
+    return [*plain, *(part for name in sorted(batch) for part in segments(batch[name]))]
+
+
+def _layout(batch: Any) -> list[tuple[str, list[int]]]:
+    """How many tensors each row has in each packed field."""
+    packed, rows = (name for name in sorted(batch) if segments(batch[name])), range(len(batch["input_ids"]))
+    return [(name, [len(part_of(batch, name, row)) for row in rows]) for name in packed]
 
 
 def _report(row: Verdict) -> None:

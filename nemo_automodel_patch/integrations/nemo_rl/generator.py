@@ -108,8 +108,9 @@ class PromptRecorder:
 
     def __init__(self, worker: Any, data: Any) -> None:
         self._worker, self._data, self._outputs = worker, data, list[Any]()
-        self._job, self._asked = parsed(""), set[int]()
+        self._job, self._asked, self._media = parsed(""), set[int](), list[Sources]()
         self._ids: dict[int, list[int]] = {}  # by row, those that replace the batch's
+        self._named: tuple[list[Any], list[str]] = [], []  # the last images that got new names, and those
         self.answers: dict[int, tuple[list[int], str | None]] = {}
 
     @contextlib.contextmanager
@@ -130,9 +131,10 @@ class PromptRecorder:
         self._job = job = parsed(next(filter(None, self._data[ASK]), ""))
         self._asked = {row for row, asked in enumerate(self._data[ASK]) if asked}
         _intercept(self._worker.llm)
+        self._media = media_of(self._data)
         for row in self._asked if job.follows_engine and job.vision else ():
             # The worker would refuse the prompt for its length before vLLM could shrink it.
-            images, context = media_of(self._data)[row].images, self._worker.cfg["vllm_cfg"]["max_model_len"]
+            images, context = self._media[row].images, self._worker.cfg["vllm_cfg"]["max_model_len"]
             if ids := job.vision and shrunk(self._own_ids(row), images, job.vision, context)[0]:
                 self._ids[row] = ids
 
@@ -174,8 +176,10 @@ class PromptRecorder:
         if row not in self._asked or family is None or settings.reporting():
             return prompt
         if row in self._ids:  # it must shrink, but an image that vLLM has cached keeps its size there
-            names = [uuid.uuid4().hex for _ in media_of(self._data)[row].images]
-            prompt = prompt | {"multi_modal_uuids": {"image": names}}
+            images = self._media[row].images
+            if images != self._named[0]:  # a group's rollouts follow each other, and so vLLM resizes once for all
+                self._named = images, [uuid.uuid4().hex for _ in images]
+            prompt = prompt | {"multi_modal_uuids": {"image": list(self._named[1])}}
         prompt = unexpanded(prompt, family.tokens["clip"], "audio") if "clip" in family.tokens else prompt
         return unexpanded(prompt, family.tokens["image"], "image", family.adds_frame)
 

@@ -6,10 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from ... import settings
 from ...core import causes
@@ -20,22 +18,19 @@ from ...families.family import Family
 from ...insertion.certain import TYPES
 from ...insertion.check import COUNTS, MASK
 from ...insertion.pairing import hold_to_record
-from ...media.measure import measure
 from ...media.modality import Modality, Tensors
 from ...media.registry import modality_of
 from ...record.compare import compare
+from . import once
 from .route import AUTOMODEL, MEGATRON, Route
 from .rows import HOST, Row, host_copies, located, modalities_apart
-from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, as_images, part_of, take_out
+from .transport import FIELDS, MEGATRON_SOUND, SOUND_FIELDS, part_of, take_out
 
 # The batch fields of each modality that has more than its `argument` and its `layout_argument`.
 _FIELDS = {
     "image": ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS),
     "sound": SOUND_FIELDS,
 }
-
-# Measurements of rows, by their first tensor. A step shows each row three times, and a prompt's rollouts may share one.
-_measured = WeakIdKeyDictionary()
 
 
 class Learner(ABC):
@@ -209,7 +204,7 @@ def _check_seals(row: Row, batch: Any, apart: Sequence[Modality]) -> None:
     """Raises `AlignmentError` unless the row's pixels, and its values of the modalities `apart`, are the recorded."""
     for paired in row.paired:
         if row.record.of_kind(modality_of(paired.media.kind).kind):
-            measured = _measure(part_of(batch, "pixel_values", row.index), row.sizes)
+            measured = once.measured(part_of(batch, "pixel_values", row.index), row.sizes)
             hold_to_record(row.record, paired, {"image": measured})
     for modality in apart:
         entries, runs = row.record.of_kind(modality.kind), row.runs[modality.kind]
@@ -240,14 +235,3 @@ def _refuse_strays(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor 
         detail = f"{count(int(stray.sum()), 'placeholder')} outside of any image, the first at {stray.argmax()}"
         summary = "The learner would take a placeholder in the text for a slot."
         raise AlignmentError(summary, [Misfit(detail=detail)], causes.STRAY_PLACEHOLDER)
-
-
-def _measure(parts: list[Tensor], sizes: np.ndarray | None) -> np.ndarray:
-    """Measures a row's pixels, unless these very tensors have been measured and not written to since."""
-    # An inference tensor does not count its writes. A weak reference equals no later tensor at the same address.
-    known = {} if any(part.is_inference() for part in parts) else _measured.setdefault(parts[0], {})
-    marks = tuple((WeakIdRef(part), part.is_inference() or part._version) for part in parts)
-    key = marks, str(np.asarray(sizes).tolist())
-    if key not in known:
-        known[key] = measure(as_images(parts, sizes), None if sizes is None else torch.from_numpy(sizes)).numpy()
-    return known[key]

@@ -5,6 +5,7 @@ Release 0.1 kept its records in that text too, so replay buffers may hold them t
 """
 
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -100,6 +101,7 @@ def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> 
     return packed
 
 
+@functools.cache
 def keeps_images_apart(packed_class: type) -> bool:
     """Whether this NeMo-RL is a later one, which holds images of mixed sizes unpadded until they reach the worker."""
     return "preprocess_mode" in inspect.signature(packed_class).parameters
@@ -108,6 +110,12 @@ def keeps_images_apart(packed_class: type) -> bool:
 def padding_option(packed_class: type) -> dict[str, Any]:
     """The argument that has NeMo-RL pad a microbatch's segments to its largest."""
     return {"preprocess_mode": "pad_to_max_shape"} if keeps_images_apart(packed_class) else {"pad_to_max_shape": True}
+
+
+def packing_options(packed: Any) -> dict[str, Any]:
+    """The arguments that pack other tensors as these are packed."""
+    names = ("preprocess_mode", "preprocess_kwargs") if keeps_images_apart(type(packed)) else ("pad_to_max_shape",)
+    return {name: getattr(packed, name) for name in names}
 
 
 def record_of(message: Mapping[str, Any]) -> Record:

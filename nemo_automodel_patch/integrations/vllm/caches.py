@@ -13,6 +13,7 @@ from typing import Any
 from ... import reporting
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
+from ...recent import Recent
 from . import capture
 from .engine import forget, input_processor_class, serves
 from .offsets import was_rendered_here
@@ -38,7 +39,7 @@ def install(module: ModuleType, edits: Edits) -> None:
 
     def report(call: Call) -> None:
         request = call()
-        sizes = vars(call["self"]).setdefault(_SIZES, capture.Recent[str](capture.MAX_IMAGES))
+        sizes = vars(call["self"]).setdefault(_SIZES, Recent[str](capture.MAX_IMAGES))
         for feature in request.mm_features or () if serves(call["self"].renderer, module) else ():
             size, before = _size_of(feature), sizes.get(feature.identifier)
             sizes.put(feature.identifier, size)

@@ -6,19 +6,19 @@ no pixels. The object that marks an image's place in the prompt passes from one 
 
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from types import ModuleType
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import logger
+from ...recent import Recent
 from ...record.record import Record
 from .engine import PROCESSOR, input_processor_class
 from .front_ends import Reader
@@ -26,35 +26,6 @@ from .observation import READERS
 
 MAX_IMAGES = 32_768  # for each processor; vLLM's default cache of 4 GiB holds fewer than 5,500
 MAX_ENTRIES = 100_000  # a request takes one, and one more for each of its items
-
-T = TypeVar("T")
-
-
-class Recent(Generic[T]):
-    """Keeps the most recently used values, up to a total weight."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit, self.weight = limit, 0
-        self._values: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> T | None:
-        with self._lock:
-            if key not in self._values:
-                return None
-            self._values.move_to_end(key)
-            return self._values[key][0]
-
-    def items(self) -> list[tuple[Any, T]]:
-        with self._lock:
-            return [(key, value) for key, (value, _) in self._values.items()]
-
-    def put(self, key: Hashable, value: T, weight: int = 1) -> None:
-        with self._lock:
-            self.weight += weight - self._values.pop(key, (None, 0))[1]
-            self._values[key] = value, weight
-            while self.weight > self.limit:
-                self.weight -= self._values.popitem(last=False)[1][1]
 
 
 class _Seen(NamedTuple):

@@ -154,6 +154,14 @@ class TestAutoModelsLoader:
         assert not warnings()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_gradients_it_holds_one_images_activations_at_a_time(kind):
+    tower = tower_of(kind)
+    with torch.no_grad(), attention_calls() as calls:
+        torch.testing.assert_close(list(fast_encoder(tower)(images())), one_by_one(tower, images()))
+    assert {len(lengths) for lengths in calls} == {1}
+
+
 def test_a_copy_runs_its_own_weights():
     tower = tower_of("timm")
     fast_encoder(tower)
@@ -213,7 +221,7 @@ class TestInAutoModel:
         with stock():
             assert_same_bits(found, logits_and_gradients(model, **INPUTS["sizes"]))
 
-    def test_all_images_pass_at_once_and_with_the_cache_only_new_ones(self, model, monkeypatch, warnings):
+    def test_with_the_cache_only_new_images_pass(self, model, monkeypatch, warnings):
         monkeypatch.setenv("NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB", "1")
         model.vision_model.requires_grad_(False)
         first = {"input_ids": rows(framed(4)), "imgs_sizes": [(64, 64)]}
@@ -221,7 +229,7 @@ class TestInAutoModel:
         prefix = model.vision_model.config.num_cls_tokens + model.vision_model.config.num_registers
         with attention_calls() as calls:
             found = [model(**inputs).logits for inputs in (first, INPUTS["sizes"], INPUTS["sizes"])]
-        assert calls == [[prefix + 16]] * 2 + [[prefix + 12, prefix + 24]] * 2
+        assert calls == [[prefix + 16]] * 2 + [[prefix + 12], [prefix + 24]] * 2
         assert torch.equal(found[1], found[2]) and not warnings()
 
 

@@ -3,7 +3,9 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _each_test_is_a_job(fresh_job):
-    pass
+    from nemo_automodel_patch.integrations.nemo_rl.rollouts import cache
+
+    cache.clear()
 
 
 @pytest.fixture

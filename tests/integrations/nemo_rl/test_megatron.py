@@ -8,7 +8,7 @@ import torch
 
 from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.activation.edits import Edits
-from nemo_automodel_patch.integrations.nemo_rl import driver, learners
+from nemo_automodel_patch.integrations.nemo_rl import driver, once
 from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
 from tests.integrations.nemo_rl.test_policy import broken, healthy, renamed_processor, shrunk
 from tests.support import nemo_rl_job as job
@@ -78,18 +78,18 @@ def test_the_driver_checks_the_seal():
 def test_a_new_tensor_at_a_freed_ones_address_is_measured_anew():
     first, values = torch.zeros(1, 3, 32, 32), torch.ones(1, 3, 32, 32)
     earlier = [values.clone() for _ in range(100)]
-    before = [learners._measure([first, each], None) for each in earlier]
+    before = [once.measured([first, each], None) for each in earlier]
     addresses = set(map(id, earlier))
     del earlier
     reused = [each for each in [values * 2 for _ in range(100)] if id(each) in addresses]
-    assert reused and (learners._measure([first, reused[0]], None) != before[0]).any()
+    assert reused and (once.measured([first, reused[0]], None) != before[0]).any()
 
 
 def test_an_inference_tensor_that_was_written_to_is_measured_anew():
     with torch.inference_mode():
         pixels = torch.zeros(1, 3, 32, 32)
-        before = learners._measure([pixels], None)
-        assert (learners._measure([pixels.add_(1)], None) != before).any()
+        before = once.measured([pixels], None)
+        assert (once.measured([pixels.add_(1)], None) != before).any()
 
 
 @EACH

@@ -57,7 +57,8 @@ def test_a_dummy_load_and_a_tensor_without_a_place(report_mode):
     stray = {f"{BLOCK}attn.new.weight": torch.ones(2)} if release() < (0, 36) else {}  # 0.36.0 refuses it itself
     assert_as_on_stock(lambda: features("super", weights("super") | stray))
     causes = {cause for _, _, cause in report_mode}
-    assert causes - {"final-norm"} == {"layer-scale", "weights"} and ("final-norm" in causes or release() >= (0, 35))
+    assert causes - {"final-norm"} == {"layer-scale", *["weights"] * len(stray)}
+    assert "final-norm" in causes or release() >= (0, 35)
 
 
 def test_a_prompt_that_was_edited(report_mode, tmp_path):

@@ -147,5 +147,6 @@ class Worker(_vllm("v1.worker.cpu_worker").CPUWorker):
             def round_as_this_engine(*_):
                 _encoders_torch.bfloat16 = self.model_config.dtype
 
+            round_as_this_engine()  # a video is cast before the tower is called
             for encoder in filter(None, (self.get_model().vision_model, self.get_model().sound_encoder)):
                 encoder.register_forward_pre_hook(round_as_this_engine)

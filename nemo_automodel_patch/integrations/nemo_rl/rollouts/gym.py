@@ -1,14 +1,14 @@
 """Repairs and seals images on the Gym path, where a message has the rollout's ids and the processor adds the pixels."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import product
 from types import ModuleType
 from typing import Any
 
-from PIL import Image
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from .... import settings
 from ....activation.control import require
@@ -16,7 +16,7 @@ from ....activation.edits import Edits
 from ....activation.wrapping import Call, required, wrap
 from ....core import causes
 from ....errors import refusal
-from ....media.image.sources import Source
+from ....media.entry import Level
 from ....record.record import Record
 from .. import engines, liveness
 from ..job import Job, Vision, keep_informed, route_of
@@ -32,43 +32,42 @@ from ..transport import (
     record_of,
     segments,
 )
-from . import video
+from . import cache, origins, video
 from .messages import Changes, apply, image_changes, slot_runs
+from .origins import Origin
 
 # With deduplication the pixels come before the ids. The prompt's message keeps its sources until they meet.
 PENDING = "image_sources"
-_ORIGIN = "_nemo_automodel_patch_origin"
-_DOWNLOAD_SECONDS = 60
 # Later releases try a repair of their own with these counts, and mark a message that needs none of the prompt's pixels.
 _EXPECTED, _MATCHED = "expected_num_tokens_per_image", "_rollout_matched_media"
 
 
 def install_attach(module: ModuleType, edits: Edits) -> None:
-    def resolve(call: Call) -> Any:
-        """Remembers an image's origin, because `resolve_to_image` drops the transparency that vLLM sees."""
-        image, given = call(), call["image_path_or_image"]
-        setattr(image, _ORIGIN, getattr(image, _ORIGIN, None) if image is given else given)
-        return image
-
     def attach(call: Call) -> None:
         job = Job.current()
         family = job.protected_family(call["processor"]) if call["images"] else None
         if family is None:
             return call()
         message, vision = call["message"], job.vision or Vision.of(family, call["processor"])
-        gave_up = _attach_as_stock(call)
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
         ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
-        sources = [_source(module, image, before_rollout=not len(ids)) for image in call["images"]]
-        seen = all(hasattr(image, _ORIGIN) for image in call["images"])
+        key, before = _key(call, ids, vision), dict(message)
+        if key and (known := cache.get(key) or cache.get((key, ids.numpy().tobytes()))):
+            return message.update(known)
+        gave_up = _attach_as_stock(call)
+        given = tuple(origins.origin_of(module, image, before_rollout=not len(ids)) for image in call["images"])
         if not len(ids):
             require("nemo_rl", "nemo-rl-rollouts")
-            message[PENDING] = {"sources": tuple(sources), "seen": seen, **dataclasses.asdict(vision)}
+            message[PENDING] = {"sources": given, **dataclasses.asdict(vision)}
             return None
-        changes = _changes(message, sources, ids, vision, job, seen)
+        changes = _changes(message, given, ids, vision, job)
         if gave_up and changes[NOTES]:
             raise gave_up  # NeMo-RL then masks the sample, as on stock
         apply(changes | ({_MATCHED: True} if gave_up else {}), message)
+        if key and _follows_from_key(record_of(message)):
+            added = {name: value for name, value in message.items() if value is not before.get(name)}
+            by_token = any(isinstance(value, Tensor) for value in added.values())  # later releases add a mask
+            cache.put((key, ids.numpy().tobytes()) if by_token else key, added)
         return None
 
     def extract(call: Call) -> Any:
@@ -83,13 +82,25 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
     wrap(edits, module, "uses_image_placeholder", uses_placeholder, "processor")
     needs = "message images processor pad_dynamic_image_shapes"
     wrap(edits, module, "attach_image_model_inputs_to_message", attach, needs, report=attach)
-    wrap(edits, module, "resolve_to_image", resolve, "image_path_or_image", report=resolve)
+    origins.install(module, edits)
     wrap(edits, module, "extract_multimodal_model_inputs", extract, "processed", report=extract)
     for name in ("iter_logical_segments", "deduplication_enabled"):
         required(required(module, "PackedTensor"), name)
     for name in ("PACKED_MULTIMODAL_FIELDS", "WIRE_MULTIMODAL_FIELDS"):  # later releases refuse any other field
         if hasattr(module, name):
             edits.set(module, name, getattr(module, name) | {*FIELDS, *SOUND, *MEGATRON_SOUND})
+
+
+def _key(call: Call, ids: Any, vision: Vision) -> Hashable:
+    """All that decides a message's media: the files' content, their runs, the settings and the processor. Or None."""
+    content = origins.digests(call["images"]) if len(ids) else None
+    runs = tuple((run.length, run.cut) for run in slot_runs(ids, vision.tokens))
+    return content and (content, runs, vision.settings, WeakIdRef(call["processor"]), call.get(_EXPECTED) is None)
+
+
+def _follows_from_key(record: Record) -> bool:
+    """False for a refusal, and where several grids fit, since another rollout may then have had another."""
+    return bool(record) and all(entry.level is Level.GEOMETRY and not entry.captured for entry in record.entries)
 
 
 def _attach_as_stock(call: Call) -> ValueError | None:
@@ -132,19 +143,19 @@ def reattach(call: Call) -> None:
             packed = type(source["pixel_values"])
             apply({key: before.get(key) for key, value in source.items() if isinstance(value, packed)}, target)
         else:
-            kept = source[PENDING]
-            vision, ids = Vision.from_fields(kept), target["token_ids"]
-            apply(_changes(source, kept["sources"], ids, vision, job, kept.get("seen", True)), target)
+            vision = Vision.from_fields(source[PENDING])
+            given = [each if isinstance(each, Origin) else Origin(each) for each in source[PENDING]["sources"]]
+            apply(_changes(source, given, target["token_ids"], vision, job), target)
 
 
-def _changes(message: Message, sources: Sequence[Source], ids: Any, vision: Vision, job: Job, seen: bool) -> Changes:
+def _changes(message: Message, given: Sequence[Origin], ids: Any, vision: Vision, job: Job) -> Changes:
     """`image_changes` for a Gym message. Gym returns no record, so the engines are asked if a grid is in doubt.
 
-    Unless the images were `seen` being opened, they may have lost their transparency, and so are only counted.
+    Images that were not `seen` being opened are only counted.
     """
-    ask = partial(engines.recorded, job, ids.tolist())
+    ask, sources = partial(engines.recorded, job, ids.tolist()), [each.source for each in given]
     changes = image_changes(message, sources, slot_runs(ids, vision.tokens), vision.settings, ask=ask)
-    if seen or changes[NOTES]:
+    if all(each.seen for each in given) or changes[NOTES]:
         return changes
     counted = Record.of(dataclasses.replace(entry, source=None) for entry in record_of(changes).entries)
     return changes | {RECORD: packed_like(changes[RECORD], counted.to_tensor())}
@@ -174,20 +185,3 @@ def install_actor(module: ModuleType, edits: Edits) -> None:
     wrap(edits, module, "setup_nemo_gym_config", configure, "config", report=configure)
     sharded = hasattr(module, "build_nemo_gym_actors")  # later releases; the older function then calls this one
     wrap(edits, module, "build_nemo_gym_actors" if sharded else "spinup_nemo_gym_actor", spin_up, report=spin_up)
-
-
-def _source(module: ModuleType, image: Image.Image, *, before_rollout: bool) -> Source:
-    """The image in the form in which the generator receives it, with any transparency and EXIF rotation."""
-    origin = getattr(image, _ORIGIN, None)
-    if origin is None:
-        return image
-    if origin.startswith("data:"):
-        return origin
-    if origin.startswith(("http://", "https://")):
-        if "jfif" in image.info:  # a JPEG has no transparency to lose
-            return image
-        response = module.requests.get(origin, timeout=_DOWNLOAD_SECONDS)
-        response.raise_for_status()
-        return response.content
-    # NeMo-RL re-encodes a prompt's local files, so the generator never sees their rotation or transparency.
-    return module.image_to_data_url(image) if before_rollout else origin

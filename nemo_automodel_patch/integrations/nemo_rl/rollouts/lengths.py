@@ -49,7 +49,7 @@ def shrunk(ids: Sequence[int], images: Sequence[Any], vision: Vision, context: i
 
 def _upright_size(source: Any) -> tuple[int, int]:
     with sources.opened(source) as image:
-        return sources.upright(image).size[::-1]
+        return sources.upright_size(image)
 
 
 def install(module: ModuleType, edits: Edits) -> None:

@@ -1,8 +1,9 @@
 """Applies `reconcile` to the images and the sounds of one NeMo-RL message."""
 
+import contextlib
 import copy
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from ....media.sound.geometry import SoundSettings
 from ....record.record import Record
 from ....rollout.batches import SoundBatch
 from ....rollout.verification import reconcile
+from .. import once
 from ..route import AUTOMODEL
 from ..transport import (
     FIELDS,
@@ -34,9 +36,11 @@ from ..transport import (
     keeps_images_apart,
     note_of,
     packed_like,
+    packing_options,
     padding_option,
     segments,
 )
+from . import cache
 
 Changes = dict[str, Any]  # the fields of a message to replace; None removes one
 
@@ -60,15 +64,31 @@ def image_changes(
     pixels = message["pixel_values"]
     known = _known.setdefault(segments(pixels)[0], {}) if pixels.deduplication_enabled else {}
     key = tuple((run.length, run.cut) for run in runs), settings, record and record.images
-    if key not in known:
-        try:
-            tiles, sealed = _reconciled(runs, sources, _own_pixels(message), settings, record, ask)
-        except AlignmentError as error:
-            known[key] = {RECORD: None, NOTES: note_of(error)}
-        else:
-            known[key] = {RECORD: packed_like(pixels, sealed.to_tensor()), NOTES: None}
-            known[key] |= _media(message, tiles, sealed) if any(image.repaired for image in sealed) else {}
+    if key in known:
+        return known[key]
+    # Without deduplication each rollout has its own copy of the pixels. vLLM's record and their checksums name them.
+    recorded = record and all(image.checksum for image in record) and not pixels.deduplication_enabled
+    content = None
+    with contextlib.suppress(AlignmentError):  # pixels of an unknown form are simply made anew
+        content = (key, record.to_json(), _identity(message)) if record and recorded else None
+    if content and (found := cache.get(content)):
+        return found
+    try:
+        tiles, sealed = _reconciled(runs, sources, _own_pixels(message), settings, record, ask)
+    except AlignmentError as error:
+        known[key] = {RECORD: None, NOTES: note_of(error)}
+        return known[key]
+    known[key] = {RECORD: packed_like(pixels, sealed.to_tensor()), NOTES: None}
+    known[key] |= _media(message, tiles, sealed) if any(image.repaired for image in sealed) else {}
+    if content:
+        cache.put(content, known[key])
     return known[key]
+
+
+def _identity(message: Mapping[str, Any]) -> Hashable:
+    """The names of a message's packed fields, and the checksums of its pixels."""
+    checksums = once.identified(segments(message["pixel_values"]), _own_pixels(message).layout)
+    return tuple(name for name in message if segments(message[name])), checksums.tobytes()
 
 
 def sound_changes(
@@ -142,8 +162,7 @@ def _media(message: Mapping[str, Any], images: list[Parts], record: Record) -> C
     # Later releases stack images of one size, and keep others apart until they reach the worker.
     later = keeps_images_apart(type(like))
     apart = later and len({tile.shape for tile in tiles}) > 1
-    names = ("preprocess_mode", "preprocess_kwargs")
-    options = {name: getattr(like, name) for name in names} if later else padding_option(type(like))
+    options = packing_options(like) if later else padding_option(type(like))
     pixels = [tile[None].clone() for tile in tiles] if apart else padded(tiles)
     changes = {"pixel_values": packed_like(like, pixels, **options)}
 

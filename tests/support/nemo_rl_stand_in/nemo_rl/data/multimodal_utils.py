@@ -13,7 +13,7 @@ class PackedTensor:
     deduplication_enabled = False
 
     def __init__(self, tensors, dim_to_pack, *, pad_to_max_shape=False):
-        self.rows = [[tensors]]
+        self.rows = [tensors if isinstance(tensors, list) else [tensors]]
         self.pad_to_max_shape = pad_to_max_shape
 
     def with_rows(self, rows):
