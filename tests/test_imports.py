@@ -24,6 +24,7 @@ ALLOWED = {
     "rollout": {"core", "media", "record"},
     "audit": {"core", "media", "families"},
     "diagnose": {"core", "families"},
+    "parity": {"media", "families", "audit", "diagnose"},
     "checkpoint": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},
 }

@@ -188,7 +188,7 @@ class Auditor:
         content = "\n".join([self.template, *row.texts] if self.template else row.texts).encode(errors="replace")
         if len(content) + media < limit:  # no token is shorter than a byte, so most rows need no tokenizer
             return None
-        if (tokenizer := _tokenizer(self.job.checkpoint / "tokenizer.json")) is not None:
+        if (tokenizer := tokenizer_in(self.job.checkpoint / "tokenizer.json")) is not None:
             tokens = len(tokenizer.encode(content.decode(), add_special_tokens=False))
             words = f"{count(tokens, 'token')} of text"
         else:
@@ -231,7 +231,8 @@ def _size(value: Any) -> int:
 
 
 @functools.lru_cache(maxsize=1)
-def _tokenizer(path: Path) -> Any:
+def tokenizer_in(path: Path) -> Any:
+    """The tokenizer in a tokenizer.json, or None if there is no such file."""
     if not path.is_file():
         return None
     from tokenizers import Tokenizer

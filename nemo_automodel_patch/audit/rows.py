@@ -23,7 +23,7 @@ _PARTS = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "sound"),
 }
 _ITEMS = ("message", "function_call", "function_call_output", "reasoning", "text", "input_text", *_PARTS)
-_TAGS = {"image": ("<image>",), "video": ("<video>",), "sound": ("<audio>", "<sound>", "<so_embedding>")}
+TAGS = {"image": ("<image>",), "video": ("<video>",), "sound": ("<audio>", "<sound>", "<so_embedding>")}
 _ANSWERERS = ("assistant", "gpt", "model")
 
 
@@ -201,7 +201,7 @@ class _Walker:
         if role in _ANSWERERS or role in ("system", "developer"):
             return
         if "<" in text:
-            row.places.update({kind: sum(map(text.count, tags)) for kind, tags in _TAGS.items()})
+            row.places.update({kind: sum(map(text.count, tags)) for kind, tags in TAGS.items()})
         if len(row.prompt) < PROMPT_START:
             row.prompt = " ".join(f"{row.prompt} {text[: 4 * PROMPT_START]}".split())[:PROMPT_START]
 

@@ -1,6 +1,7 @@
 """Moves weights between checkpoint files and a PyTorch model, one tensor or one shard at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -35,6 +36,24 @@ def load_into(
         model: in the `automodel` layout. Whatever it has on the meta device is created on `device`.
         unused: prefixes of the model's names that it may lack although the checkpoint has them.
     """
+    slots = weights_of(model.state_dict())
+    for name, read in readers_for(model, folder, unused).items():
+        slot = slots[name]
+        value = read(slot.dtype)
+        if isinstance(slot, DTensor):
+            mesh = slot.device_mesh  # every rank has read it all, so keeping its own shard needs no collective
+            value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, slot.placements)
+        elif slot.is_meta:
+            value = value.to(device)
+        # Not `slot.copy_`: the state dict of Transformer Engine's experts holds copies of their storage.
+        path, _, leaf = name.rpartition(".")
+        model.get_submodule(path).load_state_dict({leaf: value}, strict=False, assign=slot.is_meta)
+
+
+def readers_for(
+    model: nn.Module, folder: StrPath, unused: tuple[str, ...] = ()
+) -> dict[str, Callable[[torch.dtype], Tensor]]:
+    """For each of the model's tensors, a function that reads it in a dtype. Raises `CheckpointError` unless all fit."""
     checkpoint = open_checkpoint(folder)
     slots = weights_of(model.state_dict())
     layout = plan.detect(slots, layouts.AUTOMODELS)
@@ -55,18 +74,7 @@ def load_into(
         elif slots[name].shape != output.shape:
             faults.append(f"wrong shape: {name} is stored as {list(output.shape)}, not {list(slots[name].shape)}")
     raise_faults(faults, "tensor", "on which the checkpoint and the model disagree")
-
-    for name, output in outputs.items():
-        slot = slots[name]
-        value = _read(output, checkpoint.tensors, slot.dtype)
-        if isinstance(slot, DTensor):
-            mesh = slot.device_mesh  # every rank has read it all, so keeping its own shard needs no collective
-            value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim).redistribute(mesh, slot.placements)
-        elif slot.is_meta:
-            value = value.to(device)
-        # Not `slot.copy_`: the state dict of Transformer Engine's experts holds copies of their storage.
-        path, _, leaf = name.rpartition(".")
-        model.get_submodule(path).load_state_dict({leaf: value}, strict=False, assign=slot.is_meta)
+    return {name: partial(_read, output, checkpoint.tensors) for name, output in outputs.items()}
 
 
 def read_tensor(stored: Stored) -> Tensor:

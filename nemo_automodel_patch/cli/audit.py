@@ -2,10 +2,8 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -18,23 +16,20 @@ from typing import IO, Any
 
 from ..audit import dataset, models, page
 from ..audit.auditor import AuditedJob, Auditor, batches
-from ..audit.columns import KINDS, Columns
+from ..audit.columns import Columns
 from ..audit.dataset import Dataset
 from ..audit.files import Files
 from ..audit.findings import Summary
 from ..audit.recordings import Recordings
-from ..checkpoint import hub
 from ..errors import count
 from ..workers import cores, parallel_map
-from . import audit_recipe, audit_report
+from . import audit_report, datasets
 from .audit_recipe import Recipe
 from .audit_report import quoted
 from .common import check_destinations, note, progress_bar, whole_number
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
-_OVERRIDE = re.compile(r"\+*[\w.]+=.*|~[\w.]+", re.DOTALL)
-_MODEL_FILES = ["config.json", "*processor_config.json", "tokenizer.json"]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,12 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         const=needed,
         help="a NeMo-RL recipe and overrides; it supplies whichever of the three above is not given",
     )
-    add("--split", metavar="NAME", help="the split of a folder or of a dataset on the hub (default: train)")
-    add("--subset", metavar="NAME", help="the configuration of a dataset on the hub")
-    add("--image-root", metavar="DIR", type=Path, help="where the relative paths of all media start")
-    for kind in KINDS:
-        add(f"--{kind}-column", metavar="NAME", action="append", help=f"a column of {kind}s; may be repeated")
-    add("--offline", action="store_true", help="fetch no URL, and look for names only in the hub's local cache")
+    datasets.configure(parser)
     add("--workers", metavar="N", type=positive, help="how many processes (default: one for each core)")
     add("--json", action="store_true", help="print the findings and the summary as one JSON object")
     add("--html", metavar="FILE", type=Path, help="write a page with both views of the worst rows")
@@ -104,8 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
 class _Audit:
     def __init__(self, arguments: argparse.Namespace, report: audit_report.Text | audit_report.Json) -> None:
         self._arguments, self._report, self._worst = arguments, report, list[page.Shown]()
-        recipe = _recipe(arguments)
-        self._datasets = [_with_options(each, arguments) for each in recipe.datasets]
+        recipe = datasets.recipe_of(arguments)
+        self._datasets = [datasets.with_options(each, arguments) for each in recipe.datasets]
         inputs = [Path(each.where) for each in self._datasets] + [Path(each) for each in (arguments.config or ())[:1]]
         check_destinations({"--html": arguments.html, "--drop-list": arguments.drop_list}, inputs)
         self._job = _job(recipe, arguments)
@@ -137,11 +127,10 @@ class _Audit:
     def _audit(self, source: Dataset, drops: IO[str]) -> tuple[str, Summary]:
         """Audits one dataset, reports its findings as they come, and returns its name and counts."""
         arguments, summary = self._arguments, Summary()
-        named = {kind: getattr(arguments, f"{kind}_column") for kind in KINDS if getattr(arguments, f"{kind}_column")}
         quiet_seconds = 0 if sys.stderr.isatty() else 30
         files = Files(source.roots or (source.folder, Path.cwd()), arguments.offline)
         with _about(source.where), dataset.opened(source, arguments.offline) as opened:
-            columns = Columns(named, opened.typed)
+            columns = Columns(datasets.named_columns(arguments), opened.typed)
             auditor = Auditor(self._job, files, columns, source.loader, source.template, bool(arguments.html))
             prefix = f"{opened.name}, " if len(self._datasets) > 1 else ""
             results = parallel_map(auditor.judge, batches(opened.raw_rows), arguments.workers or cores())
@@ -164,47 +153,17 @@ class _Audit:
         return opened.name, summary
 
 
-def _recipe(arguments: argparse.Namespace) -> Recipe:
-    if not arguments.config:
-        return Recipe(datasets=[Dataset(arguments.data)])
-    # Whichever order they were typed in, argparse cannot tell DATA from an override.
-    path, *words = arguments.config
-    words += [arguments.data] if arguments.data else []
-    overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
-    data = [word for word in words if word not in overrides]
-    if len(data) > 1:
-        raise ValueError(f"{data[0]!r} and {data[1]!r} cannot both be DATA; an override is written KEY=VALUE")
-    return audit_recipe.read(Path(path), overrides, data[0] if data else None)
-
-
-def _with_options(source: Dataset, arguments: argparse.Namespace) -> Dataset:
-    root = arguments.image_root
-    if root and not root.is_dir():
-        raise ValueError(f"--image-root {root} is not a folder")
-    split, subset = arguments.split or source.split, arguments.subset or source.subset
-    return dataclasses.replace(source, split=split, subset=subset, roots=(root.absolute(),) if root else source.roots)
-
-
 def _job(recipe: Recipe, arguments: argparse.Namespace) -> AuditedJob:
     max_model_len = arguments.max_model_len or recipe.max_model_len
     if not max_model_len:
         raise ValueError("the recipe has no `policy.max_total_sequence_length`; give --max-model-len")
     # A recipe whose limit on prompts is its context keeps it so under another context.
     max_prompt = max_model_len if recipe.max_prompt and recipe.max_prompt == recipe.max_model_len else recipe.max_prompt
-    checkpoint = _checkpoint(arguments.model or recipe.model or "", arguments.offline)
+    checkpoint = datasets.checkpoint(arguments.model or recipe.model or "", arguments.offline)
     model = models.of_checkpoint(checkpoint, max_model_len, recipe.processor_kwargs)
     is_omni = isinstance(model, models.SharedContext)
     recordings = Recordings.of_omni(checkpoint, recipe.sampling, recipe.learner_video) if is_omni else Recordings()
     return AuditedJob(checkpoint, model, max_model_len, max_prompt, recipe.most, recipe.background, recordings)
-
-
-def _checkpoint(name: str, offline: bool) -> Path:
-    """Returns the model's folder. For a name on the Hub, it downloads only the few JSON files that are read."""
-    if Path(name).is_dir():
-        return Path(name)
-    if not dataset.is_hub_name(name):
-        raise ValueError(f"the model {name} is not a local folder with a config.json; give one to --model")
-    return hub.download(name, _MODEL_FILES, local_files_only=offline)
 
 
 def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:

@@ -1,4 +1,4 @@
-"""Reads the model, the length limits and the datasets from a NeMo-RL recipe, for `audit --config`."""
+"""Reads the model, the length limits and the datasets from a NeMo-RL recipe, for `audit` and `parity`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -37,6 +37,7 @@ class Recipe:
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     sampling: Mapping[str, Any] = field(default_factory=dict)  # which frames vLLM takes from a video
     learner_video: Mapping[str, Any] = field(default_factory=dict)
+    engine: Mapping[str, Any] = field(default_factory=dict)  # arguments for `vllm.LLM`
     datasets: list[Dataset] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -93,6 +94,7 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
         processor_kwargs=value(f"{engine}.mm_processor_kwargs") or {},
         sampling=sampling((value(f"{engine}.media_io_kwargs.video") or {}) | video),
         learner_video={key: each for key, each in learner_video.items() if each is not None},
+        engine=_engine_arguments(value("policy.generation.vllm_cfg") or {}, value(engine) or {}, video),
         datasets=list(dict.fromkeys(datasets)),
         notes=[
             f"what `{entry['dataset_name']}` does to images is not known, and is not allowed for"
@@ -100,6 +102,17 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
             if "." in str(entry.get("dataset_name"))
         ],
     )
+
+
+def _engine_arguments(own: Mapping[str, Any], more: Mapping[str, Any], video: Mapping[str, Any]) -> dict[str, Any]:
+    """What NeMo-RL makes of a recipe's `vllm_cfg` and `vllm_kwargs`, as far as it bears on the engine's results."""
+    found = {name: own[name] for name in ("tensor_parallel_size", "kv_cache_dtype") if own.get(name)}
+    found |= {"dtype": own["precision"]} if "float" in str(own.get("precision")) else {}
+    found |= {name: value for name, value in more.items() if value is not None}
+    if video.get("num_frames"):
+        files = found.get("media_io_kwargs") or {}
+        found["media_io_kwargs"] = files | {"video": (files.get("video") or {}) | {"num_frames": video["num_frames"]}}
+    return found
 
 
 def _entries(data: Any) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,9 @@ from typing import Any
 from tqdm import tqdm
 
 from ..errors import printable
+from ..pages import Table
+
+_WIDTH = 110
 
 
 def whole_number(text: str, least: int = 0) -> int:
@@ -50,6 +54,21 @@ def quietly() -> Iterator[None]:
 
 def note(text: str) -> None:
     print(printable(text), file=sys.stderr)
+
+
+def wrapped(text: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
+
+
+def aligned(table: Table) -> Iterator[str]:
+    rows = [table.header, *table.rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        if table.prose:
+            cells[-1] = row[-1]
+        yield f"  {'  '.join(cells)}".rstrip()
 
 
 def progress_bar(total: int | None, unit: str, **options: Any) -> tqdm:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,9 +10,8 @@ from tqdm import tqdm
 
 from ..diagnose import dump, page, report, tables, verdict
 from ..errors import printable
-from .common import check_destinations, note, whole_number
+from .common import aligned, check_destinations, note, whole_number, wrapped
 
-_WIDTH = 110
 _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
 
 
@@ -64,31 +62,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _lines(found: tables.Report) -> Iterator[str]:
-    yield from _wrapped(tables.overview(found))
-    yield from _wrapped(tables.LEGEND)
+    yield from wrapped(tables.overview(found))
+    yield from wrapped(tables.LEGEND)
     for table in tables.tables(found):
-        yield from ("", table.title, *_aligned(table))
+        yield from ("", table.title, *aligned(table))
     yield ""
     for remark in found["notes"]:
-        yield from _wrapped(f"Note: {remark}")
+        yield from wrapped(f"Note: {remark}")
     yield f"Verdict: {found['verdict']['headline']}."
-    yield from _wrapped(found["verdict"]["reason"])
-    yield from _wrapped(f"Next: {found['verdict']['next']}")
-
-
-def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(printable(text), _WIDTH, break_long_words=False, break_on_hyphens=False)
-
-
-def _aligned(table: tables.Table) -> Iterator[str]:
-    rows = [table.header, *table.rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
-        cells[0] = row[0].ljust(widths[0])
-        if table.prose:
-            cells[-1] = row[-1]
-        yield f"  {'  '.join(cells)}".rstrip()
+    yield from wrapped(found["verdict"]["reason"])
+    yield from wrapped(f"Next: {found['verdict']['next']}")
 
 
 def _error(text: str) -> float:

@@ -14,6 +14,7 @@ COMMANDS = {
     "demo": "show stock and patched AutoModel side by side, at toy size",
     "convert": "convert a checkpoint between layouts",
     "audit": "find the rows of a dataset that the generator and the learner will see differently",
+    "parity": "run a few rows through a real vLLM and the real learner, and name the place where they first part",
     "diagnose": "say from a NeMo-RL run's dumps whether its log-prob error is high, and whether the media are why",
 }
 

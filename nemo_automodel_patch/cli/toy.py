@@ -6,7 +6,6 @@ Only the vision tower is a stand-in: the real one is remote code that ships with
 import importlib
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, NemotronHConfig, PretrainedConfig
 
 from ..families.nemotron_omni import MODULE, NemotronOmni
+from ..integrations.automodel.probe import as_loaded
 from ..model.config import TowerConfig
 from ..model.tower import RadioTower
 
@@ -70,14 +70,6 @@ def build(*, layers: str = "*-", sound: bool = False, seed: int = 0, tower: Any 
                 nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
     as_loaded(model.vision_model)
     return model
-
-
-def as_loaded(tower: nn.Module) -> nn.Module:
-    """Returns `tower` after the step of AutoModel's loader that switches timm's blocks to fused attention."""
-    steps = importlib.import_module("nemo_automodel.components.utils.model_utils")
-    if hasattr(steps, "enable_radio_vit_fused_attn"):  # before 0.5 the loader leaves the tower eager
-        steps.enable_radio_vit_fused_attn(SimpleNamespace(vision_model=tower))
-    return tower
 
 
 def prompt(runs: Sequence[int]) -> Tensor:

@@ -1,10 +1,11 @@
 """Formats the report's figures as tables of text, for both the terminal and the HTML page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import count
+from ..pages import Table
 from .report import BREAKDOWNS
 
 Report = dict[str, Any]
@@ -13,13 +14,6 @@ LEGEND = (
     "The figures are over the tokens that were trained on. `error` is NeMo-RL's token_mult_prob_error, which one token "
     "can dominate. `typical` is its geometric mean, with each token capped at a factor of e."
 )
-
-
-class Table(NamedTuple):
-    title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[str, ...]]
-    prose: bool = False  # whether the last column holds words
 
 
 def overview(report: Report) -> str:

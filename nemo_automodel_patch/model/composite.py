@@ -32,6 +32,7 @@ from .state_dict_adapter import NemotronHOmniStateDictAdapter
 from .tower import RadioTower
 
 _Omni = omni.NemotronOmniForConditionalGeneration
+PLAIN_BACKEND = {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}
 _HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only")
 _LOAD_OPTIONS = {"backend", "freeze_tower", "torch_dtype", "trust_remote_code", *backbone.OPTIONS}
 
@@ -127,9 +128,7 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
         if (dtype := options.pop("torch_dtype", dtype)) not in (None, "auto"):
             config.dtype = dtype_from_str(dtype)
         if torch.device(device).type == "cpu":  # AutoModel's defaults would pick the machine's GPU kernels
-            options.setdefault(
-                "backend", {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}
-            )
+            options.setdefault("backend", PLAIN_BACKEND)
         with init_empty_weights(include_buffers=False):
             model = cls(config, **options)
         for name, tensor in model.state_dict(keep_vars=True).items():

@@ -51,6 +51,7 @@ def _qwen2_5():
 
 def _qwen3_5():
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    rope["mrope_interleaved"] = True  # transformers takes it for granted, and vLLM does not
     text = _TEXT | {"layer_types": ["full_attention"], "head_dim": 16, "rope_parameters": rope, "num_experts": 2}
     text |= {"num_experts_per_tok": 1, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32}
     text["partial_rotary_factor"] = 1.0  # transformers 5.8 reads it here

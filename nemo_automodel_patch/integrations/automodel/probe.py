@@ -4,9 +4,11 @@ FSDP takes the first unit that runs as the root, and prefetches in the order in 
 FSDP: each rank gathers copies of the weights, and runs the modules on those without FSDP's hooks.
 """
 
+import importlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +54,14 @@ def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_no
     ):
         found = features(torch.bfloat16)
         return Probe(found, gap(found, features(torch.float32)) if with_noise else 0.0, trains)
+
+
+def as_loaded(tower: nn.Module) -> nn.Module:
+    """Returns `tower` after the step of AutoModel's loader that switches timm's blocks to fused attention."""
+    steps = importlib.import_module("nemo_automodel.components.utils.model_utils")
+    if hasattr(steps, "enable_radio_vit_fused_attn"):  # before 0.5 the loader leaves the tower eager
+        steps.enable_radio_vit_fused_attn(SimpleNamespace(vision_model=tower))
+    return tower
 
 
 @contextmanager

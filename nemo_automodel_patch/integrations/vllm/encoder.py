@@ -18,10 +18,12 @@ from ...activation.wrapping import Call, wrap
 from ...media.image.settings import ImageSettings
 from ...media.pixels import normalise
 from ...rollout.probe import probe_picture
+from . import taps
 from .engine import input_processor_class, refuse, serves, vllm_class
 from .weights import LEDGER
 
 _REPORT, _ENCODE = "nemo_automodel_patch_report_encoders", "nemo_automodel_patch_encode_probe"
+START_TAPS, FINISH_TAPS = "nemo_automodel_patch_start_taps", "nemo_automodel_patch_finish_taps"
 _KNOWN = "_nemo_automodel_patch_encoders"  # on the input processor
 
 Report = tuple[bool, dict[str, str]]  # one worker's: whether cached features are outdated, and `Ledger.faults`
@@ -49,7 +51,9 @@ class _Known:
 
 def install(module: ModuleType, edits: Edits) -> None:
     def may_refit(call: Call) -> bool:
-        return call["method"] not in (_REPORT, _ENCODE) and serves(call["self"].renderer, module)
+        return call["method"] not in (_REPORT, _ENCODE, START_TAPS, FINISH_TAPS) and serves(
+            call["self"].renderer, module
+        )
 
     def must_ask(engine: Any) -> bool:
         # A model in this very process can be refitted without any call through the engine.
@@ -94,6 +98,8 @@ def install(module: ModuleType, edits: Edits) -> None:
     worker = vllm_class("v1.worker.worker_base", "WorkerBase")
     edits.set(worker, _REPORT, report)
     edits.set(worker, _ENCODE, _encode_probe)
+    edits.set(worker, START_TAPS, taps.start)
+    edits.set(worker, FINISH_TAPS, taps.finish)
     engine = vllm_class("v1.engine.llm_engine", "LLMEngine")
     async_engine = vllm_class("v1.engine.async_llm", "AsyncLLM")
     wrap(edits, engine, "collective_rpc", rpc, "self method")

@@ -11,6 +11,7 @@ from ...errors import AlignmentError
 MODEL, PROCESSOR = "NemotronH_Nano_VL_V2", "NanoNemotronVLMultiModalProcessor"
 # The fields that hold a processed item. With `device_resize` an image has only RAW_PIXELS, and is resized on the GPU.
 PIXELS, RAW_PIXELS, FRAMES = "pixel_values_flat", "pixel_values_raw", "pixel_values_flat_video"
+REFUSES = "nemo-automodel-patch refuses this request: "
 MEL, MEL_MASK = "input_audio_features", "feature_attention_mask"
 
 
@@ -32,7 +33,7 @@ def refuse(request: Any, renderer: Any, why: str) -> NoReturn:
     if settings.reporting():  # this is only counted, and the request goes on with what the caches hold
         raise AlignmentError(f"vLLM's request {request.request_id}: {why}")
     forget(renderer, [feature.mm_hash for feature in request.mm_features if feature.data is not None])
-    raise vllm_class("exceptions", "VLLMValidationError")(f"nemo-automodel-patch refuses this request: {why}")
+    raise vllm_class("exceptions", "VLLMValidationError")(REFUSES + why)
 
 
 def forget(renderer: Any, hashes: list[str]) -> None:

@@ -65,7 +65,7 @@ class _Pictures:
         given = part.get("image")
         if not isinstance(given, str | Image.Image):
             return part
-        picture = _as_vllm_takes(importlib.import_module("nemo_rl.data.multimodal_utils").resolve_to_image(given))
+        picture = as_vllm_takes(importlib.import_module("nemo_rl.data.multimodal_utils").resolve_to_image(given))
         self.seen.append(picture)
         if picture is given:
             return part
@@ -75,7 +75,7 @@ class _Pictures:
         return {**part, "image": own if agrees else picture}
 
 
-def _as_vllm_takes(image: Image.Image) -> Image.Image:
+def as_vllm_takes(image: Image.Image) -> Image.Image:
     """The image itself if there is nothing to do, and otherwise one in RGB without metadata."""
     picture = sources.opaque(sources.upright(image), color_key=False)
     if picture is image and "transparency" not in image.info:

@@ -1,0 +1,83 @@
+"""Builds the learner's Nemotron Omni without its weights, and lends one part at a time its own."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from accelerate.utils import set_module_tensor_to_device
+from nemo_automodel._transformers.registry import ModelRegistry
+from nemo_automodel.components.models.common import BackendConfig
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from ...checkpoint.catalogue import stays_float32
+from ...checkpoint.model_io import readers_for
+from ...errors import printable
+from ...families.nemotron_omni import NemotronOmni
+from ...model import pretrained
+from ...model.composite import PLAIN_BACKEND, NemotronHOmniForCausalLM
+from ...model.mamba import PortableMamba
+from ..automodel.probe import as_loaded
+
+
+class Hollow:
+    """The model that AutoModel's loader would build for `folder`, or else the composite. `note` then says why."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, trust: bool) -> None:
+        self._device, self.note = device, ""
+        config = pretrained.load_config(folder)
+        cls = ModelRegistry.model_arch_name_to_cls[config.architectures[0]] if _is_registered(config) else None
+        if getattr(cls, "__name__", None) == NemotronOmni.model_classes[0]:
+            why = "rounds its features to bfloat16" if dtype != torch.bfloat16 else ""
+            why = why or ("" if trust else "runs the checkpoint's code, which needs --trust-remote-code")
+            try:
+                if not why:
+                    self._build(cls, AutoConfig.from_pretrained(folder, trust_remote_code=True), folder, dtype)
+                    return
+            except Exception as error:  # the checkpoint's code may raise anything
+                why = f"cannot be built from this checkpoint ({printable(' '.join(str(error).split())[:200])})"
+            self.note = f"A job would train AutoModel's own class. That {why}, so the composite took its place."
+        config.dtype = dtype
+        self._build(NemotronHOmniForCausalLM, config, folder, dtype)
+
+    def _build(self, cls: Any, config: Any, folder: Path, dtype: torch.dtype) -> None:
+        config.llm_config.dtype = dtype
+        with init_empty_weights(include_buffers=False):
+            self.model = cls(config, backend=BackendConfig(**PLAIN_BACKEND), num_nextn_predict_layers=0).eval()
+        self._readers = readers_for(self.model, folder, unused=(pretrained.MTP,))
+        self._stored = {name: tensor.is_floating_point() for name, tensor in self.model.state_dict().items()}
+        as_loaded(self.model.vision_model)
+        for name, _ in list(self.model.named_buffers()):
+            set_module_tensor_to_device(self.model, name, "meta" if name in self._readers else self._device)
+        for module in self.model.modules():
+            if type(module) is PortableMamba.__base__:
+                module.__class__ = PortableMamba
+        for projector in filter(None, (self.model.vision_projector, self.model.sound_projection)):
+            projector.register_forward_pre_hook(_in_own_dtype)
+
+    @contextlib.contextmanager
+    def holding(self, dtype: torch.dtype, *parts: nn.Module | None) -> Iterator[None]:
+        """Within the block, these parts of the model have their weights."""
+        paths = tuple(f"{path}." for path, module in self.model.named_modules() if any(module is p for p in parts))
+        names = [name for name in self._readers if name.startswith(paths)]
+        try:
+            for name in names:
+                exact = stays_float32(name.replace("._fp32_params", ""))
+                value = self._readers[name]((torch.float32 if exact else dtype) if self._stored[name] else torch.int64)
+                set_module_tensor_to_device(self.model, name, self._device, value, value.dtype)
+            yield
+        finally:
+            for name in names:
+                set_module_tensor_to_device(self.model, name, "meta")
+
+
+def _is_registered(config: Any) -> bool:
+    return config.architectures[0] in ModelRegistry.model_arch_name_to_cls
+
+
+def _in_own_dtype(projector: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """AutoModel's class hands its projectors bfloat16, which their float32 run could not take."""
+    return args[0].to(next(projector.parameters()).dtype), *args[1:]

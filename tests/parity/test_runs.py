@@ -1,0 +1,135 @@
+"""`parity` against a real engine: a training dump, a bounded trace, a recipe, and Qwen and Gemma."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import cpu_engine, parity, vllm_checkpoints, vllm_engine
+from tests.support.nemo_rl_checked import KINDS, Checkpoint
+from tests.support.omni import stock
+from tests.support.parity import LAYERS, changed
+from tests.support.rollouts import Request, sample
+
+pytestmark = pytest.mark.vllm
+ON_ONE_VLLM = pytest.mark.usefixtures("_on_one_vllm")
+
+
+def stale(tensors):
+    tensors[f"{LAYERS}2.mixer.o_proj.weight"].neg_()
+
+
+def dump(data, generator, learner, *, names_files):
+    """A dump as NeMo-RL writes it, from a real engine and the composite's own `forward`."""
+    from PIL import Image
+
+    from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
+    from nemo_automodel_patch.integrations.vllm import captured_record
+
+    llm = vllm_engine.start(generator, max_model_len=parity.CONTEXT)[0]
+    model, lines = NemotronHOmniForCausalLM.from_pretrained(learner), []
+    for index, files in enumerate([[data.with_name("0.png")], []]):
+        images = tuple(Image.open(file).convert("RGB") for file in files)
+        (output,) = sample(llm, Request(image=images, text=f"abc {index}"), max_tokens=8)
+        prompt, (answer,), record = output.prompt_token_ids, output.outputs, captured_record(output)
+        ids, media = torch.tensor([[*prompt, *answer.token_ids]]), {}
+        if images:
+            made = rollout.reproduce(images, record.token_counts, record[0].settings, record)
+            media = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes}
+        given = torch.arange(ids.shape[1])[None] < len(prompt)
+        scored = model(input_ids=ids, media_token_validity_mask=given, return_logprobs=True, **media).logprobs
+        sampled = [step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)]
+        row = {"token_ids": ids.tolist(), "token_loss_mask": (~given).tolist(), "prev_logprobs": scored.tolist()}
+        parts = [{"type": "image", "image": str(file if names_files else images[0])} for file in files]
+        content = [[[*parts, {"type": "text", "text": "abc"}], "an answer"]]
+        lines.append(row | {"generation_logprobs": [[0] * len(prompt) + sampled], "content": content, "idx": index})
+    (path := data.with_name("train_data_step3.jsonl")).write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
+@ON_ONE_VLLM
+@pytest.mark.parametrize("off", ["run-generator", "run-learner", "run-both", "agree"])
+def test_a_dump_says_which_side_of_the_run_was_off(off):
+    data, model, names_files = parity.dataset(), parity.model(), off == "run-learner"
+    sides = (changed(model, stale) if off in (side, "run-both") else model for side in ("run-generator", "run-learner"))
+    path = dump(data, *sides, names_files=names_files)
+    found = parity.report(*[data] * (not names_files), "--dump", path, "--model", model)
+    assert found["verdict"]["code"] == off
+    assert sorted(row["media"] for row in found["rows"]) == [[], ["image"]]
+
+
+@ON_ONE_VLLM
+def test_the_layers_take_no_more_than_they_may_and_a_later_fault_still_shows(tmp_path):
+    @contextlib.contextmanager
+    def wrong_from_token_12_on(llm):
+        def spoil(layer, args, kwargs, output):
+            return output[0] * (1 + (kwargs["positions"] >= 12)[:, None]), output[1]
+
+        with vllm_engine.model_of(llm).language_model.model.layers[2].register_forward_hook(spoil, with_kwargs=True):
+            yield
+
+    allowed = 2 * 10 * len(parity.PATTERN) * 64 * 4  # two rows of ten tokens
+    words = "--model", parity.model(), "--rows", 2, "--tokens", 8, "--trace", tmp_path, "--trace-gb", allowed / 2**30
+    found = parity.report(parity.dataset(), *words, in_engine=wrong_from_token_12_on)
+    kept = [pair for file in tmp_path.glob("model-*") for pair in load_file(file).items()]
+    assert sum(tensor.nbytes for name, tensor in kept if name.count(".") == 1) == allowed
+    assert found["verdict"]["code"] == "logprobs" and "--trace-gb" in found["verdict"]["next"]
+
+
+@ON_ONE_VLLM
+def test_a_recipe_gives_the_rows_the_model_and_the_engine(tmp_path):
+    engine = {"vllm_cfg": {"precision": "float32"}, "vllm_kwargs": {"limit_mm_per_prompt": {"image": 1}}}
+    data = {"train": {"dataset_name": "ResponseDataset", "data_path": str(parity.dataset())}}
+    recipe = {"policy": {"model_name": str(parity.model()), "generation": engine}, "data": data}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    found = parity.report("--config", tmp_path / "recipe.yaml", "--tokens", 4)
+    assert found["verdict"]["code"] == "agree" and "vLLM does not take 2 rows" in " ".join(found["notes"])
+
+
+@ON_ONE_VLLM
+def test_the_error_without_the_package_is_that_of_stock_automodel(tmp_path):
+    """Stock's own `forward` cuts the features of the unshrunk images. It has no Mamba on a CPU, so ours is lent."""
+    from PIL import Image
+
+    from nemo_automodel_patch.integrations.parity.hollow import Hollow
+    from tests.support import nemo_rl_job
+
+    data, model = parity.dataset("super"), parity.with_own_code(parity.model("nano", "bfloat16"))
+    data.write_text(data.read_text().splitlines()[1])
+    found = parity.report(data, "--model", model, "--trace", tmp_path, "--tokens", 8)
+    assert found["learner"]["class"] == "NemotronOmniForConditionalGeneration" and found["verdict"]["code"] == "agree"
+
+    processor, sampled = nemo_rl_job.Processor(), load_file(tmp_path / "sample-0.safetensors")
+    pixels = torch.stack([processor._pixels(Image.open(data.with_name(f"{n}.png"))) for n in (1, 2, 3)])
+    hollow, ids, positions = (
+        Hollow(model, torch.bfloat16, torch.device("cpu"), True),
+        sampled["ids"],
+        sampled["positions"],
+    )
+    with stock(), torch.no_grad(), hollow.holding(torch.bfloat16, *hollow.model.children()):
+        sizes = torch.tensor([pixels.shape[2:]] * 3)
+        logits = hollow.model(input_ids=ids[None], pixel_values=pixels.bfloat16(), imgs_sizes=sizes).logits[0]
+    difference = (
+        logits[positions - 1].float().log_softmax(-1).gather(1, ids[positions, None])[:, 0] - sampled["sampled"]
+    )
+    assert found["logprob_error"]["without_package"]["error"] == pytest.approx(
+        difference.abs().exp().mean().item(), rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_qwen_and_gemma_get_the_prompt_the_pixels_and_the_logprobs(kind):
+    checkpoint = Checkpoint(kind, folder := vllm_checkpoints.new_folder())
+    checkpoint.model().save_pretrained(folder)
+    data, words = parity.dataset(), ("--dtype", "float32", "--tokens", 4, "--max-model-len", 512, "--rows", 2)
+    found = parity.report(data, "--model", folder, *words)
+    assert found["verdict"]["code"] == "agree" and "only images are compared" in found["notes"][0]
+    assert [each["code"] for each in found["stages"]] == ["prompt", "media", "decode", "logprobs"]
+    assert found["logprob_error"]["without_package"]["kl"] > 100 * found["logprob_error"]["with_package"]["kl"]
+    if kind == "qwen2.5-vl" and cpu_engine.release() < (0, 29):
+        other = changed(folder, lambda tensors: tensors["lm_head.weight"].mul_(2))
+        smaller = json.dumps({"mm_processor_kwargs": {"max_pixels": 56 * 56}})
+        for code, more in (("logprobs", ("--generator-model", other)), ("prompt", ("--engine-args", smaller))):
+            assert parity.report(data, "--model", folder, *words, *more)["verdict"]["code"] == code

@@ -1,0 +1,164 @@
+"""Datasets and checkpoints for `parity`, and a way to run the command with both halves in this process."""
+
+import contextlib
+import functools
+import io
+import json
+import runpy
+import shlex
+import shutil
+from unittest import mock
+
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from nemo_automodel_patch.cli.main import main
+from nemo_automodel_patch.parity import halves
+from tests.support import cpu_engine, vllm_checkpoints, vllm_engine
+from tests.support.media_files import sound_file, video_file
+from tests.support.vllm_images import encoded, photo
+
+LAYERS = "language_model.backbone.layers."
+PATTERN = "ME*EM-"
+CONTEXT = 256
+ENGINE_ARGS = {
+    "kv_cache_memory_bytes": 2**24,
+    "skip_mm_profiling": True,
+    "compilation_config": {"custom_ops": ["none"]},
+}
+_TOWER_CODE = """
+from transformers import AutoModel
+from nemo_automodel_patch.cli.timm_tower import TimmTower, TimmTowerConfig
+
+AutoModel.register(TimmTowerConfig, TimmTower, exist_ok=True)
+"""
+_PROCESSOR_CODE = """
+from transformers import AutoTokenizer
+from tests.support import nemo_rl_job
+
+
+class Processor(nemo_rl_job.Processor):
+    register_for_auto_class = classmethod(lambda cls: None)
+
+    @classmethod
+    def from_pretrained(cls, folder, **options):
+        (made := cls()).tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        return made
+
+    def __call__(self, text, **options):
+        return super().__call__(text=text[0], **options)
+"""
+
+
+def dataset(kind="nano", seed=0):
+    """A file of rows: an image, three that must shrink, a turned and a transparent one, a video, and Nano's sound."""
+    folder, exif = vllm_checkpoints.new_folder(), Image.Exif()
+    exif[0x0112] = 6
+    clear = photo(96, 96, seed).convert("RGBA")
+    clear.paste((255, 0, 0, 0), (0, 0, 50, 50))
+    files = {f"{n}.png": encoded(photo(*size, seed + n)) for n, size in enumerate([(96, 128), *[(280, 400)] * 3])}
+    files |= {"turned.jpg": encoded(photo(64, 128, seed), "JPEG", exif=exif), "clear.png": encoded(clear)}
+    files |= {"clip.mp4": video_file(2, seed=seed), "memo.wav": sound_file("WAV", 22050, 2, seed=seed)}
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    rows = [{"images": ["0.png"]}, {"images": ["1.png", "2.png", "3.png"]}, {"images": ["turned.jpg", "clear.png"]}]
+    rows += [{"video": "clip.mp4"}, *[{"audio": "memo.wav"}] * (kind == "nano")]
+    lines = (json.dumps(row | {"prompt": f"abc {number}"}) for number, row in enumerate(rows))
+    (folder / "rows.jsonl").write_text("\n".join(lines))
+    return folder / "rows.jsonl"
+
+
+@functools.cache
+def model(kind="nano", dtype="float32", repeats=1):
+    """The toy with a layer of every kind, `repeats` times over. Its routers' biases are large, as trained ones are."""
+    tensors, noise = vllm_checkpoints.weights(kind, getattr(torch, dtype)), torch.Generator().manual_seed(0)
+    for name, shape in {"norm": (64,), "mixer.up_proj": (24, 64), "mixer.down_proj": (64, 24)}.items():
+        tensors[f"{LAYERS}5.{name}.weight"] = (0.1 * torch.randn(shape, generator=noise) + (name == "norm")).to(
+            getattr(torch, dtype)
+        )
+    for name in [name for name in tensors if name.startswith(LAYERS)]:
+        tensors[name] = tensors[name].float() + 40 if name.endswith("correction_bias") else tensors[name]
+        number, _, leaf = name.removeprefix(LAYERS).partition(".")
+        for repeat in range(1, repeats):
+            tensors[f"{LAYERS}{int(number) + repeat * len(PATTERN)}.{leaf}"] = tensors[name].clone()
+    return changed(
+        vllm_checkpoints.toy(kind, dtype),
+        lambda given: given.update(tensors),
+        lambda config: config["llm_config"].update(hybrid_override_pattern=PATTERN * repeats),
+    )
+
+
+def changed(folder, tensors=None, config=None):
+    """A copy of a checkpoint, after these functions have changed its tensors and its config in place."""
+    copy = shutil.copytree(folder, vllm_checkpoints.new_folder(), dirs_exist_ok=True)
+    if tensors:
+        tensors(found := load_file(folder / "model.safetensors"))
+        vllm_checkpoints.saved(found, copy)
+    if config:
+        config(fields := json.loads((copy / "config.json").read_text()))
+        (copy / "config.json").write_text(json.dumps(fields))
+    return copy
+
+
+def with_own_code(folder):
+    """A copy with a tower and a processor as code, as the released checkpoints have. Ours stand in for them."""
+    copy = changed(folder, config=lambda config: config["auto_map"].update(AutoProcessor="processing.Processor"))
+    code = (copy / "configuration.py").read_text().replace("Part(**vision_config", "TimmTowerConfig(**vision_config")
+    (copy / "configuration.py").write_text(_TOWER_CODE + code)
+    (copy / "processing.py").write_text(_PROCESSOR_CODE)
+    return copy
+
+
+def script(folder, *lines):
+    (path := folder / "python").write_text("\n".join(["#!/bin/bash", *lines]))
+    path.chmod(0o755)
+    return path
+
+
+def engine_python(folder, python):
+    """An `--engine-python` that starts the command `python`, with vLLM prepared for a CPU."""
+    code = "from tests.support import cpu_engine, parity; cpu_engine.prepare(); parity.serve_engine()"
+    return script(folder, f'exec {shlex.join(python)} -c "{code}" "$3"')
+
+
+def serve_engine():
+    """The engine's half in a process of its own, with the toy's tower known to vLLM's front end too."""
+    import tests.support.cpu_engine.worker  # noqa: F401
+
+    cpu_engine.require_isolation()
+    runpy.run_module("nemo_automodel_patch.integrations.parity.engine", run_name="__main__")
+
+
+def _here(half, python, job, progress, in_engine):
+    from transformers import CONFIG_MAPPING
+
+    from nemo_automodel_patch.integrations.parity import engine, learner
+
+    if half == "learner":
+        vllms = [name for name, cls in CONFIG_MAPPING._extra_content.items() if cls.__module__.startswith("vllm.")]
+        with mock.patch.dict(CONFIG_MAPPING._extra_content):  # the learner's own process has none of vLLM's configs
+            for name in vllms:
+                del CONFIG_MAPPING._extra_content[name]
+            return json.loads(json.dumps(learner.score(job, progress)))
+    options = engine.DEFAULTS | job["engine_args"]
+    with in_engine(llm := vllm_engine.start(job["generator_model"], **options)[0]):
+        return engine.write_trace(llm, job, progress)
+
+
+def run(*words, in_engine=contextlib.nullcontext):
+    """The command's exit status and what it printed. `in_engine(llm)` is a context around the engine's half."""
+    with (
+        mock.patch.object(halves, "run", functools.partial(_here, in_engine=in_engine)),
+        contextlib.redirect_stdout(printed := io.StringIO()),
+    ):
+        status = main(["parity", "--max-model-len", str(CONTEXT), "--trust-remote-code", *map(str, words)])
+    return status, printed.getvalue()
+
+
+def report(*words, **options):
+    status, printed = run(*words, "--json", **options)
+    found = json.loads(printed.splitlines()[-1])
+    assert "error" not in found, found["error"]
+    assert status == (found["verdict"]["code"] != "agree")
+    return found
