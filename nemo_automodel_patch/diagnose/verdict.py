@@ -35,15 +35,15 @@ NEXT = {
     HEALTHY: "Nothing needs mending.",
     SOME_ROWS: "Run `nemo-automodel-patch audit` on the dataset, and look at the media of the worst rows. "
     "`nemo-automodel-patch doctor --config RECIPE.yaml` says whether this package repairs them in your job.",
-    ENCODER: "Compare the generator's encoder with the learner's: with this package and the AutoModel learner, that is "
-    "the metric `images/encoder_gap`. If they agree, look for what changes every image alike, such as its "
+    ENCODER: "Compare the generator's encoder with the learner's, by `nemo-automodel-patch parity` or by the metric "
+    "`images/encoder_gap`. If they agree, look for what changes every image alike, such as its "
     "normalisation or a context that shrinks them all; `nemo-automodel-patch audit` finds both. If the error "
     "appears only after the first step, check the refit.",
     EVERYTHING: "If the error grows from step to step, check that refits reach the generator, and in an asynchronous "
     "run, how old the rollouts are. If it is there from the first step, compare the two sides' precision, temperature "
-    "and top-k, and for a mixture of experts, try `policy.router_replay.enabled=true`.",
-    UNCLEAR: "Run one step with some prompts that have no media and need a long answer, and diagnose that. "
-    "With this package and the AutoModel learner, the metric `images/encoder_gap` also tells.",
+    "and top-k. `nemo-automodel-patch parity` names the layer where they part, and with --dump the side that was off.",
+    UNCLEAR: "`nemo-automodel-patch parity` names the place. Or run one step with some prompts that have no media and "
+    "need a long answer, and diagnose that.",
     TOO_LITTLE: "Give more steps' dumps, or the folder that holds them.",
 }
 

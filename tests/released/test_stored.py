@@ -129,3 +129,12 @@ class TestNotes:
     def test_a_later_version_is_named(self):
         with pytest.raises(ValueError, match="format version 2"):
             job.train_data([replayed("notes-v1.json", version=2)])
+
+
+@pytest.mark.automodel
+def test_a_trace_of_version_1_is_scored():
+    from tests.support import parity
+
+    words = "--half", "learner", "--trace", Path(__file__).with_name("trace-v1")
+    found = parity.report(*words, "--model", parity.model("nano", "bfloat16"))
+    assert found["verdict"]["code"] == "agree" and found["rows"][0]["media"] == ["image"]
