@@ -11,8 +11,9 @@ from .catalogue import is_lora
 from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint, require_file
 from .installed import TOWER_CODE, layout_named
 from .layouts import HF, TRANSFORMERS, Layout
+from .merge import merged
 from .shard import read_shard
-from .staging import check_destination, flush, staged
+from .staging import check_destination, flush, resolved, staged
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def convert_checkpoint(
     to: str,
     *,
     base: StrPath | None = None,
+    merge: bool = False,
     overwrite: bool = False,
     verify: bool = False,
     dry_run: bool = False,
@@ -58,6 +60,7 @@ def convert_checkpoint(
         to: "hf", "prime", "automodel" (as the installed release builds this checkpoint) or "automodel:TOWER".
             A LoRA may also go to "transformers", for PEFT to load over transformers' built-in class.
         base: the checkpoint that a run started from, which has the files that a save lacks (default: the recipe's).
+        merge: for a LoRA, writes `base` with the LoRA added to its weights.
         overwrite: replaces a checkpoint at `destination` once the new one is complete, if nothing else is there.
         verify: flushes the output to the disk and compares it with the source before it appears.
         dry_run: makes every check and writes nothing.
@@ -71,7 +74,8 @@ def convert_checkpoint(
     if shard_bytes <= 0:
         raise ValueError(f"the shard size must be positive, not {shard_bytes}")
     with saves.naming_lost_shards(saves.weights_in(Path(source))):
-        checkpoint = open_checkpoint(source, base)
+        checkpoint = given = open_checkpoint(source, base)
+        checkpoint = merged(given, base) if merge else given
         copied, left = companions.sort_files(checkpoint)
         target = _target(to, checkpoint, copied)
         planned = _checked_plan(checkpoint, target)
@@ -79,7 +83,7 @@ def convert_checkpoint(
     sizes = {o.name: sum(piece.nbytes for piece in write.sources(o, checkpoint.tensors)) for o in outputs}
     placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
     shards = {lora.WEIGHTS: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
-    folder, for_prime = Path(destination).resolve(), target.name == "prime"
+    folder, for_prime = resolved(destination), target.name == "prime"
     to_do = companions.obstacles_for_prime(checkpoint.config, list(map(str, copied)), folder) if for_prime else []
     if saves.is_save(checkpoint.folder) and checkpoint.base is None:
         to_do.append("copy the processor's files from the checkpoint that the run started from, or name it with --base")
@@ -94,7 +98,8 @@ def convert_checkpoint(
         left_behind=tuple(map(str, left)),
         to_do=tuple(to_do),
     )
-    _check_apart(checkpoint, copied, folder)
+    for each in (given, checkpoint):
+        _check_apart(each, copied, folder)
     check_destination(folder, overwrite, copied)
     if dry_run:
         _check_room(folder, report.nbytes)

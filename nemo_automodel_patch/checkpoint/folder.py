@@ -1,6 +1,5 @@
 """Opens a checkpoint folder, and checks it from its headers alone. No weights are read, and nothing is written."""
 
-import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError, printable, raise_faults
+from ..errors import CheckpointError, logger, printable, raise_faults
 from . import plan, saves, validate
 from .catalogue import SPELLINGS, is_lora
 from .layouts import AUTOMODELS, HF, Layout
@@ -88,11 +87,15 @@ def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
     if saves.is_save(saves.weights_in(base)):  # a save lacks them too
         return {}
     found, present = {}, {SPELLINGS.get(name, name) for name in but}
-    with contextlib.suppress(CheckpointError):  # a base may have only its small files here, and no loader needs these
-        for name, tensor in open_checkpoint(base).tensors.items():
-            key = HF.parse(name)
-            if key and not AUTOMODELS[0].holds(key.pattern) and key.pattern not in present:
-                found[name] = tensor
+    try:
+        tensors = open_checkpoint(base).tensors
+    except CheckpointError as error:  # a base may have only its small files here, and no loader needs these
+        logger.warning("The base's constants, such as the tower's input conditioner, are left out: %s", error)
+        return {}
+    for name, tensor in tensors.items():
+        key = HF.parse(name)
+        if key and not AUTOMODELS[0].holds(key.pattern) and key.pattern not in present:
+            found[name] = tensor
     return found
 
 

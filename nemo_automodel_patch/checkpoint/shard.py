@@ -77,7 +77,7 @@ class Stored:
         return out
 
     def values(self) -> list[float]:
-        return _floats(self.read_into(np.empty(self.nbytes, np.uint8)), self.dtype).tolist()
+        return as_floats(self.read_into(np.empty(self.nbytes, np.uint8)), self.dtype).tolist()
 
     def widened(self, dtype: str) -> "Stored":
         """Returns a view that reads the same values in `dtype`: its own, or a wider F32 or F64."""
@@ -91,7 +91,7 @@ class _Widened(Stored):
     def read_into(self, out: np.ndarray, start: int = 0) -> np.ndarray:
         factor = WIDTHS[self.dtype] // WIDTHS[self.narrow.dtype]
         raw = self.narrow.read_into(np.empty(len(out) // factor, np.uint8), (self.offset + start) // factor)
-        out.view(f"<f{WIDTHS[self.dtype]}")[:] = _floats(raw, self.narrow.dtype)
+        out.view(f"<f{WIDTHS[self.dtype]}")[:] = as_floats(raw, self.narrow.dtype)
         return out
 
 
@@ -100,7 +100,7 @@ def common_dtype(dtypes: Collection[str]) -> str:
     return next(iter(dtypes)) if len(set(dtypes)) == 1 else "F64" if "F64" in dtypes else "F32"
 
 
-def _floats(raw: np.ndarray, dtype: str) -> np.ndarray:
+def as_floats(raw: np.ndarray, dtype: str) -> np.ndarray:
     return (raw.view("<u2").astype("<u4") << 16).view("<f4") if dtype == "BF16" else raw.view(f"<f{WIDTHS[dtype]}")
 
 

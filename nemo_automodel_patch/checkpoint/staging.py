@@ -1,6 +1,7 @@
 """Writes a folder atomically: it appears whole or not at all, and a checkpoint that it replaces is never lost."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from ..errors import CheckpointError, printable, raise_faults
 from .folder import INDEX, MANIFEST, SIDE_FILE, StrPath
 
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's
 # The names of a checkpoint's own files. Replacing a checkpoint deletes nothing else.
 _OWN = (
     *("model*.safetensors", "adapter_model.safetensors", INDEX, MANIFEST, SIDE_FILE, ".gitattributes"),
@@ -18,6 +20,14 @@ _OWN = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "configuration*.py", "modeling*.py", "*processing*.py"),
 )
+
+
+def resolved(path: StrPath) -> Path:
+    """The path without links. Raises `CheckpointError` if they lead in a circle."""
+    found = Path(os.path.realpath(path))
+    if any(each.is_symlink() for each in (found, *found.parents)):
+        raise CheckpointError(f"{printable(path)} leads through links that point to each other")
+    return found
 
 
 def check_destination(destination: Path, overwrite: bool, incoming: Collection[Path] = ()) -> None:
@@ -63,7 +73,7 @@ def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path]
 
     It is inside a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
     """
-    destination = Path(path).resolve()
+    destination = resolved(path)
     check_destination(destination, overwrite, incoming)
     workshop = destination.with_name(f".{destination.name}.partial")
     new, old = workshop / "new", workshop / "old"
@@ -78,6 +88,8 @@ def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path]
             check_destination(destination, overwrite, incoming)
             if destination.exists() and any(destination.iterdir()):
                 flush(new)  # a power cut must not take both copies
+                if _exchanged(new, destination):
+                    return
                 destination.rename(old)
             new.rename(destination)
         finally:
@@ -95,6 +107,12 @@ def flush(folder: Path) -> None:
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)
+
+
+def _exchanged(one: Path, other: Path) -> bool:
+    """Swaps two folders in one step. False where the system cannot, such as on NFS."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and rename(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE) == 0)
 
 
 def _restore(old: Path, destination: Path) -> None:

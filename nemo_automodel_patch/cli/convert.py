@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--base", metavar="FOLDER", help="the checkpoint that a run started from (default: its recipe's)"
     )
+    parser.add_argument("--merge", action="store_true", help="for a LoRA: write its base with the LoRA in the weights")
     parser.add_argument("--dry-run", action="store_true", help="make every check and write nothing")
     parser.add_argument("--verify", action="store_true", help="read the output back from the disk and compare it")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DST")
@@ -57,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.destination,
             f"automodel:{arguments.tower}" if arguments.tower else arguments.to,
             base=arguments.base,
+            merge=arguments.merge,
             overwrite=arguments.overwrite,
             verify=arguments.verify,
             dry_run=arguments.dry_run,
@@ -75,7 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _summary(report: Conversion, arguments: argparse.Namespace) -> list[str]:
     size = tqdm.format_sizeof(report.nbytes, "B")
     lines = [
-        f"{'Would convert' if arguments.dry_run else 'Converted'} {arguments.source} ({report.source_layout}) "
+        f"{'Would convert' if arguments.dry_run else 'Converted'} {arguments.source} "
+        f"({'merged into its base' if arguments.merge else report.source_layout}) "
         f"to {arguments.destination} ({report.target_layout})",
         f"  weights: {count(report.tensors, 'tensor')}, {size}, in {count(len(report.shards), 'shard')}",
     ]

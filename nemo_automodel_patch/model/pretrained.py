@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from ..checkpoint import companions, hub, refit_stream
 from ..checkpoint.folder import read_json, require_file, spellings_in, untrained
 from ..checkpoint.model_io import read_tensor, save_weights, stored_shapes
-from ..checkpoint.staging import check_destination, staged
+from ..checkpoint.staging import check_destination, resolved, staged
 from ..errors import CheckpointError, logger
 from .config import NemotronHOmniConfig
 
@@ -67,7 +67,7 @@ def save(model: Any, destination: str | os.PathLike[str], *, tokenizer: Any = No
     """Writes the model as an HF checkpoint. Every rank of a sharded model must call this, and rank 0 writes."""
     source = model.config.local_folder()
     files = companions.of_base(source)
-    check_destination(Path(destination).resolve(), overwrite, files)
+    check_destination(resolved(destination), overwrite, files)
     tensors = refit_stream(model, like=[*_FINAL_NORM_NAMES, *spellings_in(source)])
     if any(isinstance(weight, DTensor) for weight in model.parameters()) and torch.distributed.get_rank():
         deque(tensors, maxlen=0)  # takes part in the gathering
