@@ -1,10 +1,14 @@
 """Tables of text, and the self-contained HTML page with inline plots on which a command shows its verdict."""
 
+import base64
 import html
+import io
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+from PIL import Image, ImageOps
 
 from .errors import printable
 
@@ -14,19 +18,21 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; m
 h1 { font-size: 1.3rem; margin: .3rem 0 } h2 { font-size: 1.05rem; margin: 1.8rem 0 .4rem }
 header { border-left: 6px solid #b42318; background: #f6f8fa; padding: .6rem 1.2rem; overflow-wrap: anywhere }
 header.healthy, header.agree { border-color: #1a7f37 }
-header.too-little-evidence { border-color: #6e7781 }
+header.too-little-evidence, header.above-the-limit { border-color: #6e7781 }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(26rem, 100%), 1fr)); gap: 0 2rem }
 .table { max-height: 32rem; overflow: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .15rem .7rem; text-align: right; border-bottom: 1px solid #d8dee4; white-space: nowrap }
 th { position: sticky; top: 0; background: #fff }
 tr > :first-child, .prose tr > :last-child { text-align: left } .prose td:last-child { white-space: normal }
+figure { margin: 1rem 0; overflow-wrap: anywhere } img { max-width: 100% }
 svg { width: 100%; font-size: 12px } .grid { stroke: #e4e8ec } .limit { stroke: #1a7f37; stroke-dasharray: 5 4 }
 """
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 520, 250, 60, 30, 225
 _MOST_LABELS = 8
 ORANGE, BLUE, GREEN, GREY = "#c2570c", "#0b62c4", "#1a7f37", "#57606a"
 
-Series = dict[str, tuple[str, Sequence[float | None]]]  # by name: a colour, and a value for each label
+Series = Mapping[str, tuple[str, Sequence[float | None]]]  # by name: a colour, and a value for each label
 
 
 class Table(NamedTuple):
@@ -43,7 +49,7 @@ def document(
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
         f"<title>{_text(title)}</title><style>{_STYLE}</style>",
         f'<header class="{verdict["code"]}"><h1>Verdict: {_text(verdict["headline"])}</h1>',
         f"<p>{_prose(verdict['reason'])}</p><p><b>Next:</b> {_prose(verdict['next'])}</p></header>",
@@ -55,6 +61,13 @@ def document(
         "</html>",
     ]
     return "\n".join(parts)
+
+
+def figure(image: Image.Image, caption: str) -> str:
+    """A small copy of an RGB image, within the page."""
+    ImageOps.contain(image, (_WIDTH, _HEIGHT)).save(file := io.BytesIO(), "JPEG")
+    source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    return f'<figure><img src="{source}" alt=""><figcaption>{_text(caption)}</figcaption></figure>'
 
 
 def _text(text: str) -> str:

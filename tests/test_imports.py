@@ -23,7 +23,7 @@ ALLOWED = {
     "insertion": {"core", "media", "record", "families", "fsdp"},
     "rollout": {"core", "media", "record"},
     "audit": {"core", "media", "families"},
-    "diagnose": {"core", "families"},
+    "diagnose": {"core", "media", "families"},
     "parity": {"media", "families", "audit", "diagnose"},
     "checkpoint": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},

@@ -42,10 +42,13 @@ def _checked(name: str, family: str, folder: str, model: str, **fields: str) -> 
     return Patch(name, target=target, family=family, model=model, lenient=True, optional=True, **usual | fields)
 
 
+LOADED_MODELS = "loaded-models"
+
 _MEDIA = "giving the learner the generator's ids and media"
 _TWICE = "placeholders that vLLM expands twice in a later turn"
 _CACHES = "stale features in vLLM's caches"
 _SOUND = "running the sound encoder as vLLM does"
+_SERVED = "fine-tuning on the pictures and sounds that vLLM will serve"
 _NAMES = "the names of the tower's and a LoRA's saved weights"
 
 PATCHES = [
@@ -84,9 +87,13 @@ PATCHES = [
           reason="AutoModel cannot load an optimiser that has no state for an encoder which never had a gradient.",
           retire="AutoModel loads such a save."),
     Patch("bad-rows", target="nemo_automodel.recipes.base_recipe",
-          installer="integrations.automodel.bad_rows:install",
+          installer="integrations.automodel.bad_rows:install", corrects=_SERVED,
           reason="When a fine-tuning row's media do not fit, only the collator can name that row or mask it.",
           retire="AutoModel's collator checks each row."),
+    Patch("served-examples", target="nemo_automodel.components.datasets.vlm.datasets",
+          installer="integrations.automodel.examples:install", corrects=_SERVED, lenient=True, optional=True,
+          reason="AutoModel's datasets drop a picture's transparency, and give a dropped turn's file to the next turn.",
+          retire="They load pictures as vLLM does, and keep each file with its turn."),
     _checked("qwen3-vl", "qwen-vl", "qwen3_vl", "Qwen3VLForConditionalGeneration"),
     _checked("qwen3-vl-moe", "qwen-vl", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
     _checked("qwen3.5", "qwen-vl", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
@@ -103,7 +110,7 @@ PATCHES = [
     _checked("kimi-vl", "kimi-vl", "kimivl", "KimiVLForConditionalGeneration"),
     _checked("kimi-k2.5", "kimi-vl", "kimi_k25_vl", "KimiK25VLForConditionalGeneration"),
     _checked("llama-nemotron-vl", "llama-nemotron-vl", "llama_nemotron_vl", "LlamaNemotronVLModel"),
-    Patch("loaded-models", target="nemo_automodel._transformers.model_init", lenient=True, optional=True,
+    Patch(LOADED_MODELS, target="nemo_automodel._transformers.model_init", lenient=True, optional=True,
           installer="integrations.automodel.checked:install_loader",
           reason="AutoModel's loaders may build transformers' class of a vision model, or replace its `forward`, "
                  "and the check in AutoModel's own class then never runs.",
@@ -170,8 +177,8 @@ PATCHES = [
           reason="NeMo-RL sizes a video's frames by the recipe and in float32, whatever vLLM does.",
           retire="NeMo-RL trains on the frames that the generator used."),
     Patch("nemo-rl-sft", target="nemo_rl.data.processors",
-          installer="integrations.nemo_rl.processors:install_sft", optional=True,
-          reason="A fine-tuning batch lacks its rows' indices in the dataset, so an error could not name a bad row.",
+          installer="integrations.nemo_rl.sft:install", optional=True, corrects=_SERVED,
+          reason="Fine-tuning takes pictures and sounds unlike vLLM, and its errors could not name a dataset's row.",
           retire="nemo-rl-policy is retired."),
     Patch("nemo-rl-collector", target="nemo_rl.algorithms.async_utils",
           installer="integrations.nemo_rl.liveness:install_collector", optional=True,

@@ -12,15 +12,18 @@ from ..core.runs import find_runs
 from ..errors import AlignmentError, count
 from ..media.image.settings import WHITE, Grid
 from . import rows
-from .columns import Columns, Source
-from .files import Files, ImageHeader, finding_code, label, read_header
+from .columns import Columns, Source, shown_kind
+from .files import Files, ImageHeader, decode, finding_code, label, read_header
 from .findings import Finding, RowFindings, Summary, View
 from .loaders import Loader
 from .models import FRAME, Model, room
 from .recordings import Assessment, Recordings
 from .rows import DatasetRow, RawRow
+from .unread import needs_no_file
 
 BYTES_PER_TOKEN = 4  # about what English gets; used only where a checkpoint has no tokenizer.json
+LEAST_RESPONSE = 64  # tokens
+_LONGEST_TOKEN = 128  # characters
 FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 16, 512, 2**22  # in a batch
 
 
@@ -51,6 +54,7 @@ class Auditor:
     Attributes:
         template: text that the trainer adds to each prompt.
         keeps_views: whether a row's findings keep its images, for the HTML page.
+        decodes: whether each file is decoded whole. Otherwise most are known by their headers.
     """
 
     job: AuditedJob
@@ -59,6 +63,7 @@ class Auditor:
     loader: Loader = field(default_factory=Loader)
     template: str = ""
     keeps_views: bool = False
+    decodes: bool = False
 
     def judge(self, raw_rows: Sequence[RawRow]) -> tuple[Summary, list[RowFindings]]:
         """Audits a batch of rows. Returns their counts, and the findings of each row that has any."""
@@ -68,8 +73,8 @@ class Auditor:
             if not self.loader.adapt(row):
                 summary.skipped += 1
                 continue
-            summary.count_row(row)
             findings, views = ([Finding("bad-row", row.problem)], []) if row.problem else self._findings(row)
+            summary.count_row(row)
             if findings:
                 summary.count_findings(findings)
                 flagged.append(RowFindings(row.row, row.line, row.id, row.prompt, findings, views))
@@ -77,10 +82,13 @@ class Auditor:
 
     def _findings(self, row: DatasetRow) -> tuple[list[Finding], list[View]]:
         has_recordings = row.frames or row.media["video"] or row.media["sound"]
-        recordings = self.job.recordings.judge(row, self.files) if has_recordings else Assessment([])
-        findings, read = [*self._numbers(row), *recordings.findings], []
+        recordings = self.job.recordings.judge(row, self.files, self.decodes) if has_recordings else Assessment([])
+        findings, read = [*self._numbers(row), *self._unread(row), *recordings.findings], []
         for index, source in enumerate(row.images):
             try:
+                if self.decodes and decode(source, self.files, self.job.background) and self.loader.of(source).opaque:
+                    detail = "the recipe's loader drops its transparency, which leaves one flat colour for both sides"
+                    findings.append(Finding("erased", detail, index, label(source)))
                 read.append(self._header(source))
             except ValueError as error:
                 findings.append(Finding(finding_code(error), str(error), index, label(source)))
@@ -110,6 +118,12 @@ class Auditor:
             if len(row.media[kind]) > most:
                 detail = f"it has {count(len(row.media[kind]), kind)}, and `limit_mm_per_prompt` allows {most}"
                 yield Finding("refused", detail)
+
+    def _unread(self, row: DatasetRow) -> Iterator[Finding]:
+        for place, value in row.unread:
+            # A name that leads to no file is more likely an id or a sentence, unless the row has nothing else.
+            if needs_no_file(value) or self.files.has(value) or (shown_kind(value) and not row.has_media):
+                yield Finding("unread", f"`{place}` looks like media ({label(value)}), and was not audited")
 
     def _header(self, source: Source) -> ImageHeader:
         """Returns an image's header as it is after the dataset's loader."""
@@ -142,6 +156,7 @@ class Auditor:
         grids: list[Grid | None] = list(predicted)
         counts = [grid.tokens for grid in predicted]
 
+        row.tokens = len(row.prompt_ids) if row.prompt_ids else None
         if row.prompt_ids is None:
             findings = list(self._lengths(row, predicted, wanted, recordings))
         elif row.frames or row.media["video"]:  # a video's runs have the images' placeholder
@@ -173,18 +188,29 @@ class Auditor:
         generator = sum(grid.tokens + FRAME for grid in predicted) + recordings.generator
         learner = sum(grid.tokens + FRAME for grid in wanted) + recordings.learner
         needed = room(wanted) + recordings.generator
+        row.tokens = generator + sum(map(len, [self.template, *row.texts])) // BYTES_PER_TOKEN
+        response = min(LEAST_RESPONSE, job.max_model_len // 16)
         if generator >= job.max_model_len:
             detail = f"its media alone take {generator} tokens of a context of {job.max_model_len}"
             yield Finding("refused", detail, context=needed)
             return
         if text := self._overlong_text(row, generator, job.max_model_len):
-            yield Finding("too-long", f"{text[1]} fill the context of {job.max_model_len}", context=needed + text[0])
+            yield Finding(
+                "too-long",
+                f"{text[1]} fill the context of {job.max_model_len}",
+                context=needed + text[0] + LEAST_RESPONSE,
+            )
         elif job.max_prompt and (text := self._overlong_text(row, learner, job.max_prompt)):
             limit = f"`data.max_input_seq_length`, {job.max_prompt}"
             yield Finding("too-long", f"{text[1]} reach {limit}, from which on NeMo-RL masks a row")
+        elif text := self._overlong_text(row, generator, job.max_model_len - response):
+            detail = f"{text[1]} leave a response no more than {response} of the context's {job.max_model_len}"
+            yield Finding("no-room", detail, context=needed + text[0] + LEAST_RESPONSE)
 
     def _overlong_text(self, row: DatasetRow, media: int, limit: int) -> tuple[int, str] | None:
         """If the row's text and `media` tokens reach `limit`, returns the text's tokens and a phrase for both."""
+        if (length := sum(map(len, row.texts))) > _LONGEST_TOKEN * limit:  # a tokenizer would take gigabytes
+            return length // BYTES_PER_TOKEN, f"{length:,} characters of text"
         content = "\n".join([self.template, *row.texts] if self.template else row.texts).encode(errors="replace")
         if len(content) + media < limit:  # no token is shorter than a byte, so most rows need no tokenizer
             return None
@@ -197,7 +223,8 @@ class Auditor:
         return (tokens, f"{words} and {media} of media" if media else words) if tokens + media >= limit else None
 
     def _resized(self, size: Size, tokens: int, grid: Grid | None, wanted: Grid) -> str:
-        detail = f"{size[0]}x{size[1]} pixels get {tokens} tokens in the generator and {wanted.tokens} in the learner"
+        detail = f"{size[0]}x{size[1]} pixels (height x width) get {tokens} tokens in the generator"
+        detail += f" and {wanted.tokens} in the learner"
         if grid and tokens == wanted.tokens:
             detail += f", as {grid.height}x{grid.width} and {wanted.height}x{wanted.width} patches"
         options = len(self.job.model.candidates(size, tokens))

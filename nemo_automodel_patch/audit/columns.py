@@ -35,6 +35,7 @@ _SOURCE_KEYS = (
     "url",
     "path",
     "source",
+    "value",
 )
 
 # Datasets often give one image several times: its content, its path, and the URL that it came from.
@@ -57,10 +58,12 @@ class Columns:
     Attributes:
         named: for each kind, the columns that the user named. No other is then read. A dot leads into an object.
         typed: for each column that the dataset's schema declares as media, its kind.
+        aliases: for a column that the trainer knows by another name, that name.
     """
 
     named: Mapping[str, list[str]] = field(default_factory=dict)
     typed: Mapping[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def find(self, row: Mapping[str, Any]) -> dict[str, Found]:
         """Returns the media in `row` by kind. A kind is present if it has a column, even an empty one.
@@ -98,14 +101,14 @@ class Columns:
         if isinstance(first, dict):
             first = _inner(first)
         if isinstance(first, bytes):
-            return kind or ("image" if first.startswith(_IMAGE_STARTS) else None), _EMBEDDED
+            return kind or shown_kind(first), _EMBEDDED
         if kind != "image" and isinstance(first, str) and first.replace("-", "").replace("_", "").isalnum():
             plain = _is_base64(first)  # otherwise it is the id of the video that a frame came from
         if plain and not isinstance(first, bool | int | float):
             return kind, _PLAINLY_NAMED
         if not isinstance(first, str):
             return None, 0
-        shown = _shown_kind(first)
+        shown = shown_kind(first)
         if kind and is_remote(first):
             return kind, _URL
         if kind and (shown or locates or _is_base64(first)):
@@ -207,13 +210,15 @@ def _named_kind(name: str) -> tuple[str | None, bool, bool]:
     return None, False, False
 
 
-def _shown_kind(text: str) -> str | None:
-    """Returns the kind that a data URL or a file's suffix shows. A sentence that ends in a file's name has none."""
+def shown_kind(text: Source, most_spaces: int = 2) -> str | None:
+    """Returns the kind that a file's start, a data URL or a suffix shows. With more spaces, it may be a sentence."""
+    if isinstance(text, bytes):
+        return "image" if text.startswith(_IMAGE_STARTS) else None
     if is_inline(text):
         return {"image": "image", "video": "video", "audio": "sound"}.get(text[5:10].lower())
     ending = text[-8:].rstrip().lower()
     for kind, suffixes in _SUFFIXES.items():
-        if ending.endswith(suffixes) and text.count(" ") < 3 and "\n" not in text:
+        if ending.endswith(suffixes) and text.count(" ") <= most_spaces and "\n" not in text:
             return kind
     return None
 

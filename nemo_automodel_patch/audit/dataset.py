@@ -1,12 +1,13 @@
-"""Opens a dataset as a stream of rows: JSON, Parquet or Arrow files, a folder, or a name on the Hub."""
+"""Opens a dataset as a stream of rows: JSON, Parquet, Arrow, CSV or tar files, a folder, or a name on the Hub."""
 
 import contextlib
+import glob
 import importlib.util
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from .loaders import Loader
 from .rows import RawRow
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
-_FILE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz", ".parquet", ".arrow", ".csv", ".tsv", ".txt", ".yaml")
+_FILE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz", ".parquet", ".arrow", ".csv", ".tsv", ".tar", ".txt", ".yaml")
 _BATCH = 32  # rows at a time; each may hold megabytes
 _FEATURES = {"Image": "image", "Video": "video", "Audio": "sound"}
 
@@ -31,6 +32,7 @@ class Dataset:
             and then the working one.
         loader: what the trainer does to each row before either side sees it.
         template: text that the trainer adds to each prompt.
+        aliases: pairs of a column and the name by which the trainer knows it.
     """
 
     where: str
@@ -39,6 +41,7 @@ class Dataset:
     roots: tuple[Path, ...] = ()
     loader: Loader = field(default_factory=Loader)
     template: str = ""
+    aliases: tuple[tuple[str, str], ...] = ()
 
     @property
     def folder(self) -> Path:
@@ -53,6 +56,7 @@ class RowStream(NamedTuple):
     length: int | None  # in rows, or in bytes where there is a `tell`
     has_lines: bool = False  # whether a row is best found by its line
     tell: Callable[[], int] | None = None  # how many bytes have been read
+    quirks: Collection[str] = ()  # what a trainer's own loader may reject; it grows as the rows are read
 
 
 def is_hub_name(name: str) -> bool:
@@ -80,15 +84,51 @@ def opened(dataset: Dataset, offline: bool) -> Iterator[RowStream]:
             if path.is_file() and file.peek(4).startswith((b"PAR1", b"ARRO", b"\xff\xff\xff\xff")):
                 yield _tables(name, [path])
                 return
-            if path.suffix.lower() in (".csv", ".tsv", ".zip", ".zst"):
-                raise ValueError("CSV, ZIP and zstd files are not read; save the rows as JSON Lines or Parquet")
+            if path.suffix.lower() in (".zip", ".zst"):
+                raise ValueError("ZIP and zstd files are not read; unpack it first")
+            if _builder_of(path):
+                yield _by_name(dataset, offline)
+                return
             size, tell = (path.stat().st_size, file.tell) if file.seekable() else (None, None)
             try:
                 with json_files.as_text(file) as text:
-                    raw_rows, has_lines = json_files.read(text)
-                    yield RowStream(name, raw_rows, {}, size, has_lines, tell)
+                    raw_rows, has_lines = json_files.read(text, quirks := set[str]())
+                    yield RowStream(name, raw_rows, {}, size, has_lines, tell, quirks)
             except (EOFError, zlib.error) as error:
                 raise ValueError(f"the compressed file is damaged: {error}") from None
+
+
+def listed_in(dataset: Dataset) -> list[Dataset]:
+    """The datasets that AutoModel's `datasets.json` lists. For any other, just itself."""
+    path, listed = Path(dataset.where), {}
+    if path.suffix.lower() == ".json" and path.is_file() and path.stat().st_size < 2**22:
+        with contextlib.suppress(ValueError, RecursionError):
+            listed = json.loads(path.read_bytes())
+    entries = list(listed.values()) if isinstance(listed, dict) else []
+    if not entries or not all(isinstance(each, dict) and "file_name" in each for each in entries):
+        return [dataset]
+
+    def one(entry: Mapping[str, Any]) -> Dataset:
+        media, columns = str(entry.get("media_dir") or ""), entry.get("columns") or {}
+        roots = dataset.roots or (Path(media).absolute(), dataset.folder / media)
+        aliases = tuple((str(own), name) for name, own in columns.items())
+        return replace(dataset, where=str(path.parent / str(entry["file_name"])), roots=roots, aliases=aliases)
+
+    return list(map(one, entries))
+
+
+def _builder_of(path: Path) -> dict[str, Any] | None:
+    """The arguments with which `datasets` reads a CSV file or a WebDataset's tar, and None for any other path."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if path.is_dir() or suffix not in (".csv", ".tsv", ".tar"):
+        return None
+    table = {
+        "path": "csv",
+        "sep": "," if suffix == ".csv" else "\t",
+        "keep_default_na": False,
+        "skipinitialspace": True,
+    }
+    return ({"path": "webdataset"} if suffix == ".tar" else table) | {"data_files": glob.escape(str(path))}
 
 
 def _saved_to_disk(dataset: Dataset) -> RowStream | None:
@@ -121,7 +161,8 @@ def _by_name(named: Dataset, offline: bool) -> RowStream:
     """Streams a dataset on the Hub, or a folder of data files, through `datasets` with its media undecoded."""
     _need("datasets")
     with _library(offline) as datasets:
-        builder = datasets.load_dataset_builder(named.where, named.subset)
+        one_file = _builder_of(Path(named.where))
+        builder = datasets.load_dataset_builder(**one_file or {"path": named.where, "name": named.subset})
         # "Cache" means that the hub is out of reach, and that an earlier job left the dataset here.
         splits = builder.as_dataset() if type(builder).__name__ == "Cache" else builder.as_streaming_dataset()
         split = _chosen(named.split, list(splits))
@@ -135,7 +176,9 @@ def _by_name(named: Dataset, offline: bool) -> RowStream:
             for row in _rows(dataset.with_format("arrow").iter(_BATCH)):
                 yield row | {column: _fetched(row[column]) for column in typed}
 
-    return RowStream(f"{named.where}[{split}]", _numbered(rows()), typed, getattr(dataset, "num_rows", None))
+    return RowStream(
+        named.where + f"[{split}]" * (not one_file), _numbered(rows()), typed, getattr(dataset, "num_rows", None)
+    )
 
 
 def _numbered(rows: Iterable[Any]) -> Iterator[RawRow]:

@@ -6,6 +6,7 @@ import functools
 import http.client
 import os
 import struct
+import time
 import unicodedata
 import urllib.parse
 import urllib.request
@@ -26,6 +27,7 @@ from .columns import Source
 MAX_DOWNLOAD = 2**30  # bytes
 TIMEOUT = 30  # seconds that a server may stay silent
 MAX_PIXELS = 178_956_970  # the generator's default limit, and Pillow's
+_SLOWEST = 2**14  # bytes a second
 _FIRST_BYTES = 2**18  # of a URL; nearly every JPEG's header ends within them
 
 Colour = tuple[int, ...]
@@ -58,6 +60,12 @@ class Files(NamedTuple):
             raise ValueError("the file's name spells its accents in another Unicode form (NFC or NFD)")
         raise FileNotFoundError("no such file" if os.path.isabs(name) else f"no such file under {self.roots[0]}")
 
+    def has(self, source: Source) -> bool:
+        try:
+            return bool(self.locate(source))
+        except (OSError, ValueError):
+            return False
+
     def content(self, source: Source, first: int | None = None) -> Source:
         """Like `locate`, but downloads a URL, or only its `first` bytes. Raises `NotFetched` if that fails."""
         if isinstance(source, bytes) or not is_remote(source):
@@ -70,12 +78,22 @@ class Files(NamedTuple):
         request = urllib.request.Request(url, headers={"User-Agent": f"nemo-automodel-patch/{__version__}"})
         try:
             with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
-                content = response.read(first or MAX_DOWNLOAD + 1)
+                content = _received(response, first or MAX_DOWNLOAD + 1)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise NotFetched(f"it could not be fetched: {error}") from None
         if len(content) > MAX_DOWNLOAD:
             raise NotFetched(f"it has more than {MAX_DOWNLOAD:,} bytes")
         return content
+
+
+def _received(response: Any, most: int) -> bytes:
+    """Up to `most` bytes of a response. Raises `TimeoutError` for a server that never falls silent, but trickles."""
+    content, start = bytearray(), time.monotonic()
+    while len(content) < most and (more := response.read1(min(most - len(content), 2**20))):
+        content += more
+        if time.monotonic() - start > TIMEOUT + len(content) / _SLOWEST:
+            raise TimeoutError(f"it sent only {len(content):,} bytes in {time.monotonic() - start:.0f} s")
+    return bytes(content)
 
 
 def label(source: Source) -> str:
@@ -111,6 +129,15 @@ def read_header(source: Source, files: Files, background: Colour | None = WHITE)
     """
     is_embedded = isinstance(source, bytes) or is_inline(source)
     return (_read if is_embedded else _read_named)(source, files, background)
+
+
+def decode(source: Source, files: Files, background: Colour) -> bool:
+    """Decodes a whole image, and returns whether all that it shows is in its transparency. Raises as `read_header`."""
+    with opened_image(source, files) as image:
+        image.load()
+        if not sources.has_transparency(image, color_key=True):
+            return False
+        return bool(image.convert("RGB").getcolors(1) and not sources.opaque(image, True, background).getcolors(1))
 
 
 @contextlib.contextmanager

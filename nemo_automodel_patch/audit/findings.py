@@ -1,7 +1,9 @@
 """The audit's results: a single finding, a row's findings, and the counts over all rows."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from ..media.image.settings import Grid
@@ -19,6 +21,7 @@ MISMATCHES = (
     "video-resized",
     "cut",
 )
+_SHARES = {"least": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "most": 1.0}
 _NAMES = 32  # rows may all have different keys, and memory must not grow with them
 
 
@@ -73,6 +76,9 @@ class Summary:
 
     Attributes:
         context: a `max_model_len` that avoids every finding that a context can avoid.
+        without_media: rows in which none were found.
+        lengths: how many rows have a prompt of about each length.
+        quirks: what was read although a trainer's own loader may reject it.
         skipped: rows that the recipe's loader leaves out. They are in no other count.
         columns, passed_over: the columns that gave media, and others that look as if they could have.
         keys: some of the rows' keys, to show where no media were found.
@@ -85,6 +91,9 @@ class Summary:
     rows_with_findings: int = 0
     rows_by_code: Counter[str] = field(default_factory=Counter)
     context: int | None = None
+    without_media: int = 0
+    lengths: Counter[int] = field(default_factory=Counter)
+    quirks: list[str] = field(default_factory=list)
     skipped: int = 0
     columns: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
@@ -94,8 +103,20 @@ class Summary:
     def media(self) -> int:
         return self.images + self.videos + self.sounds
 
+    @property
+    def prompt_tokens(self) -> dict[str, int] | None:
+        """The spread of the prompts' lengths, or None if none is known."""
+        lengths = sorted(self.lengths)
+        within = list(accumulate(self.lengths[each] for each in lengths))
+        return {
+            name: lengths[bisect_left(within, share * within[-1])] for name, share in _SHARES.items() if lengths
+        } or None
+
     def count_row(self, row: DatasetRow) -> None:
         self.rows += 1
+        self.without_media += not (row.has_media or row.problem)
+        if row.tokens is not None:
+            self.lengths[round(row.tokens, 4 - len(str(row.tokens)))] += 1  # in four digits, which bounds the memory
         self.images += len(row.images)
         self.videos += len(row.media["video"]) + bool(row.frames)
         self.sounds += len(row.media["sound"])
@@ -110,10 +131,20 @@ class Summary:
         self._widen(*(finding.context for finding in findings))
 
     def add(self, other: "Summary") -> None:
-        for name in ("rows", "images", "videos", "sounds", "rows_with_findings", "rows_by_code", "skipped"):
+        for name in (
+            "rows",
+            "images",
+            "videos",
+            "sounds",
+            "rows_with_findings",
+            "rows_by_code",
+            "skipped",
+            "without_media",
+        ):
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.lengths.update(other.lengths)
         self._widen(other.context)
-        for name in ("columns", "passed_over", "keys"):
+        for name in ("columns", "passed_over", "keys", "quirks"):
             setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name)))[:_NAMES])
 
     def _widen(self, *contexts: int | None) -> None:

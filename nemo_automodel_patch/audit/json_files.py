@@ -27,19 +27,24 @@ def as_text(file: io.BufferedReader) -> TextIO:
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if "utf-8" in encoding else "replace")
 
 
-def read(text: TextIO) -> tuple[Iterator[RawRow], bool]:
-    """Returns the rows of `text`, and whether it is JSON Lines. Raises `ValueError` if the next row cannot be found."""
+def read(text: TextIO, quirks: set[str]) -> tuple[Iterator[RawRow], bool]:
+    """Returns the rows of `text`, and whether it is JSON Lines. Raises `ValueError` if the next row cannot be found.
+
+    As they are read, `quirks` gets what a stricter reader would reject.
+    """
+    if not text.encoding.startswith("utf-8"):
+        quirks.add(f"it is {text.encoding.upper()}")
     start = text.read(_START)
     if opening := re.match(r"\s*\[", start):
         first, start, _ = _decode(text, start, opening.end(), row=0)
         if not is_message(first):  # otherwise each line is a conversation
-            return _values(text, start, opening.end(), closing="]"), False
+            return _values(text, start, opening.end(), "]", quirks), False
     elif re.match(r"\s*\{[ \t]*\n", start):  # as `jq` prints them
-        return _values(text, start, 0, closing=""), False
-    return _lines(text, start), True
+        return _values(text, start, 0, "", quirks), False
+    return _lines(text, start, quirks), True
 
 
-def _lines(text: TextIO, start: str) -> Iterator[RawRow]:
+def _lines(text: TextIO, start: str, quirks: set[str]) -> Iterator[RawRow]:
     readline, rows = partial(text.readline, MAX_ROW + 1), count()
     for number, line in enumerate(chain(io.StringIO(start + readline()), iter(readline, "")), start=1):
         if len(line) > MAX_ROW:
@@ -47,13 +52,18 @@ def _lines(text: TextIO, start: str) -> Iterator[RawRow]:
                 line = readline()
             yield RawRow(next(rows), number, ValueError(f"the line is longer than {MAX_ROW:,} characters"))
         elif line := line.strip().lstrip("\ufeff"):  # joined files have a BOM in mid-stream
+            _note_encoding(line, quirks)
             yield RawRow(next(rows), number, JsonLine(line))
 
 
-def _values(text: TextIO, buffer: str, at: int, closing: str) -> Iterator[RawRow]:
+def _values(text: TextIO, buffer: str, at: int, closing: str, quirks: set[str]) -> Iterator[RawRow]:
     """Yields the values from `buffer[at:]` and then from `text`, up to `closing`, where "" is the end of the file."""
     for row in count():
-        value, buffer, at = _decode(text, buffer, at, row)
+        start, (value, buffer, at) = at, _decode(text, buffer, at, row)
+        _note_encoding(buffer[start:at], quirks)
+        commas = buffer.count(",", start, first.start() if (first := _VALUE.search(buffer, start)) else None)
+        if commas != bool(row and closing and not isinstance(value, _End)):
+            quirks.add("it has a comma too many or too few between its rows")
         if isinstance(value, _End):
             break
         yield RawRow(row, row + 1, value)
@@ -63,6 +73,11 @@ def _values(text: TextIO, buffer: str, at: int, closing: str) -> Iterator[RawRow
         raise ValueError(f"the file ends before its array does, after {row} rows")
     if value != closing or _VALUE.search(buffer[at:] + text.read(_START)):
         raise ValueError(f"more follows the array's end, after row {row - 1}")
+
+
+def _note_encoding(text: str, quirks: set[str]) -> None:
+    if not text.isascii() and re.search("[\udc80-\udcff]", text):
+        quirks.add("it is not UTF-8")
 
 
 class _End(str):

@@ -48,7 +48,7 @@ def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown])
     parts = [
         f"{_HEAD}<title>Audit of {escape(title)}</title>\n<h1>Audit of {escape(title)}</h1>",
         f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
-        f"{max_model_len}.</p>",
+        f"{max_model_len}. {count(summary.without_media, 'row')} had no media.</p>",
         "<table>",
         *(f"<tr><th>{code}<td>{count(rows, 'row')}" for code, rows in summary.rows_by_code.most_common()),
         "</table>",
@@ -103,7 +103,8 @@ def _pair(view: View, auditor: Auditor) -> str:
             picture = see(auditor.loader.of(view.source).hand_on(image))
             picture.resize(shown, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=88)
         return (
-            f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches, {grid.tokens} tokens</figcaption>"
+            f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches (height × width), "
+            f"{grid.tokens} tokens</figcaption>"
             f'<img alt="{side}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"></figure>'
         )
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..core.images import Size
+from ..media.image.settings import WHITE
 from ..media.settings import read_json
 from ..media.sound import sources as sound_sources
 from ..media.sound.geometry import SoundSettings, plan_sound
 from ..media.video import sources as video_sources
 from ..media.video.geometry import VideoSettings, frame_size, sampled_frames, tubelet_counts
 from .columns import Source
-from .files import Files, as_bad_file, finding_code, label, read_header
+from .files import Files, as_bad_file, decode, finding_code, label, read_header
 from .findings import Finding
 from .models import FRAME
 from .rows import DatasetRow
@@ -69,12 +70,12 @@ class Recordings:
             return cls(video, SoundSettings.from_config(config))
         return cls(video, deaf=True)
 
-    def judge(self, row: DatasetRow, files: Files) -> Assessment:
-        each = list(self._each(row, files))
+    def judge(self, row: DatasetRow, files: Files, decodes: bool = False) -> Assessment:
+        each = list(self._each(row, files, decodes))
         findings = [finding for judged in each for finding in judged.findings]
         return Assessment(findings, sum(judged.generator for judged in each), sum(judged.learner for judged in each))
 
-    def _each(self, row: DatasetRow, files: Files) -> Iterator[Assessment]:
+    def _each(self, row: DatasetRow, files: Files, decodes: bool) -> Iterator[Assessment]:
         videos = row.media["video"]
         work: list[tuple[str, int, Any, Any]] = [
             ("video", index, self._video, each) for index, each in enumerate(videos)
@@ -85,6 +86,8 @@ class Recordings:
             try:
                 with as_bad_file():
                     judged = judge(source, files)
+                    if decodes:
+                        _decode(kind, source, files)
             except ValueError as error:
                 code = "refused" if isinstance(error, _Refused) else finding_code(error)
                 judged = Assessment([Finding(code, str(error))])
@@ -116,6 +119,7 @@ class Recordings:
         if sizes[0] != sizes[1] or runs[0] != runs[1]:
             generator, learner = ("{} runs at {}x{} pixels".format(len(runs[side]), *sizes[side]) for side in (0, 1))
             detail = f"its {frames} frames become {generator} in the generator and {learner} in the learner"
+            detail += " (height x width)"
             findings.append(
                 Finding("video-resized", detail, generator_tokens=sum(runs[0]), learner_tokens=sum(runs[1]))
             )
@@ -136,3 +140,12 @@ class Recordings:
             detail = f"the generator cuts its {seconds:.1f} s into {len(plan.clips)} clips, and the learner does not"
             findings.append(Finding("cut", detail, generator_tokens=plan.tokens))
         return Assessment(findings, plan.tokens + FRAME, plan.tokens + FRAME)
+
+
+def _decode(kind: str, source: Source | list[Source], files: Files) -> None:
+    """Decodes a whole video, its frames or a sound, and keeps nothing. Raises if that fails."""
+    if isinstance(source, list):
+        for frame in source:
+            decode(frame, files, WHITE)
+    else:
+        (video_sources if kind == "video" else sound_sources).decode_all(files.content(source))

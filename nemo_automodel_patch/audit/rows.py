@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .columns import KINDS, Columns, Source, has_source, parsed, source_of
+from .unread import is_embedded, unread
 
 PROMPT_START = 60  # characters of a prompt that a finding quotes
 
@@ -18,7 +19,7 @@ _PROMPTS = (
 _NOT_MEDIA = frozenset([*_ENVELOPES, *_PROMPTS, "response", "prompt_token_ids", "answer", "solution"])
 _IDS = ("id", "uid", "uuid", "custom_id", "sample_id", "question_id", "problem_id", "task_id", "pid", "idx", "index")
 _PARTS = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
     **dict.fromkeys(("video", "video_url", "input_video"), "video"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "sound"),
 }
@@ -52,6 +53,8 @@ class DatasetRow:
         unplaced: for each kind whose number of places is wrong, how many files there are for them.
         prompt_ids: the last ids that a dump holds. They cover its first `prompt_images` images.
         columns, passed_over: the columns that gave media, and others that look as if they could have.
+        unread: values that look like media in other places, each with its place.
+        tokens: about how long the generator's prompt is, once that has been worked out.
     """
 
     row: int
@@ -67,8 +70,14 @@ class DatasetRow:
     prompt_images: int = 0
     columns: list[str] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
+    unread: list[tuple[str, Source]] = field(default_factory=list)
+    tokens: int | None = None
     keys: tuple[str, ...] = ()
     problem: str | None = None
+
+    @property
+    def has_media(self) -> bool:
+        return bool(self.frames) or any(self.media.values())
 
     @property
     def images(self) -> list[Source]:
@@ -108,13 +117,22 @@ def _fill(row: DatasetRow, content: Any, columns: Columns) -> None:
         content = {"messages": content}
     if not isinstance(content, dict):
         raise ValueError("a row must be a JSON object")
-    row.keys = tuple(content)
-    row.id = next((content[key] for key in _IDS if isinstance(content.get(key), str | int)), None)
+    row.keys, content = tuple(content), {columns.aliases.get(key, key): value for key, value in content.items()}
+    plain = {key.strip().lower(): key for key in content}  # a spreadsheet's header may say "Question "
+    row.id = next((content[plain[key]] for key in _IDS if isinstance(content.get(plain.get(key)), str | int)), None)
 
     request = next((content[key] for key in _ENVELOPES if isinstance(content.get(key), dict)), content)
     given = [parsed(request[key]) for key in _PROMPTS if request.get(key) is not None]
     others = content if columns.named else {key: content[key] for key in content if key not in _NOT_MEDIA}
+    if request is not content and "metadata" in request:  # where NeMo Gym names a row's sound
+        others = {"metadata": request["metadata"]} | others
     found = columns.find(others)
+    taken = {name for each in found.values() for name in each.read}
+    given = given or [
+        content[plain[key]]
+        for key in _PROMPTS
+        if isinstance(content.get(plain.get(key)), str) and plain[key] not in taken
+    ]
     if not given and not found:
         raise ValueError(f"it has neither a prompt nor media; its keys are {list(content)[:8]}")
 
@@ -128,6 +146,17 @@ def _fill(row: DatasetRow, content: Any, columns: Columns) -> None:
     walker.note_ids(content)
     if isinstance(content.get("response"), dict):
         walker.walk(content["response"].get("output"), "response")
+    if not columns.named:  # otherwise the user has said where the media are
+        read = [*row.frames, *(source for sources in row.media.values() for source in sources)]
+        known = {
+            *_IDS,
+            "answer",
+            "solution",
+            *(name for each in found.values() for name in each.read + each.passed_over),
+        }
+        # A file's name or URL beside its content is a copy.
+        known |= {key for key in others if isinstance(content.get(key), str) and any(map(is_embedded, read))}
+        row.unread = unread(content, read, row.texts, known)
 
 
 class _Walker:

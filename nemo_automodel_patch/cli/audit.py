@@ -34,13 +34,13 @@ DROP_VERSION = 1
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s DATA --model DIR --max-model-len N [OPTION ...]\n"
+        "%(prog)s DATA... --model DIR --max-model-len N [OPTION ...]\n"
         "       %(prog)s [DATA] --config RECIPE [KEY=VALUE ...] [OPTION ...]"
     )
     parser.epilog = "Exits with 0 if nothing was found, 1 on findings, and 2 if it could not run or found no media."
     add, positive = parser.add_argument, partial(whole_number, least=1)
     needed = [
-        add("data", metavar="DATA", help="JSON Lines, a JSON array, Parquet, a dataset's folder, or a name on the hub"),
+        add("data", metavar="DATA", help="JSON, Parquet, CSV, a tar, a dataset's folder, or a name on the hub"),
         add("--model", metavar="DIR", required=True, help="a checkpoint's folder or name; no weights are read"),
         add("--max-model-len", metavar="N", type=positive, required=True, help="the generator's context"),
     ]
@@ -50,9 +50,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action=_Supplies,
         const=needed,
-        help="a NeMo-RL recipe and overrides; it supplies whichever of the three above is not given",
+        help="a recipe and overrides; it supplies whichever of the three above is not given",
     )
     datasets.configure(parser)
+    add("--decode", action="store_true", help="decode every file whole, which finds damage behind its header")
     add("--workers", metavar="N", type=positive, help="how many processes (default: one for each core)")
     add("--json", action="store_true", help="print the findings and the summary as one JSON object")
     add("--html", metavar="FILE", type=Path, help="write a page with both views of the worst rows")
@@ -105,9 +106,17 @@ class _Audit:
     def run(self) -> int:
         arguments, total = self._arguments, Summary()
         with tempfile.TemporaryFile("w+") as drops:  # an audit that fails must leave no list that looks whole
-            summaries = [self._audit(each, drops) for each in self._datasets]
-            for _, summary in summaries:
-                total.add(summary)
+            summaries, failures = [], []
+            for each in self._datasets:
+                whole = drops.tell()
+                try:
+                    summaries.append(self._audit(each, drops))
+                    total.add(summaries[-1][1])
+                except ValueError as error:  # the others' results still hold
+                    failures.append(str(error))
+                    drops.truncate(drops.seek(whole))
+            if not summaries:
+                raise ValueError("; ".join(failures))
             if arguments.drop_list:
                 drops.seek(0)
                 with arguments.drop_list.open("w") as file:
@@ -120,9 +129,11 @@ class _Audit:
             text = page.render(title, self._job.max_model_len, total, self._worst)
             arguments.html.write_text(text, encoding="utf-8", errors="backslashreplace")
             note(f"Wrote {arguments.html}")
-        self._report.finish(total, summaries, self._job)
+        self._report.finish(total, summaries, self._job, failures)
         sys.stdout.flush()
-        return FINDINGS if total.rows_with_findings else CLEAN
+        for failure in failures:
+            note(f"error: {failure}")
+        return ERROR if failures else FINDINGS if total.rows_with_findings else CLEAN
 
     def _audit(self, source: Dataset, drops: IO[str]) -> tuple[str, Summary]:
         """Audits one dataset, reports its findings as they come, and returns its name and counts."""
@@ -130,8 +141,10 @@ class _Audit:
         quiet_seconds = 0 if sys.stderr.isatty() else 30
         files = Files(source.roots or (source.folder, Path.cwd()), arguments.offline)
         with _about(source.where), dataset.opened(source, arguments.offline) as opened:
-            columns = Columns(datasets.named_columns(arguments), opened.typed)
-            auditor = Auditor(self._job, files, columns, source.loader, source.template, bool(arguments.html))
+            columns = Columns(datasets.named_columns(arguments), opened.typed, dict(source.aliases))
+            auditor = Auditor(
+                self._job, files, columns, source.loader, source.template, bool(arguments.html), arguments.decode
+            )
             prefix = f"{opened.name}, " if len(self._datasets) > 1 else ""
             results = parallel_map(auditor.judge, batches(opened.raw_rows), arguments.workers or cores())
             bar = progress_bar(opened.length, "B" if opened.tell else " rows", leave=False, delay=quiet_seconds)
@@ -148,6 +161,7 @@ class _Audit:
                             codes = list(dict.fromkeys(finding.code for finding in found.findings))
                             entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, found)}
                             print(json.dumps(entry | {"codes": codes}), file=drops)
+        summary.quirks = sorted(opened.quirks)
         _check_coverage(opened.name, summary, columns)
         audit_report.note_columns(opened.name, summary)
         return opened.name, summary
@@ -156,7 +170,7 @@ class _Audit:
 def _job(recipe: Recipe, arguments: argparse.Namespace) -> AuditedJob:
     max_model_len = arguments.max_model_len or recipe.max_model_len
     if not max_model_len:
-        raise ValueError("the recipe has no `policy.max_total_sequence_length`; give --max-model-len")
+        raise ValueError("the recipe has no `policy.max_total_sequence_length` or `max_length`; give --max-model-len")
     # A recipe whose limit on prompts is its context keeps it so under another context.
     max_prompt = max_model_len if recipe.max_prompt and recipe.max_prompt == recipe.max_model_len else recipe.max_prompt
     checkpoint = datasets.checkpoint(arguments.model or recipe.model or "", arguments.offline)
@@ -176,7 +190,7 @@ def _check_coverage(name: str, summary: Summary, columns: Columns) -> None:
         raise ValueError(f"no row of {name} has media in {quoted(missing)}.{keys}")
     if not summary.media and summary.rows_by_code["bad-row"] == summary.rows and not summary.keys:
         raise ValueError(f"{name} is neither JSON Lines nor a JSON array. If it is ZIP or zstd, unpack it first.")
-    if not summary.media:
+    if not summary.media and not summary.rows_by_code["unread"]:
         flags = "--image-column NAME, --video-column NAME or --sound-column NAME"
         raise ValueError(f"found no media in the {count(summary.rows, 'row')} of {name}.{keys} Say where with {flags}.")
 

@@ -1,4 +1,4 @@
-"""Reads the model, the length limits and the datasets from a NeMo-RL recipe, for `audit` and `parity`."""
+"""Reads the model, the limits and the datasets from a recipe of NeMo-RL or AutoModel, for `audit` and `parity`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..audit import loaders
-from ..audit.dataset import Dataset
+from ..audit.dataset import Dataset, is_hub_name
 from ..audit.loaders import Loader
 from ..audit.recordings import LEARNER_KEYS
 from ..media.image.settings import WHITE, ImageSettings
@@ -65,8 +65,20 @@ def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
             raise ValueError(f"{path}: `{key}` must be a positive whole number, not {found!r}")
         return found
 
+    if model := value("model.pretrained_model_name_or_path"):  # one of AutoModel's, for fine-tuning
+        if not (named := data or value("dataset.path_or_dataset")):
+            raise ValueError(f"{path} has no `dataset.path_or_dataset`; name the dataset as DATA")
+        names = [named, *filter(None, [not data and value("validation_dataset.path_or_dataset")])]
+        splits = [
+            value(f"{each}.split") if is_hub_name(str(named)) else None for each in ("dataset", "validation_dataset")
+        ]
+        sets = [
+            Dataset(_found(str(name), [Path(), path.parent]), split) for name, split in zip(names, splits, strict=False)
+        ]
+        context = length("dataloader.collate_fn.max_length") or length("packed_sequence.max_length")
+        return Recipe(_found(str(model), [Path(), path.parent]), context, datasets=list(dict.fromkeys(sets)))
     if not value("policy.model_name"):
-        raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
+        raise ValueError(f"{path} has neither `policy.model_name` nor `model.pretrained_model_name_or_path`")
     entries = _entries(config.get("data") or {})
     gym = bool(value("env.should_use_nemo_gym")) or any(map(_is_gym, entries))
     if not entries and data is None:

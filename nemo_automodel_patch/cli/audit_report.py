@@ -14,9 +14,20 @@ from ..errors import count, printable
 from .common import note
 
 JSON_VERSION = 1
-_SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context")
-_DATASET_FIELDS = ("rows", "images", "videos", "sounds", "rows_with_findings", "skipped", "columns", "passed_over")
-_PIN = "this package repairs it in NeMo-RL and Prime-RL; elsewhere, use `nemo_automodel_patch.rollout.pin`"
+_SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context", "without_media", "prompt_tokens")
+_DATASET_FIELDS = (
+    "rows",
+    "images",
+    "videos",
+    "sounds",
+    "rows_with_findings",
+    "skipped",
+    "columns",
+    "passed_over",
+    "without_media",
+    "quirks",
+)
+_PIN = "this package repairs it in NeMo-RL, Prime-RL and fine-tuning; elsewhere, use `nemo_automodel_patch.rollout.pin`"
 _PLAIN_PATH = "; `doctor --config` says whether this package repairs it in your recipe"
 _REPAIRED = ("resized", "rotated", "transparent")
 REMEDIES = {
@@ -24,12 +35,15 @@ REMEDIES = {
     "rotated": f"save the file upright{_PLAIN_PATH}",
     "transparent": f"save the file without transparency{_PLAIN_PATH}",
     "video-resized": f"give both sides the same `video_` settings{_PLAIN_PATH}",
-    "cut": "this package cuts it on NeMo-RL's plain path; elsewhere, use `nemo_automodel_patch.rollout.reproduce`",
+    "cut": "this package cuts it in fine-tuning and on NeMo-RL's plain path; elsewhere, use its `rollout.reproduce`",
     "damaged-exif": "save the file again without its EXIF block",
     "normalisation": "give config.json and the processor's file the same mean and deviation",
     "placeholders": "give each tag one file; in a dump, look for truncation, or for ids that were expanded twice",
     "refused": "raise the limit, or drop the row",
     "too-long": "raise the limit, or drop the row",
+    "no-room": "raise the context, or drop the row: its answers will be cut off",
+    "erased": "save the file over a background",
+    "unread": "if the trainer reads it, name its column with --image-column or its like; if not, name the others",
     "oversized": "shrink the file",
     "unreadable": "mend the path or the file; --image-root says where relative paths start",
     "remote": "mend the URL, or download the file and use its path",
@@ -49,8 +63,17 @@ class Text:
         _write("\n".join(map(printable, lines)))
         self._listed = True
 
-    def finish(self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob) -> None:
-        _write("\n" * self._listed + "\n".join(_conclusion(summary, job)))
+    def finish(
+        self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob, failures: Sequence[str]
+    ) -> None:
+        quirks = [
+            f"{name}: a trainer's own loader may reject it: {'; '.join(each.quirks)}."
+            for name, each in datasets
+            if each.quirks
+        ]
+        lost = [f"{count(len(failures), 'dataset')} could not be audited."] * bool(failures)
+        lines = [*_conclusion(summary, job), *_coverage(summary), *quirks, *lost]
+        _write("\n" * self._listed + "\n".join(map(printable, lines)))
 
     def fail(self, message: str) -> None:
         pass
@@ -68,11 +91,14 @@ class Json:
             _write(f"{',' if self._listed else self._OPENING} {json.dumps(row | vars(finding))}")
             self._listed = True
 
-    def finish(self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob) -> None:
+    def finish(
+        self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob, failures: Sequence[str]
+    ) -> None:
         each = [{"name": name} | {field: getattr(own, field) for field in _DATASET_FIELDS} for name, own in datasets]
         totals = json.dumps({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
+        error = f', "error": {json.dumps("; ".join(failures))}' * bool(failures)
         opening = "" if self._listed else self._OPENING
-        _write(f'{opening}], "datasets": {json.dumps(each)}, "summary": {totals}}}')
+        _write(f'{opening}], "datasets": {json.dumps(each)}, "summary": {totals}{error}}}')
 
     def fail(self, message: str) -> None:
         """Closes the JSON if it was begun. Otherwise prints nothing, as an empty list would read as a pass."""
@@ -106,6 +132,13 @@ def _describe(finding: Finding) -> str:
     item = f", {finding.item} ({finding.source})" if finding.item else ""
     remedy = f"; a context of {finding.context} avoids it" if finding.context else ""
     return f"{item}: {finding.code}: {finding.detail}{remedy}"
+
+
+def _coverage(summary: Summary) -> Iterator[str]:
+    yield f"{count(summary.without_media, 'row')} had no media."
+    if spread := summary.prompt_tokens:
+        shares = "half up to {median}, 90% up to {p90}, 99% up to {p99}".format(**spread)
+        yield f"Prompts have about {spread['least']} to {spread['most']} tokens: {shares}."
 
 
 def _conclusion(summary: Summary, job: AuditedJob) -> Iterator[str]:

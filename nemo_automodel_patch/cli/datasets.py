@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from ..audit.columns import KINDS
-from ..audit.dataset import Dataset, is_hub_name
+from ..audit.dataset import Dataset, is_hub_name, listed_in
 from ..checkpoint import hub
 from . import audit_recipe
 from .audit_recipe import Recipe
@@ -18,6 +18,7 @@ _MODEL_FILES = ["config.json", "*processor_config.json", "tokenizer.json"]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("more", metavar="MORE", nargs="*", default=[], help="further datasets")
     add("--split", metavar="NAME", help="the split of a folder or of a dataset on the hub (default: train)")
     add("--subset", metavar="NAME", help="the configuration of a dataset on the hub")
     add("--image-root", metavar="DIR", type=Path, help="where the relative paths of all media start")
@@ -31,17 +32,18 @@ def named_columns(arguments: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
-    """The recipe that `--config` names, or one that holds only the dataset."""
+    """The recipe that `--config` names, or one that holds only the datasets."""
+    given = [arguments.data, *arguments.more] if arguments.data else []
     if not arguments.config:
-        return Recipe(datasets=[Dataset(arguments.data)])
+        return Recipe(datasets=[each for name in given for each in listed_in(Dataset(name))])
     # Whichever order they were typed in, argparse cannot tell DATA from an override.
     path, *words = arguments.config
-    words += [arguments.data] if arguments.data else []
+    words += given
     overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
     data = [word for word in words if word not in overrides]
-    if len(data) > 1:
-        raise ValueError(f"{data[0]!r} and {data[1]!r} cannot both be DATA; an override is written KEY=VALUE")
-    return audit_recipe.read(Path(path), overrides, data[0] if data else None)
+    recipes = [audit_recipe.read(Path(path), overrides, each) for each in data or [None]]
+    found = [each for recipe in recipes for dataset in recipe.datasets for each in listed_in(dataset)]
+    return dataclasses.replace(recipes[0], datasets=found)
 
 
 def with_options(source: Dataset, arguments: argparse.Namespace) -> Dataset:

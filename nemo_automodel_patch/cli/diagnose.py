@@ -12,11 +12,11 @@ from ..diagnose import dump, page, report, tables, verdict
 from ..errors import printable
 from .common import aligned, check_destinations, note, whole_number, wrapped
 
-_STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3}
+_STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3, verdict.UNEXPLAINED: 3}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Exits with 0 if healthy, 1 on a fault, 2 if it could not run, and 3 on too little evidence."
+    parser.epilog = "Exits with 0 if healthy, 1 on a fault, 2 if it could not run, and 3 if it cannot tell."
     parser.add_argument("dumps", metavar="DUMP", type=Path, nargs="+", help=f"a {dump.PATTERN}, or a folder of them")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a page with plots")
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     files = dump.find(arguments.dumps)
-    if arguments.html and arguments.html.match(dump.PATTERN):
+    if arguments.html and arguments.html.match(f"{dump.PATTERN}*"):
         raise ValueError(f"--html {arguments.html} would overwrite a dump")
     check_destinations({"--html": arguments.html}, files)
 
@@ -50,6 +50,9 @@ def run(arguments: argparse.Namespace) -> int:
     steps = report.read(files, dump.placeholders(arguments.placeholder), judge, arguments.worst)
     with tqdm(steps, total=len(files), unit=" dumps", leave=False, delay=1, disable=None) as bar:
         found = report.build(bar, judge, arguments.worst)
+    found["notes"] += [
+        f"{each} holds dumps as Parquet, which are not read." for each in dump.in_parquet(arguments.dumps)
+    ]
 
     if arguments.json:
         print(json.dumps(found, allow_nan=False))

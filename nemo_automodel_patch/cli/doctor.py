@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import __version__, reporting, settings
 from ..activation.control import is_gone, status
-from ..activation.table import PATCHES, Patch
+from ..activation.table import LOADED_MODELS, PATCHES, Patch
 from ..errors import count
 from .common import quietly
 from .installed import described, import_failure
@@ -62,8 +62,9 @@ def _examine() -> dict[str, Any]:
     for patch in patches:
         if patch["state"] == "waiting" and absent[patch["name"]]:
             patch["detail"] = absent[patch["name"]]
-    lenient = [patch for patch in PATCHES if patch.lenient and not is_gone(patch.target)]
-    families = [] if absent["strict-insertion"] else [_prove_family(patch, absent[patch.name]) for patch in lenient]
+    checks = [patch for patch in PATCHES if patch.lenient and (patch.model or patch.name == LOADED_MODELS)]
+    checks = [patch for patch in checks if not is_gone(patch.target)]
+    families = [] if absent["strict-insertion"] else [_prove_family(patch, absent[patch.name]) for patch in checks]
     refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove("comparison")
     versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
     return {

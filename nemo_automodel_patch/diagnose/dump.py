@@ -1,7 +1,9 @@
 """Reads NeMo-RL's `train_data_step*.jsonl` dumps, which hold one rollout a line, and finds the media in a rollout."""
 
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,8 @@ from ..families.registry import FAMILIES
 PATTERN = "train_data_step*.jsonl"
 # NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
 CEILING = 88.0
+_PARQUET = "train_data_parquet"
+_UNSURE = -0.5  # a log-prob of the generator at which the learner's is never exactly 0
 _EXCERPT = 100
 _GIVEN = "as given"
 _LONGER_THAN_PROSE = 16  # a run this long is media even without start and end tokens
@@ -38,6 +42,14 @@ class DumpRow:
         with np.errstate(invalid="ignore"):
             return np.nan_to_num(self.learner - self.generator, nan=CEILING).clip(-CEILING, CEILING)
 
+    def zeroed(self) -> np.ndarray:
+        """True for each token that top-p or top-k left out for the learner. NeMo-RL writes 0 as its log-prob."""
+        return (self.learner == 0) & (self.generator < _UNSURE)
+
+    def files(self) -> list[str]:
+        """The paths and URLs of the media that the conversation names."""
+        return list(_files(self.content))
+
     def excerpt(self) -> str:
         """Returns the start of the conversation's text. NeMo Gym's rows have none."""
         text = " ".join(_texts(self.content))
@@ -53,7 +65,10 @@ def find(paths: Iterable[Path]) -> list[Path]:
     """Returns the files among `paths` and the dumps below its folders, each once, in the order of their steps."""
     files = []
     for path in paths:
-        found = list(path.rglob(PATTERN)) if path.is_dir() else [path]
+        found = [*path.rglob(PATTERN), *path.rglob(f"{PATTERN}.gz")] if path.is_dir() else [path]
+        found = [each for each in found if not (each.suffix == ".gz" and each.with_suffix("") in found)]
+        if not found and in_parquet([path]):
+            raise ValueError(f"{path} has its dumps as {_PARQUET}, which is not read. Have NeMo-RL write JSON.")
         if not found:
             raise ValueError(
                 f"{path} holds no {PATTERN}. NeMo-RL writes them below `logger.log_dir`, "
@@ -64,6 +79,11 @@ def find(paths: Iterable[Path]) -> list[Path]:
     return sorted(distinct.values(), key=lambda file: (file.parent, step_of(file) or 0, file.name))
 
 
+def in_parquet(paths: Iterable[Path]) -> list[Path]:
+    """The folders at or below `paths` in which a later NeMo-RL has written its dumps as Parquet."""
+    return [each for path in paths for each in [path, *path.rglob(_PARQUET)] if _PARQUET in each.absolute().parts]
+
+
 def step_of(path: Path) -> int | None:
     found = re.search(r"step(\d+)", path.name)
     return int(found[1]) if found else None
@@ -72,8 +92,8 @@ def step_of(path: Path) -> int | None:
 def rows(path: Path) -> Iterator[DumpRow]:
     """Yields a dump's rows. Raises `CutOff` at the end of a truncated file, and `ValueError` for other damage."""
     broken, index = None, 0
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        for number, line in enumerate(_whole(file, path), 1):
             if line.isspace():
                 continue
             if broken:
@@ -92,6 +112,15 @@ def rows(path: Path) -> Iterator[DumpRow]:
             index += 1
     if broken:
         raise CutOff
+
+
+def _whole(file: Iterable[bytes], path: Path) -> Iterator[bytes]:
+    try:
+        yield from file
+    except EOFError:
+        raise CutOff from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def _may_be_cut(line: bytes) -> bool:
@@ -148,6 +177,20 @@ def _texts(content: Any) -> Iterator[str]:
     elif isinstance(content, list):
         for part in content:
             yield from _texts(part)
+
+
+def _files(content: Any) -> Iterator[str]:
+    if isinstance(content, list):
+        for part in content:
+            yield from _files(part)
+    elif isinstance(content, dict):
+        for name in ("image", "video", "audio", "image_url", "url", "content"):
+            value = content.get(name)
+            # NeMo-RL writes an opened image as its description, and a sound as its samples.
+            if name != "content" and isinstance(value, str) and not value.startswith(("<", "[", "data:")):
+                yield value
+            else:
+                yield from _files(value)
 
 
 class MediaRun(NamedTuple):

@@ -12,10 +12,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from .dump import DumpRow
+from .dump import CEILING, DumpRow
 
 # Healthy runs have lone tokens that are off by a factor of thousands. In a gap no token counts for more than this.
 CAP = 1.0
+LARGE = 5.0  # a large error: a token that is off by a factor of 150
 # A row is wrong with three times the usual gap, and the gap of three lone outliers on top.
 _TIMES_USUAL, _OUTLIERS = 3, 3 * CAP
 _TIMES_RIGHT = 1.5  # a row within this of the text's drift is right
@@ -45,10 +46,12 @@ class Measure(Sums):
     error_sum: float = 0
     kl_sum: float = 0
     gap_sum: float = 0
+    large: int = 0
 
     @classmethod
     def of(cls, d: np.ndarray) -> Self:
-        return cls(1, len(d), float(np.exp(np.abs(d)).sum()), float((np.expm1(d) - d).sum()), float(gaps(d).sum()))
+        error, kl, gap = (float(each.sum()) for each in (np.exp(np.abs(d)), np.expm1(d) - d, gaps(d)))
+        return cls(1, len(d), error, kl, gap, int((np.abs(d) > LARGE).sum()))
 
     def figures(self) -> dict[str, float | None]:
         """Returns the counts and means, which are None without tokens. `error` is `token_mult_prob_error`."""
@@ -57,6 +60,7 @@ class Measure(Sums):
             "tokens": self.tokens,
             "error": self.error_sum / self.tokens if self.tokens else None,
             "typical_error": math.exp(self.gap_sum / self.tokens) if self.tokens else None,
+            "large_errors": self.large,
             "mismatch_kl": self.kl_sum / self.tokens if self.tokens else None,
         }
 
@@ -68,15 +72,22 @@ class Part(Sums):
     tokens: int = 0
     gap: float = 0
     doubt: float = 0
+    large: int = 0  # tokens with a large error
+    broken: int = 0  # those of them with a log-prob that is no number, or infinite
 
     @classmethod
     def of(cls, row: DumpRow, chosen: np.ndarray) -> Self:
         doubts = -np.expm1(np.fmin(row.generator[chosen], 0))
-        return cls(len(doubts), float(gaps(row.differences()[chosen]).sum()), float(doubts.sum()))
+        d = np.abs(row.differences()[chosen])
+        return cls(len(d), float(gaps(d).sum()), float(doubts.sum()), int((d > LARGE).sum()), int((d == CEILING).sum()))
 
     @property
     def mean(self) -> float:
         return self.gap / max(self.tokens, 1)
+
+    @property
+    def large_share(self) -> float:
+        return self.large / max(self.tokens, 1)
 
     @property
     def drift(self) -> float:
@@ -93,10 +104,20 @@ class Side(Sums):
     wrong: Part = Part()
     masked_wrong_rows: int = 0
     right_rows: int = 0  # of prompts that could have shown a fault, and show none
+    large_rows: int = 0  # with a large error
+    large_prompts: int = 0
     # Products of each prompt's gap and tokens. Its rollouts share their noise, so prompts are the independent draws.
     gap_gap: float = 0
     gap_tokens: float = 0
     tokens_tokens: float = 0
+
+    def figures(self) -> dict[str, float | None]:
+        """What a verdict rests on. The last three are None without tokens."""
+        shares = (math.exp(self.whole.mean), self.whole.large_share, self.wrong_rows / max(self.rows, 1))
+        names = ("typical_error", "share_of_large_errors", "share_of_wrong_rows")
+        return {"rows": self.rows} | {
+            name: each if self.rows else None for name, each in zip(names, shares, strict=True)
+        }
 
     @property
     def standard_error(self) -> float:
@@ -179,6 +200,8 @@ class Collector:
             wrong=_total([wrong]),
             masked_wrong_rows=sum(each.masked for each in wrong),
             right_rows=len(quiet) if 2 * len(quiet) >= len(rollouts) else 0,
+            large_rows=sum(each.whole.large > 0 for each in rollouts),
+            large_prompts=whole.large > 0,
             gap_gap=whole.gap**2,
             gap_tokens=whole.gap * whole.tokens,
             tokens_tokens=whole.tokens**2,

@@ -1,5 +1,6 @@
 """Sums up each dump, which is one training step, and builds the run's report from those sums."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,6 @@ from ..workers import cores, parallel_map
 from . import dump, verdict
 from .evidence import Collector, GapEvidence, Measure
 
-_SPIKE = 5.0  # a token that is off by a factor of 150
 _LAST_TURN = 8  # later turns are counted with it
 VERSION = 1
 BREAKDOWNS = {
@@ -34,6 +34,7 @@ _ODDITIES = {
     ),
     "no generator": ("dump", "Left out {} in which `generation_logprobs` is all zeros."),
     "no ids": ("row", "Found no `token_ids` in {}, which therefore count as without media."),
+    "zeroed": ("token", "The learner's log-prob is 0 at {}. NeMo-RL writes that where top-p or top-k left one out."),
     "not finite": (
         "token",
         f"Found a log-prob that is infinite or no number at {{}}. Each counts as off by {dump.CEILING:g}.",
@@ -62,7 +63,7 @@ class Step:
     rows: int = 0
     masked_rows: int = 0
     trained: Measure = field(default_factory=Measure)
-    spikes: int = 0
+    zeroed: Measure = field(default_factory=Measure)
     buckets: dict[Bucket, Measure] = field(default_factory=lambda: defaultdict(Measure))
     evidence: GapEvidence = field(default_factory=GapEvidence)
     worst: list[dict[str, Any]] = field(default_factory=list)
@@ -114,7 +115,8 @@ def _add(step: Step, row: dump.DumpRow, runs: list[dump.MediaRun], worst: int) -
         return
 
     step.trained += measure
-    step.spikes += int((np.abs(d) > _SPIKE).sum())
+    step.zeroed += Measure.of(d[row.zeroed()])
+    step.oddities["zeroed"] += int(row.zeroed().sum())
     for each in _buckets(row, runs):
         step.buckets[each] += measure
     turns = np.split(d, np.flatnonzero(np.diff(row.positions) > 1)[: _LAST_TURN - 1] + 1)
@@ -153,6 +155,7 @@ def _entry(path: Path, row: dump.DumpRow, runs: list[dump.MediaRun], measure: Me
         "line": row.line,
         **{name: value for name, value in measure.figures().items() if name != "rows"},
         "media_tokens": [run.tokens for run in runs],
+        "media": row.files(),
         "worst_position": int(row.positions[furthest]),
         "text": row.excerpt(),
     }
@@ -177,8 +180,10 @@ def build(given: Iterable[Step], judge: verdict.Judge, worst: int) -> dict[str, 
     if not any(each.rows for each in steps):
         raise ValueError(f"there is no row to read: {steps[0].cut}")
 
-    (code, reason), chosen = judge.of_run([each.evidence for each in steps])
-    if len(chosen) < len(steps):
+    found, chosen = judge.of_run([each.evidence for each in steps])
+    trained = sum((each.trained for each in steps), Measure())
+    code, reason = judge.in_view_of(found, trained, sum((each.zeroed for each in steps), Measure()))
+    if len(chosen) < len(steps) and code == found.code:
         reason = f"This shows in {len(chosen)} of {len(steps)} dumps, first in {steps[chosen[0]].path}. {reason}"
     return {
         "version": VERSION,
@@ -187,11 +192,12 @@ def build(given: Iterable[Step], judge: verdict.Judge, worst: int) -> dict[str, 
         "rows": sum(each.rows for each in steps),
         "masked_rows": sum(each.masked_rows for each in steps),
         "families": sorted({family for each in steps for family in each.families}),
-        "trained": sum((each.trained for each in steps), Measure()).figures(),
+        "trained": trained.figures(),
+        "typical_limit": math.exp(judge.media_limit(sum((steps[index].evidence for index in chosen), GapEvidence()))),
         "steps": [_step(each, judge) for each in steps],
         "by": _breakdowns(steps),
         **lists,
-        "notes": list(_notes(steps, code, judge)),
+        "notes": list(_notes(steps, found.code)),
     }
 
 
@@ -215,11 +221,12 @@ def _step(each: Step, judge: verdict.Judge) -> dict[str, Any]:
         "trained": each.trained.figures(),
         "with_media": each.buckets[WITH_MEDIA].figures(),
         "without_media": each.buckets[WITHOUT_MEDIA].figures(),
-        "verdict": judge.of(each.evidence).code,
+        "judged": {"with_media": each.evidence.media.figures(), "without_media": each.evidence.text.figures()},
+        "verdict": judge.in_view_of(judge.of(each.evidence), each.trained, each.zeroed).code,
     }
 
 
-def _notes(steps: Sequence[Step], code: str, judge: verdict.Judge) -> Iterator[str]:
+def _notes(steps: Sequence[Step], code: str) -> Iterator[str]:
     yield from (each.cut for each in steps if each.cut)
     for name, number in sum((each.oddities for each in steps), Counter[str]()).items():
         noun, sentence = _ODDITIES[name]
@@ -230,11 +237,3 @@ def _notes(steps: Sequence[Step], code: str, judge: verdict.Judge) -> Iterator[s
         yield "Found no media. If the prompts have some, give the id of their placeholder with --placeholder."
     if code == verdict.HEALTHY and (evidence.media.wrong_rows or evidence.text.wrong_rows):
         yield f"{verdict.wrong_rows(evidence)} That is too few to tell from noise."
-
-    trained = sum((each.trained for each in steps), Measure())
-    spikes = sum(each.spikes for each in steps)
-    if code == verdict.HEALTHY and spikes and trained.error_sum > judge.healthy_error * trained.tokens:
-        yield (
-            f"NeMo-RL's error is raised by {count(spikes, 'lone token')} of {trained.tokens}, each off by a "
-            "factor of 150 or more. `grpo.seq_logprob_error_threshold` masks their rows."
-        )

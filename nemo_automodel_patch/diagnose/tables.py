@@ -35,7 +35,7 @@ def tables(report: Report) -> Iterator[Table]:
             rows = [(label, str(each["rows"]), str(each["tokens"]), *_means(each)) for label, each in classes.items()]
             yield Table(f"By {title}", ("", "rows", "tokens", *_MEANS), rows)
 
-    header = ("step", "index", "tokens", *_MEANS, "worst at", "media tokens", "text")
+    header = ("step", "index", "tokens", *_MEANS, "worst at", "media tokens", "files and text")
     for name, title in (("worst", "The worst rows"), ("worst_masked", "The worst masked rows")):
         if report[name]:
             yield Table(title, header, [(names[each["file"]], *_row(each)) for each in report[name]], prose=True)
@@ -68,4 +68,5 @@ def _step(step: dict[str, Any]) -> tuple[str, ...]:
 def _row(row: dict[str, Any]) -> tuple[str, ...]:
     runs = row["media_tokens"]
     media = "+".join(map(str, runs)) if len(runs) <= 3 else f"{sum(runs)} in {len(runs)}"
-    return str(row["index"]), str(row["tokens"]), *_means(row), str(row["worst_position"]), media or "-", row["text"]
+    about = f"[{', '.join(row['media'][:3])}{', ...' * (len(row['media']) > 3)}] " * bool(row["media"]) + row["text"]
+    return str(row["index"]), str(row["tokens"]), *_means(row), str(row["worst_position"]), media or "-", about

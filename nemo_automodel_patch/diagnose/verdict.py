@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import count
-from .evidence import ROUNDING, GapEvidence, Side
+from .evidence import ROUNDING, GapEvidence, Measure, Side
 
 HEALTHY_ERROR = 1.06  # the top of what healthy Nemotron Omni runs report
 _MARGIN, _STANDARD_ERRORS = 1.2, 3  # a run at the very top of the healthy range must not be called off
@@ -14,6 +14,8 @@ _LEAST_WRONG, _LEAST_RIGHT = 0.005, 0.1  # shares of the rows
 _TIMES_TEXT = 2  # what makes the rows with media stand out from the others
 _MOST_TIMES_TEXT = 5  # what a healthy encoder's rounding cannot explain
 _TIMES_CHANCE = 2  # how many more rows must agree than would by chance
+_LEAST_LARGE, _LEAST_PROMPTS = 8, 3  # with fewer large errors, or in fewer prompts, they may be a healthy run's
+_COMMON, _MOSTLY = 1e-3, 0.8  # a share of the tokens that no healthy run's large errors reach; a share of the rows
 _NOISY_TEXT = (
     " That takes the text's error for noise. If this model's healthy runs have less, the weights may be stale: "
     "give their error with --healthy-error."
@@ -22,6 +24,7 @@ _NOT_MEDIA = "Media cannot explain an error where there are none."
 
 HEALTHY, TOO_LITTLE = "healthy", "too-little-evidence"
 SOME_ROWS, ENCODER, EVERYTHING, UNCLEAR = "some-media-rows", "all-media-rows", "everything", "encoder-or-everything"
+UNEXPLAINED, NUCLEUS = "above-the-limit", "top-p"
 _NO_FAULT = (HEALTHY, TOO_LITTLE)
 HEADLINES = {
     HEALTHY: "healthy",
@@ -30,6 +33,8 @@ HEADLINES = {
     EVERYTHING: "everything is off, which points to stale weights, precision or routing",
     UNCLEAR: "the rows with media are off, and the text does not tell whether the encoder or the whole model is why",
     TOO_LITTLE: "too little evidence",
+    UNEXPLAINED: "the error is above the limit, and no cause stands out",
+    NUCLEUS: "top-p or top-k sampling raises the error",
 }
 NEXT = {
     HEALTHY: "Nothing needs mending.",
@@ -44,6 +49,10 @@ NEXT = {
     "and top-k. `nemo-automodel-patch parity` names the layer where they part, and with --dump the side that was off.",
     UNCLEAR: "`nemo-automodel-patch parity` names the place. Or run one step with some prompts that have no media and "
     "need a long answer, and diagnose that.",
+    UNEXPLAINED: "Look at the worst rows, and score them afresh with `nemo-automodel-patch parity --dump`. If this "
+    "model's healthy runs have such an error, give it with --healthy-error.",
+    NUCLEUS: "The two sides keep slightly different tokens at the edge of the nucleus. Run a step with `top_p=1.0` and "
+    "no `top_k` to see the error without that.",
     TOO_LITTLE: "Give more steps' dumps, or the folder that holds them.",
 }
 
@@ -84,7 +93,7 @@ class Judge:
 
     def of(self, evidence: GapEvidence) -> Verdict:
         media, text = evidence.media, evidence.text
-        limit = self._media_limit(evidence)
+        limit = self.media_limit(evidence)
         levels = self._levels(evidence, limit)
         if _is_off(text, self.limit):
             return Verdict(EVERYTHING, f"{self._levels(evidence, self.limit)} {_NOT_MEDIA}")
@@ -100,6 +109,9 @@ class Judge:
         if _is_divided(text, self.limit):
             return Verdict(EVERYTHING, f"{wrong_rows(evidence)} {_NOT_MEDIA}")
 
+        if large := _of_large_errors(media, text):
+            return large
+
         main = media if media.rows else text
         if not _is_enough(main):
             size = f"{count(main.rows, 'row')} {'with media ' * bool(media.rows)}and {main.whole.tokens} sampled tokens"
@@ -108,7 +120,28 @@ class Judge:
             return Verdict(TOO_LITTLE, f"{levels} With so few prompts, that may be chance.")
         return Verdict(HEALTHY, levels)
 
-    def _media_limit(self, evidence: GapEvidence) -> float:
+    def in_view_of(self, found: Verdict, trained: Measure, zeroed: Measure) -> Verdict:
+        """The verdict, corrected by NeMo-RL's own error. `zeroed` are those of the `trained` tokens that top-p cut."""
+        if trained.error_sum <= self.healthy_error * trained.tokens:
+            return found
+        error = f"NeMo-RL's error is {trained.error_sum / trained.tokens:.4g}, and the limit {self.healthy_error:g}."
+        rest = (trained.error_sum - zeroed.error_sum) / max(trained.tokens - zeroed.tokens, 1)
+        if (
+            0 < zeroed.tokens <= trained.tokens / 10
+            and rest <= self.healthy_error
+            and found.code not in (SOME_ROWS, ENCODER)
+        ):
+            return Verdict(
+                NUCLEUS,
+                f"{error} Without the {count(zeroed.tokens, 'token')} that the learner left out, it is {rest:.4g}.",
+            )
+        if found.code != HEALTHY:
+            return found
+        lone = f" It is raised by {count(trained.large, 'lone token')}, each off by a factor of 150 or more;"
+        lone += " `grpo.seq_logprob_error_threshold` masks their rows."
+        return Verdict(UNEXPLAINED, f"{error}{lone * bool(trained.large)} {found.reason}")
+
+    def media_limit(self, evidence: GapEvidence) -> float:
         """Returns the limit on the media's mean gap: up to half lower if the text shows an unusually quiet run."""
         media, text = evidence.media.whole, evidence.text.whole
         if not media.tokens or text.doubt < _LEAST_DOUBT:
@@ -120,6 +153,27 @@ class Judge:
     def _levels(evidence: GapEvidence, limit: float) -> str:
         levels = " and ".join(f"{math.exp(side.whole.mean):.3f} {name}" for name, side in _sides(evidence).items())
         return f"The typical error is {levels}; the limit for this run is {math.exp(limit):.3f}."
+
+
+def _of_large_errors(media: Side, text: Side) -> Verdict | None:
+    """The verdict on errors that are too rare to move the typical error, or None if they may be a healthy run's."""
+
+    def are_many(side: Side) -> bool:
+        spread = side.large_prompts >= _LEAST_PROMPTS or (side.rows >= _LEAST_ROWS and side.large_rows == side.rows)
+        return spread and (side.whole.large >= _LEAST_LARGE or side.whole.broken >= _LEAST_ROWS)
+
+    def are_common(side: Side) -> bool:
+        return are_many(side) and (side.whole.large_share >= _COMMON or side.whole.broken >= side.rows / 10)
+
+    sides = _sides(GapEvidence(media, text)).items()
+    counts = " and ".join(f"{side.whole.large} of {side.whole.tokens} {name}" for name, side in sides)
+    reason = f"These tokens are off by a factor of 150 or more, or have no number for a log-prob: {counts}."
+    expected = media.whole.large_share * text.whole.tokens  # in the text, if the media were not why
+    if are_many(media) and expected >= _LEAST_LARGE and text.whole.large <= expected / _MOST_TIMES_TEXT:
+        return Verdict(ENCODER if media.large_rows >= _MOSTLY * media.rows else SOME_ROWS, reason)
+    if are_common(text):
+        return Verdict(EVERYTHING, f"{reason} {_NOT_MEDIA}")
+    return Verdict(UNCLEAR, reason) if are_common(media) else None
 
 
 def wrong_rows(evidence: GapEvidence) -> str:

@@ -49,6 +49,8 @@ class Family:
         example: for any other, what `doctor` gives the config class, and one image's arguments for `forward`.
         tokens: the placeholder and its frame, for each kind of item.
         fills_by_type: whether AutoModel's class finds its slots by `mm_token_type_ids`, and not by the ids.
+        made_from_types: the argument of `forward` that the model otherwise works out from those types, if any.
+        has_axes: whether an image's tokens have positions of height and width.
     """
 
     name: ClassVar[str]
@@ -65,6 +67,8 @@ class Family:
     example: ClassVar[tuple[dict[str, Any], dict[str, Any]]]
     tokens: Mapping[str, Tokens]
     fills_by_type: bool = False
+    made_from_types: str = ""
+    has_axes: ClassVar[bool] = False
     hears: bool = False
 
     @classmethod

@@ -31,6 +31,7 @@ class Gemma4(Family):
     patch: int  # pixels along one side of a patch
     pooling: int  # patches along one side of a feature
     fills_by_type: bool = False
+    made_from_types: str = ""
 
     @classmethod
     def of_config(cls, config: Any) -> Self:
@@ -38,9 +39,9 @@ class Gemma4(Family):
         patch, pooling = number(config, "vision_config.patch_size"), number(config, "vision_config.pooling_kernel_size")
         if value_at(config, "model_type") == "gemma4_unified":  # its processor has joined the patches already
             patch, pooling = patch * pooling, 1
-        return cls(
-            {"image": tokens}, patch, pooling, fills_by_type=bool(value_at(config, "text_config.enable_moe_block"))
-        )
+        both_ways = value_at(config, "text_config.use_bidirectional_attention") == "vision"  # within an image
+        has_experts = bool(value_at(config, "text_config.enable_moe_block"))
+        return cls({"image": tokens}, patch, pooling, has_experts, "attention_mask" * both_ways)
 
     @classmethod
     def of_model(cls, model: Any) -> Self:

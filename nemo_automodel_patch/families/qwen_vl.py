@@ -25,7 +25,7 @@ class QwenVL(Family):
         Placeholder("Qwen3.5", "image", Tokens(248_056, 248_053, 248_054)),
         Placeholder("Qwen3.5", "video", Tokens(248_057, 248_053, 248_054)),
     )
-    in_nemo_rl, adds_frame = True, False
+    in_nemo_rl, adds_frame, has_axes = True, False, True
     media_arguments = ("pixel_values", "image_grid_thw")
     small_arguments = ("image_grid_thw",)
     example = {"vision_start_token_id": 151652}, {"image_grid_thw": [[1, 4, 4]], "pixel_values": [[0.0]] * 16}
@@ -33,6 +33,7 @@ class QwenVL(Family):
     tokens: Mapping[str, Tokens]
     patch: int  # pixels along one side of a patch
     merge: int  # patches along one side of a feature
+    made_from_types: str = ""
 
     @classmethod
     def of_config(cls, config: Any) -> Self:
@@ -41,7 +42,8 @@ class QwenVL(Family):
         end = value_at(config, "vision_end_token_id") or start + 1  # Qwen3-Omni's config may leave it out
         tokens = Tokens(number(config, "image_token_id", "image_token_index"), start, end)
         patch, merge = number(config, "vision_config.patch_size"), number(config, "vision_config.spatial_merge_size")
-        return cls({"image": tokens}, patch, merge)
+        by_ids = value_at(config, "audio_config")  # as the Omni models go
+        return cls({"image": tokens}, patch, merge, "" if by_ids else "position_ids")
 
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
         if getattr(given["pixel_values"], "ndim", 2) > 3:

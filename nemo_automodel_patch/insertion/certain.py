@@ -19,6 +19,7 @@ from .text import IGNORE, without_text
 
 TYPES = "mm_token_type_ids"  # from the processor: 1 for an image's slots, and 0 for text and whatever was sampled
 EVIDENCE = ("attention_mask", "labels", MASK, TYPES)  # what may show that a placeholder is no slot, or trains nothing
+AXES_DIFFER = "axes_differ"  # for each token, whether its position of height is not that of width
 _PROCESSORS = {
     "resized": "the ids and the pixels were made at different sizes.",
     "transposed": "an EXIF rotation was ignored, or height and width changed places.",
@@ -27,13 +28,16 @@ _PROCESSORS = {
 _TEXT = -2  # neither a token nor a frame that is not known
 
 
-def check(family: Family, given: Mapping[str, Any], host: Mapping[str, np.ndarray], other: str = "") -> None:
+def check(
+    family: Family, given: Mapping[str, Any], host: Mapping[str, np.ndarray], other: str = "", typed: bool = False
+) -> None:
     """Checks that a batch's images fit their placeholders in every row that trains.
 
     Args:
         given: the family's media arguments that are not empty.
         host: the "ids", as [rows, length], with any `EVIDENCE` of that shape, and the small arguments.
         other: the name of an argument that we do not know, and which may carry images.
+        typed: whether the model will place the images' tokens by their types.
 
     Raises:
         AlignmentError: on a certain misfit.
@@ -51,9 +55,7 @@ def check(family: Family, given: Mapping[str, Any], host: Mapping[str, np.ndarra
 
     every, masked = family.runs(ids, slots), _masked_rows(host, slots)
     if _misfit(family, every, items) is None:
-        if family.fills_by_type and TYPES in host and (host[TYPES] != 1)[slots & ~masked[:, None]].any():
-            malformed(f"`{TYPES}` is not 1 on every slot, and this model puts its images only where it is.")
-        return
+        return _check_types(family, host, slots, ~masked[:, None] & (host.get("attention_mask", 1) != 0), typed)
     # With placeholders left over, the model either knows the slots by other means or raises by itself.
     error = _misfit(family, family.runs(ids), items)
     if error is None or _misfit(family, family.runs(_without_text(family, host, has_media=True)), items) is None:
@@ -76,6 +78,24 @@ def with_processors_remedy(error: AlignmentError) -> AlignmentError:
         return error
     remedy = "make the ids and the pixels in one processor call, with the same size limits on both sides."
     return AlignmentError(error.summary, error.misfits, Cause(error.code, _PROCESSORS[error.code], remedy))
+
+
+def _check_types(
+    family: Family, host: Mapping[str, np.ndarray], slots: np.ndarray, live: np.ndarray, typed: bool
+) -> None:
+    """Raises `AlignmentError` unless the types mark the slots among the `live` tokens, where the model goes by them."""
+    if family.fills_by_type and TYPES in host and (host[TYPES] != 1)[slots & live].any():
+        malformed(f"`{TYPES}` is not 1 on every slot, and this model puts its images only where it is.")
+    if typed and ((slots != (host.get(TYPES, 0) == 1)) & live).any():
+        fault = "is not 1 on the images' slots alone" if TYPES in host else "is missing"
+        malformed(f"`{TYPES}` {fault}, and this model learns from it where its images lie.")
+
+
+def has_text_positions(family: Family, host: Mapping[str, np.ndarray]) -> bool:
+    """Whether the positions give no token of any image a height unlike its width. `host` has `AXES_DIFFER`."""
+    slots = host["ids"] == family.tokens["image"].placeholder
+    slots &= (host.get("attention_mask", 1) != 0) & ~_masked_rows(host, slots)[:, None]
+    return bool((slots[:, 1:] & slots[:, :-1]).any() and not host[AXES_DIFFER][slots].any())
 
 
 def _check_without_images(family: Family, host: Mapping[str, np.ndarray], other: str) -> None:

@@ -44,8 +44,7 @@ def run(half: str, python: str, job: Mapping[str, Any], progress: Progress) -> A
         command = [python, "-m", f"{__name__.partition('.')[0]}.integrations.parity.{half}", folder]
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         with subprocess.Popen(command, env=environment, errors="replace", start_new_session=True, **pipes) as process:
-            # Its workers hold the pipe open, and would outlive it.
-            (watcher := threading.Thread(target=lambda: (process.wait(), _end(process.pid)))).start()
+            (watcher := threading.Thread(target=_end_after, args=(process,))).start()
             try:
                 for line in process.stdout or ():
                     other, _, ours = line.partition(_MARK)
@@ -89,6 +88,11 @@ def serve(work: Callable[[dict[str, Any], Progress], Any]) -> NoReturn:
 
 def _say(message: Any) -> None:
     os.write(1, f"{_MARK}{json.dumps(message)}\n".encode())
+
+
+def _end_after(process: subprocess.Popen[str]) -> None:
+    process.wait()
+    _end(process.pid)  # its workers would outlive it, and hold the pipe open
 
 
 def _end(group: int) -> None:

@@ -77,7 +77,7 @@ def candidates(source: dataset.Dataset, named: dict[str, list[str]], offline: bo
     files = Files(source.roots or (source.folder, Path.cwd()), offline)
     try:
         with dataset.opened(source, offline) as opened:
-            columns = Columns(named, opened.typed)
+            columns = Columns(named, opened.typed, dict(source.aliases))
             for row in (rows.read(raw, columns) for raw in opened.raw_rows):
                 if source.loader.adapt(row):
                     place = f"line {row.line}" if opened.has_lines else f"row {row.row}"
@@ -100,7 +100,7 @@ def unlike(datasets: Sequence[Iterator[Candidate]], wanted: int, only_images: bo
                 alike.setdefault(traits, []).append(row)
         except ValueError as error:
             problems.append(f"{each.name}: {error}")
-    picked, seen = [], set[Hashable]()
+    picked, seen = list[Row](), set[Hashable]()
     while alike and len(picked) < _SPARE * wanted:
         seen = seen if any(traits - seen for traits in alike) else set()
         traits = max(alike, key=lambda traits: len(traits - seen))

@@ -43,7 +43,7 @@ class Trace:
         self.folder = Path(folder).absolute()
 
     def write_rows(self, rows: Sequence[Row]) -> None:
-        files, described = {}, []
+        files, described = dict[str, np.ndarray](), []
         for number, row in enumerate(rows):
             files |= {f"{number}.{n}": np.frombuffer(content, np.uint8) for n, (_, content) in enumerate(row.files)}
             kinds, rollout = [kind for kind, _ in row.files], row.rollout and asdict(row.rollout)

@@ -133,23 +133,25 @@ def _verdict(stages: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str,
     if len(layers[0]) > max(len(layers[1]) / 2, 1):
         causes = f"most layers differ, so the two sides have other weights: another step's, or quantised ones; {causes}"
 
-    reason = [f"In {first['row']}, the" if first["row"] else "The"]
-    if first["code"] == "prompt" or first["gap"] >= UNLIKE:
-        reason.append("two sides' values cannot be the same." if not first["detail"] else "two sides differ.")
-    else:
-        times = first["gap"] / first["limit"] * TIMES_NOISE
-        reason.append(f"gap is {first['gap']:.2g}, which is {times:,.0f} times the noise of {first['noise']:.2g}.")
-    reason += [first["detail"]] if first["detail"] else []
-    if others := [name_of(each) for each in differing[1:] if each["code"] != "logprobs"]:
-        reason.append(f"Also apart: {', '.join(others[:4])}{f' and {len(others) - 4} more' * (len(others) > 4)}.")
     fields = {name: first[name] for name in ("code", "layer", "part", "row", "gap", "noise")}
     headline = f"they first part at {place.format(**first)}"
-    return fields | {"headline": headline, "reason": " ".join(reason), "causes": causes, "next": step}
+    return fields | {"headline": headline, "reason": _reason(first, differing[1:]), "causes": causes, "next": step}
+
+
+def _reason(first: Mapping[str, Any], later: Sequence[Mapping[str, Any]]) -> str:
+    how = "two sides differ"
+    if first["code"] != "prompt" and first["gap"] < UNLIKE:
+        times = first["gap"] / first["limit"] * TIMES_NOISE
+        how = f"gap is {first['gap']:.2g}, which is {times:,.0f} times the noise of {first['noise']:.2g}"
+    others = [name_of(each) for each in later if each["code"] != "logprobs"]
+    also = f"Also apart: {', '.join(others[:4])}{f' and {len(others) - 4} more' * (len(others) > 4)}." * bool(others)
+    opening = f"In {first['row']}, the {how}." if first["row"] else f"The {how}."
+    return " ".join(filter(None, [opening, first["detail"], also]))
 
 
 def name_of(stage: Mapping[str, Any]) -> str:
     code = stage["code"] if stage["layer"] is None else f"layer {stage['layer']}"
-    return f"{code} ({stage['part']})" if stage["part"] else code
+    return code if stage["part"] in (None, "", code) else f"{code} ({stage['part']})"
 
 
 def overview(report: Report) -> str:

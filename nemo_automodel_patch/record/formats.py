@@ -14,7 +14,7 @@ import functools
 import inspect
 import json
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,9 +114,7 @@ def _fields(entry: Entry) -> dict[str, Any]:
     return values | ({"grid": entry.grid._asdict()} if isinstance(entry, ImageRecord) else {})
 
 
-@functools.cache
-def _arguments(cls: type) -> tuple[str, ...]:
-    return tuple(inspect.signature(cls).parameters)
+_arguments: Callable[[type], Iterable[str]] = functools.cache(lambda cls: inspect.signature(cls).parameters)
 
 
 def _tagged(entry: Entry) -> dict[str, Any]:

@@ -166,9 +166,10 @@ VALUES = st.recursive(
 @settings(max_examples=60)
 @given(st.lists(st.fixed_dictionaries({"a": VALUES}), max_size=5), st.integers(1, 40), st.sampled_from([None, 0, 2]))
 def test_an_array_is_read_whole_wherever_the_blocks_end(content, block, indent):
-    file = io.StringIO(json.dumps(content, indent=indent))
+    file = io.TextIOWrapper(io.BytesIO(json.dumps(content, indent=indent).encode()), "utf-8")
     with mock.patch.object(json_files, "_BLOCK", block), mock.patch.object(json_files, "_START", block):
-        assert [row.content for row in json_files.read(file)[0]] == content
+        found, _ = json_files.read(file, quirks := set())
+        assert [row.content for row in found] == content and not quirks
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32"])

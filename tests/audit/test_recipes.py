@@ -98,7 +98,7 @@ def test_the_trainers_and_the_engines_limits(audit, folder, recipe):
         (["data.train.dataset_name=daily-omni"], "name its file or folder as DATA"),
         (["data.train.data_path=/no/such.jsonl"], "no such file"),
         (["policy.colour=red"], "the recipe has no `policy.colour`"),
-        (["one", "two"], "cannot both be DATA"),
+        (["one", "two"], "one: there is no such file or folder; two: there is no"),
     ],
 )
 def test_a_recipe_that_cannot_be_audited(audit, folder, recipe, words, message):

@@ -43,7 +43,8 @@ def test_they_are_found_in_parts_and_in_columns(audit, folder):
         request({"type": "audio_url", "audio_url": {"url": url("audio", sound_file("FLAC", 44100, 2))}}),
         request(*map(frame, ["big.jpg"] * 8)),  # as still images, these would be shrunk
     )
-    assert audit(content) == (0, "No findings in 4 rows with 3 videos, 2 sounds, at a context of 8192.\n")
+    status, text = audit(content)
+    assert status == 0 and text.startswith("No findings in 4 rows with 3 videos, 2 sounds, at a context of 8192.\n")
 
 
 def test_what_is_wrong_with_them(audit, folder):

@@ -112,8 +112,8 @@ def test_text_is_counted_with_the_checkpoints_tokenizer(audit, folder):
         {"conversations": turns("Go on.", "a " * 9000)},
     )
     report = audit(content, "--json")[1]
-    assert codes(report) == [(2, None, "too-long"), (3, None, "too-long")]
-    assert report["findings"][0]["detail"] == f"{room} tokens of text and 3074 of media fill the context of 8192"
+    assert codes(report) == [(1, None, "no-room"), (2, None, "too-long"), (3, None, "too-long")]
+    assert report["findings"][1]["detail"] == f"{room} tokens of text and 3074 of media fill the context of 8192"
     assert audit(content, context=report["summary"]["context"])[0] == 0
 
 

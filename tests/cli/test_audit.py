@@ -32,8 +32,10 @@ def test_it_says_which_rows_why_and_what_context_avoids_it(audit):
     assert status == 1
     assert codes(report) == [*((2, index, "resized") for index in range(3)), (3, 0, "rotated"), (3, 1, "transparent")]
     assert (report["findings"][0]["generator_tokens"], report["findings"][0]["learner_tokens"]) == (2700, 3072)
+    assert 3 * 2700 <= report["summary"].pop("prompt_tokens")["most"] < 8192
     assert report["summary"] == {
         "rows": 3,
+        "without_media": 0,
         "images": 6,
         "rows_with_findings": 2,
         "rows_by_code": {"resized": 1, "rotated": 1, "transparent": 1},
@@ -41,7 +43,7 @@ def test_it_says_which_rows_why_and_what_context_avoids_it(audit):
     }
     assert "resized" not in audit(content, "--json", context=9226)[1]["summary"]["rows_by_code"]
     text = audit(content)[1]
-    assert "line 2, image 0 (big.jpg): resized: 1536x2048 pixels get 2700 tokens in the generator and 3072" in text
+    assert "line 2, image 0 (big.jpg): resized: 1536x2048 pixels (height x width) get 2700 tokens in the" in text
     assert "--max-model-len 9226" in text
 
 
@@ -50,7 +52,9 @@ def test_a_clean_dataset_passes(audit, folder):
     content = lines(
         chat("big.jpg", (folder / "opaque.png").as_uri()), {"messages": [{"role": "user", "content": "Hi"}]}
     )
-    assert audit(content) == (0, "No findings in 2 rows with 2 images, at a context of 8192.\n")
+    status, text = audit(content)
+    assert status == 0
+    assert text.startswith("No findings in 2 rows with 2 images, at a context of 8192.\n1 row had no media.\n")
     assert audit(content, "--json")[1]["findings"] == []
 
 

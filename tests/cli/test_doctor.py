@@ -5,7 +5,6 @@ import pytest
 
 from nemo_automodel_patch.activation.table import PATCHES
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.integrations.automodel.checked import LOADED
 from tests.support import stand_in
 from tests.support.omni import stock
 from tests.support.processes import run
@@ -58,7 +57,9 @@ def test_each_installed_family_is_proved_with_a_mismatch(capsys):
 
     homes = {entry[0] for entry in MODEL_ARCH_MAPPING.values()}
     proofs = family_proofs(capsys)
-    assert proofs.keys() == {patch.name for patch in PATCHES if patch.lenient and patch.target in homes} | {LOADED}
+    assert proofs.keys() == {patch.name for patch in PATCHES if patch.lenient and patch.target in homes} | {
+        "loaded-models"
+    }
     assert all(each["refused"] and "2 placeholders at 2..3, but" in each["outcome"] for each in proofs.values())
 
 

@@ -1,5 +1,6 @@
 """The command, on dumps as jobs leave them."""
 
+import gzip
 import json
 import math
 import tracemalloc
@@ -11,6 +12,7 @@ from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.diagnose import evidence
 from tests.support.dumps import diagnose, prompt, rollout, write
 from tests.support.processes import run_python
+from tests.support.vllm_images import photo
 
 ROWS = [rollout(prompt(8, words=[1000 + index]), [0.001 * index] * 20) for index in range(8)]
 
@@ -140,3 +142,26 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, capsys, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+def test_the_worst_rows_files_are_named_and_shown_where_they_exist(tmp_path, capsys):
+    photo(48, 64).save(file := tmp_path / "<b>.png")
+    parts = [{"type": "image", "image": each} for each in (str(file), "gone.png", "<PIL.Image.Image at 0x1>")]
+    write(tmp_path, [rollout(prompt(8, 8, 8), [2.0] * 4, content=[*parts, {"type": "text", "text": "What?"}])])
+    found = diagnose(capsys, tmp_path, "--html", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert found["worst"][0]["media"] == [str(file), "gone.png"]
+    assert page.count("<img") == 1 and "<b>.png" not in page and "gone.png" in page
+
+
+def test_a_gzipped_dump_is_read_up_to_its_cut_and_parquet_is_named(tmp_path, capsys):
+    plain = write(tmp_path, [rollout(prompt(8), [0.01] * 20)] * 300, step=2)
+    expected, packed = diagnose(capsys, tmp_path)["trained"], gzip.compress(plain.read_bytes())
+    plain.rename(zipped := tmp_path / f"{plain.name}.gz").write_bytes(packed)
+    (tmp_path / "train_data_parquet/step-3").mkdir(parents=True)
+    found = diagnose(capsys, tmp_path)
+    assert found["trained"] == expected and "as Parquet, which are not read" in found["notes"][-1]
+    zipped.write_bytes(packed[:-200])
+    assert "is cut off after" in diagnose(capsys, tmp_path)["notes"][0]
+    zipped.unlink()
+    assert main(["diagnose", str(tmp_path)]) == 2 and "train_data_parquet" in capsys.readouterr().err

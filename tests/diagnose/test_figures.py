@@ -21,6 +21,7 @@ def test_the_error_is_over_the_tokens_that_were_trained_on(tmp_path, capsys):
         {
             "rows": 2,
             "tokens": 3,
+            "large_errors": 0,
             "error": (math.exp(0.1) + math.exp(0.3) + math.exp(2)) / 3,
             "typical_error": math.exp((0.1 + 0.3 + 1) / 3),
             "mismatch_kl": sum(math.exp(d) - 1 - d for d in (0.1, -0.3, 2)) / 3,

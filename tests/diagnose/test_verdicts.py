@@ -1,5 +1,7 @@
 """Verdicts on simulated runs of real length and noise. tests/test_end_to_end.py has those on a model's own."""
 
+import math
+
 import pytest
 
 from tests.support.dumps import NOISY, QUIET, diagnose, joined, prompt, rollout, simulate, write
@@ -16,7 +18,9 @@ def verdict(tmp_path, capsys, *steps, options=()):
     for number, rows in enumerate(steps, 1):
         write(tmp_path, rows, number)
     found = diagnose(capsys, tmp_path, *options)
-    assert found["status"] == {"healthy": 0, "too-little-evidence": 3}.get(found["verdict"]["code"], 1)
+    assert found["status"] == {"healthy": 0, "too-little-evidence": 3, "above-the-limit": 3}.get(
+        found["verdict"]["code"], 1
+    )
     return found["verdict"]["code"], found
 
 
@@ -24,7 +28,8 @@ def verdict(tmp_path, capsys, *steps, options=()):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_is_named_at_both_ends_of_healthy_noise(tmp_path, capsys, fault, noise):
     code, found = verdict(tmp_path, capsys, *(simulate(seed, noise, faults=FAULTS[fault]) for seed in (0, 1)))
-    assert code == fault
+    is_above = fault == "healthy" and found["trained"]["error"] > 1.06
+    assert code == ("above-the-limit" if is_above else fault)
     if fault == "healthy":
         assert found["trained"]["error"] == pytest.approx(1.03 if noise == QUIET else 1.06, abs=0.006)
     if fault == "some-media-rows":
@@ -35,12 +40,50 @@ def test_half_of_the_media_being_wrong_is_not_the_encoder(tmp_path, capsys):
     assert verdict(tmp_path, capsys, simulate(2, NOISY, faults=lambda index, _: index % 2))[0] == "some-media-rows"
 
 
-def test_lone_tokens_that_blow_up_nemo_rls_error_are_healthy_with_a_note(tmp_path, capsys):
+def test_lone_tokens_that_blow_up_nemo_rls_error_are_named_and_blamed_on_nothing(tmp_path, capsys):
     rows = simulate(3, NOISY)
     for row in rows[::20]:
         row.learner[-1] -= 12
     code, found = verdict(tmp_path, capsys, rows)
-    assert code == "healthy" and found["trained"]["error"] > 10 and "13 lone tokens" in found["notes"][0]
+    assert (
+        code == "above-the-limit" and found["trained"]["error"] > 10 and "13 lone tokens" in found["verdict"]["reason"]
+    )
+
+
+def spoiled(rows, by, every, which):
+    for row in (row for number, row in enumerate(rows) if which(number // 8, 18 in row.ids)):
+        for position in range(row.sampled.index(1), len(row.ids), every):
+            row.learner[position] -= by
+    return rows
+
+
+RARE = {
+    "all-media-rows": lambda prompt, has_media: has_media,
+    "some-media-rows": lambda prompt, has_media: has_media and prompt % 3 == 0,
+    "everything": lambda prompt, has_media: True,
+}
+
+
+@pytest.mark.parametrize(("by", "every"), [(12, 333), (math.nan, 10**6)], ids=["12 nats", "one NaN a row"])
+@pytest.mark.parametrize("fault", RARE)
+def test_rare_large_errors_enter_the_verdict(tmp_path, capsys, fault, by, every):
+    code, found = verdict(tmp_path, capsys, spoiled(simulate(9, QUIET, length=600), by, every, RARE[fault]))
+    assert code == fault and found["trained"]["typical_error"] < 1.04
+    assert found["steps"][0]["judged"]["with_media"]["share_of_large_errors"] > 2e-4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_nothing_is_called_healthy_above_the_limit(tmp_path, capsys, seed):
+    code, found = verdict(tmp_path, capsys, simulate(seed, 0.15 + 0.015 * seed))
+    assert (code == "healthy") == (found["trained"]["error"] <= 1.06) == (found["steps"][0]["verdict"] == "healthy")
+
+
+def test_tokens_that_top_p_left_out_are_named_as_the_cause(tmp_path, capsys):
+    rows = simulate(10, QUIET)
+    for row in rows:
+        row.learner[:] = [0.0 if sampled < -4 else own for sampled, own in zip(row.generator, row.learner, strict=True)]
+    code, found = verdict(tmp_path, capsys, rows)
+    assert code == "top-p" and "top-p or top-k" in found["notes"][0] and found["trained"]["error"] > 1.5
 
 
 def test_a_short_answer_that_all_rollouts_share_counts_once(tmp_path, capsys):

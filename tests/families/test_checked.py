@@ -2,12 +2,14 @@
 
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.activation.installing import PROGRESS
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import stock
 from tests.support.vision_models import TOYS, batch_of, media_of, patch_of, run, shared, text_of
@@ -93,7 +95,8 @@ def test_healthy_batches_give_stocks_logits_and_gradients(name, warnings):
         for shape in shapes
     ]
     for batch in batches if name == "qwen3.5-moe" else ():  # its own are wrong on stock
-        batch["position_ids"] = torch.arange(batch["input_ids"].shape[1]).expand(3, len(batch["input_ids"]), -1)
+        steps = torch.arange(batch["input_ids"].shape[1]).expand(len(batch["input_ids"]), -1)
+        batch["position_ids"] = torch.stack([steps, steps, steps + 1])
     with stock():
         expected = [outcome(name, batch) for batch in batches]
     for batch, wanted in zip(batches, expected, strict=True):
@@ -127,3 +130,53 @@ def test_report_mode_counts_a_misfit_and_gives_stocks_result(name, report_mode):
             expected = outcome(name, traded)
         torch.testing.assert_close(outcome(name, traded), expected, rtol=0, atol=0)
     assert any(verb == "refuse" for verb, _, _ in report_mode)
+
+
+@pytest.mark.parametrize("fault", ["lost", "shifted"])
+def test_token_types_that_misplace_an_image_raise_unless_the_result_is_right(name, fault, monkeypatch):
+    model, batch = shared(name), batch_of(name, [LARGE])
+    if "mm_token_type_ids" not in batch:
+        pytest.skip("its processor gives no types")
+    if "gemma" in name:
+        monkeypatch.setattr(model.config.text_config, "use_bidirectional_attention", "vision")
+    expected, types = run(model, batch), batch.pop("mm_token_type_ids")
+    batch |= {"mm_token_type_ids": types.roll(1, 1)} if fault == "shifted" else {}
+    if name == "qwen3.5-moe":  # its positions come from the ids
+        assert torch.equal(run(model, batch), expected)
+    elif (name, fault) == ("qwen3-vl-moe", "lost"):  # it fails by itself
+        with pytest.raises(TypeError):
+            run(model, batch)
+    else:
+        with pytest.raises(AlignmentError, match="`mm_token_type_ids` is"):
+            run(model, batch)
+    if "qwen" in name and name != "qwen3.5-moe" and fault == "shifted":
+        with stock():
+            assert not torch.allclose(run(model, batch), expected)
+
+
+@pytest.mark.parametrize("axes", [(), (3,)], ids=["one axis", "three equal axes"])
+def test_positions_that_number_an_image_as_text_get_a_warning(name, axes, warnings):
+    if "qwen" not in name:
+        pytest.skip("its images have no positions of their own")
+    skip_if_stock_takes_no_image(name)
+    batch = batch_of(name, [LARGE])
+    flat = batch | {"position_ids": torch.arange(batch["input_ids"].shape[1]).expand(*axes, 1, -1)}
+    expected = run(shared(name), batch)
+    assert not warnings()
+    with mock.patch.object(PROGRESS[patch_of(name).name], "unchecked", []):
+        assert not torch.allclose(run(shared(name), flat), expected) and "number its images as text" in warnings()
+
+
+def test_generate_with_a_negative_prompt_runs_as_on_stock(name):
+    if name != "gemma4":
+        pytest.skip("one family shows it")
+    batch = batch_of(name, [SMALL])
+    options = {
+        "max_new_tokens": 2,
+        "do_sample": False,
+        "guidance_scale": 1.5,
+        "negative_prompt_ids": batch["input_ids"],
+    }
+    with stock():
+        expected = shared(name).generate(**batch, **options)
+    assert torch.equal(shared(name).generate(**batch, **options), expected)

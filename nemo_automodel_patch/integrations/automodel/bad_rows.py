@@ -16,12 +16,15 @@ from ...activation.wrapping import Call, required, wrap
 from ...core.causes import TOO_MANY_MASKED
 from ...core.fit import Media
 from ...errors import AlignmentError, count, listed, logger, restated
-from ...families.family import Family
-from ...families.registry import family_of_model
+from ...families.family import Family, value_at
+from ...families.registry import family_named, family_of_model
 from ...insertion.check import MASK, SKIPPED, Skipped, check
 from ...insertion.packing import describe_documents
 from ...insertion.text import IGNORE
 from ...media.registry import MODALITIES
+from ...media.sound.geometry import SoundSettings
+from ..served import is_served
+from .examples import ServingCollator
 
 Batch = dict[str, Any]
 _VIDEOS = "pixel_values_videos"
@@ -160,8 +163,12 @@ def _guard(call: Call) -> Any:
     recipe = call["self"]
     model = next(iter(getattr(recipe, "model_parts", ())), None)
     family = family_of_model(getattr(model, "module", model))
-    # Only the VLM recipe has a processor. A pipeline's collator hides the media, so there `forward` alone checks.
-    if family is None or not hasattr(recipe, "processor") or getattr(recipe, "pp_enabled", False):
+    if not hasattr(recipe, "processor"):  # only the VLM recipe has one
+        return call()
+    if is_served(family or family_named("", {"model_type": value_at(model, "config.model_type")})):
+        for attribute in _LOADERS:
+            _serve(getattr(recipe, attribute, None), family)
+    if family is None or getattr(recipe, "pp_enabled", False):  # a pipeline's collator hides the media
         return call()
     for attribute, name in _LOADERS.items():
         loader: Any = getattr(recipe, attribute, None)
@@ -174,6 +181,15 @@ def _guard(call: Call) -> Any:
         step = _reported_step if settings.reporting() else _counted_step
         recipe._run_train_optim_step = partial(step, recipe, recipe._run_train_optim_step)
     return call()
+
+
+def _serve(loader: Any, family: Any) -> None:
+    """Has a loader's collator take its pictures and sounds as vLLM will."""
+    batches = getattr(loader, "batch_sampler", None) is not None
+    if batches and not isinstance(loader.collate_fn, CheckedCollator | ServingCollator):
+        config = getattr(family, "sound_config", None)
+        sound = config and SoundSettings.from_config({"sound_config": config.to_dict()})
+        loader.collate_fn = ServingCollator(loader.collate_fn, sound)
 
 
 def _reported_step(recipe: Any, step: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import reporting, settings
 from ...activation import control, installing
 from ...activation.edits import Edits
-from ...activation.table import CHECKED_FAMILIES, forward_patch
+from ...activation.table import CHECKED_FAMILIES, LOADED_MODELS, forward_patch
 from ...activation.wrapping import Call, required, wrap
 from ...errors import AlignmentError
 from ...families.family import Family, UnknownForm, value_at
@@ -25,7 +25,6 @@ from ...insertion import certain
 from ...insertion.check import MASK
 from ...readback import Reading
 
-LOADED = "loaded-models"
 SAMPLED_IDS = "_sampled_ids"  # an argument for the check alone: even a whole framed run may be a policy's own text
 _WRAPPED = "_nemo_automodel_patch_edits"  # on our wrapper, and so on any that is made of it with `functools.wraps`
 # Arguments that are as large as pixels, and hold no images.
@@ -42,7 +41,7 @@ def is_checked(model: Any) -> bool:
     """Whether a call of this model passes through the check, which takes `SAMPLED_IDS` out of its arguments."""
     hooks = getattr(model, "_forward_pre_hooks", {}).values()
     watched = any(getattr(hook, "func", None) is _hook for hook in hooks)
-    return _is_wrapped(model) or (watched and control.is_live(LOADED))
+    return _is_wrapped(model) or (watched and control.is_live(LOADED_MODELS))
 
 
 def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) -> None:
@@ -82,7 +81,9 @@ def _watch(model: torch.nn.Module) -> None:
     if not any(cls.__module__.startswith("transformers_modules") for cls in type(model).__mro__):
         model.register_forward_pre_hook(partial(_hook, family), with_kwargs=True)
     elif family.name not in settings.families_off():
-        installing.note_unchecked(LOADED, f"{type(model).__name__} is the checkpoint's own code, and is NOT checked")
+        installing.note_unchecked(
+            LOADED_MODELS, f"{type(model).__name__} is the checkpoint's own code, and is NOT checked"
+        )
 
 
 def _is_wrapped(model: Any) -> bool:
@@ -92,11 +93,11 @@ def _is_wrapped(model: Any) -> bool:
 
 @torch.compiler.disable
 def _hook(family: type[Family], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if _is_wrapped(model) or not control.is_live(LOADED):
+    if _is_wrapped(model) or not control.is_live(LOADED_MODELS):
         return None
     arguments = Call(model.forward, inspect.signature(model.forward), args, kwargs)
     with reporting.guard("forward"):
-        _before_forward(LOADED, family, model, arguments)
+        _before_forward(LOADED_MODELS, family, model, arguments)
     return args, {name: value for name, value in kwargs.items() if name in arguments}
 
 
@@ -115,14 +116,18 @@ def _before_forward(patch: str, family: type[Family], model: Any, call: Call, am
         reporting.would("repair", "forward", "positions", f"{type(model).__name__} gives images the positions of text")
     if reports and settings.job():  # NeMo-RL's driver counts, since only it has the loss masks
         return
-    for step in filter(None, [partial(_check, family, model, arguments, reading), None if reports else finish]):
+    # The model does not go by the types if its `forward` takes none, or if `amend` works the positions out.
+    takes_types = amend is None and (certain.TYPES in call.parameters or arguments.get(certain.TYPES) is not None)
+    for step in filter(
+        None, [partial(_check, family, model, arguments, reading, takes_types), None if reports else finish]
+    ):
         try:
             step()
         except UnknownForm as form:
             installing.note_unchecked(patch, f"A batch of {type(model).__name__} ran as on stock, NOT checked: {form}")
 
 
-def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], reading: Reading) -> None:
+def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], reading: Reading, takes_types: bool) -> None:
     ids: Any = arguments.get("input_ids")
     given = _not_empty({name: arguments.get(name) for name in family.media_arguments})
     if not are_token_ids(ids):  # embeddings, or what a pipeline's earlier stage made
@@ -137,17 +142,36 @@ def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], readi
     wanted = {name: _as_tensor(name, given[name]) for name in family.small_arguments if name in given}
     evidence = {name: arguments[name] for name in certain.EVIDENCE if is_like(arguments.get(name), ids)}
     instance = family.of_model(model)
+    evidence |= _axes(arguments.get("position_ids"), ids) if instance.has_axes else {}
+    made = arguments.get(instance.made_from_types)  # a mask of the ids' shape says nothing of the images
+    needs_types = made is None or (instance.made_from_types == "attention_mask" and is_like(made, ids))
+    readable = certain.TYPES in evidence or arguments.get(certain.TYPES) is None
+    typed = bool(takes_types and instance.made_from_types and needs_types and readable)
     host = reading.ask({"ids": ids, **evidence, **wanted})()
     host |= {name: host[name].reshape(-1, ids.shape[-1]) for name in ("ids", *evidence)}
     if staged and instance.tokens["image"].placeholder not in host["ids"]:
         return  # the model leaves them for a later microbatch
     try:
-        certain.check(instance, given, host, _other_carrier(arguments, family, ids))
+        certain.check(instance, given, host, _other_carrier(arguments, family, ids), typed)
     except AlignmentError:
         if arguments.get(SAMPLED_IDS) and "pixel_values" not in given:
             raise UnknownForm("its placeholders came without pixels, and the policy may have sampled them") from None
         raise
     reporting.performed[reporting.INSERTION] += "pixel_values" in given
+    if "pixel_values" in given and certain.AXES_DIFFER in host and certain.has_text_positions(instance, host):
+        raise UnknownForm(
+            "its `position_ids` number its images as text, where vLLM gives them a height and a width. "
+            "Pass none, or the three axes; AutoModel 0.5 packs rows without them"
+        )
+
+
+def _axes(positions: Any, ids: Tensor) -> dict[str, Tensor]:
+    """`AXES_DIFFER` for positions of one axis, of three, or of the text's and those three. Nothing for any other."""
+    if is_like(positions, ids):
+        return {certain.AXES_DIFFER: torch.zeros_like(ids, dtype=torch.bool)}
+    if is_plain(positions) and positions.shape[:1] in ((3,), (4,)) and is_like(positions[-1], ids):
+        return {certain.AXES_DIFFER: positions[-1] != positions[-2]}
+    return {}
 
 
 def are_token_ids(ids: Any) -> bool:
@@ -187,9 +211,11 @@ def _staged(family: type[Family], model: Any) -> dict[str, Any]:
 
 
 def _need_no_pixels(ids: Tensor, arguments: Mapping[str, Any]) -> bool:
-    """Whether the images may be in `inputs_embeds` or in the key-value cache already."""
+    """Whether the images may be in `inputs_embeds` or in the key-value cache, or the call is one of `generate`."""
     if ids.shape[-1] == 1 or arguments.get("inputs_embeds") is not None:
         return True
+    if arguments.get("use_cache") is True and not torch.is_grad_enabled():  # `generate` scores a negative prompt so
+        return arguments.get("labels") is None
     cached = getattr(arguments.get("past_key_values"), "get_seq_length", None)
     return cached is not None and bool(cached())
 

@@ -10,7 +10,7 @@ import inspect
 import json
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -101,10 +101,12 @@ def packed_like(pixels: Any, tensors: Tensor | list[Tensor], **options: Any) -> 
     return packed
 
 
-@functools.cache
+_signature: Callable[[type], inspect.Signature] = functools.cache(inspect.signature)  # it is asked for each rollout
+
+
 def keeps_images_apart(packed_class: type) -> bool:
     """Whether this NeMo-RL is a later one, which holds images of mixed sizes unpadded until they reach the worker."""
-    return "preprocess_mode" in inspect.signature(packed_class).parameters
+    return "preprocess_mode" in _signature(packed_class).parameters
 
 
 def padding_option(packed_class: type) -> dict[str, Any]:

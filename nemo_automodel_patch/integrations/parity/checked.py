@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForImageTextToText
 
+from ...media.image.sources import as_vllm_takes
 from ...parity.gaps import UNLIKE, Gap
-from ..nemo_rl.rollouts.pictures import as_vllm_takes
 from .prompts import as_stock_opens, opened
 from .samples import Sample, Scoring
 

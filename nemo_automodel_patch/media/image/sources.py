@@ -79,6 +79,14 @@ def opaque(image: Image.Image, color_key: bool, background: tuple[int, ...] = WH
     return flat
 
 
+def as_vllm_takes(image: Image.Image) -> Image.Image:
+    """The upright, opaque picture: the image itself if there is nothing to do, or else one without metadata."""
+    picture = opaque(upright(image), color_key=False)
+    if picture is image and "transparency" not in image.info:
+        return image
+    return Image.fromarray(np.asarray(picture))
+
+
 def digest(picture: np.ndarray) -> str:
     """16 hexadecimal digits of a hash of the decoded pixels, so that the file's format and metadata do not matter."""
     hashed = hashlib.sha256("{}x{}".format(*picture.shape).encode())

@@ -1,8 +1,10 @@
 """Decodes and resamples a sound with the generator's libraries. Nothing is ever downloaded."""
 
 import contextlib
+import functools
 import gc
 import hashlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -21,6 +23,7 @@ _EXTRA = "nemo-automodel-patch[sound]"
 _VLLMS = "the release of it that vLLM uses"
 _SHORTEST_FRAME = 1024  # samples; the generator gives PyAV's resampler no fewer
 _UNSTATED = 2**63 - 1  # libsndfile's length for a file that states none
+_BLOCK = 2**22  # samples of each channel that are held at a time
 _VORBIS_BLOCK = 8192  # the most samples of padding that a Vorbis stream ends with
 
 
@@ -59,6 +62,14 @@ def load(index: int, source: SoundSource, settings: SoundSettings) -> np.ndarray
         raise ValueError(f"sound {index} cannot be read: {error}") from error
 
 
+def decode_all(source: SoundSource) -> None:
+    """Decodes a whole file. Raises `ValueError` if it is damaged, or far shorter than it states."""
+    with files.binary(source, Path(), _DECODED) as file:
+        stated, (samples, _) = _header(file), _decode(file, SoundSettings())
+    if len(samples) < 0.9 * stated.samples - _VORBIS_BLOCK or not np.isfinite(samples).all():
+        raise ValueError(f"only {np.isfinite(samples).sum():,} of its {stated.samples:,} samples can be decoded")
+
+
 def digest(samples: np.ndarray) -> str:
     """16 hexadecimal digits of a hash of the samples that `load` returns."""
     return hashlib.sha256(np.ascontiguousarray(samples, "<f4").data).hexdigest()[:16]
@@ -85,7 +96,9 @@ def _decode(file: BinaryIO, settings: SoundSettings) -> tuple[np.ndarray, int]:
         if sound is not None and sound.frames == _UNSTATED:
             raise ValueError("it does not state its length, and vLLM reads such a FLAC file only with torchcodec")
         if sound is not None:
-            return sound.read(dtype="float32", always_2d=True).T.mean(axis=0), sound.samplerate
+            read = functools.partial(sound.read, _BLOCK, dtype="float32", always_2d=True)
+            blocks = [each.T.mean(axis=0) for each in itertools.takewhile(len, (read() for _ in itertools.count()))]
+            return np.concatenate([np.empty(0, np.float32), *blocks]), sound.samplerate
     with _in_pyav(file) as (container, stream):
         blocks = [frame.to_ndarray().astype(np.float32).mean(axis=0) for frame in _frames(container, stream)]
         return np.concatenate([np.empty(0, np.float32), *blocks]), stream.rate

@@ -45,6 +45,14 @@ def load(index: int, source: VideoSource, settings: VideoSettings, wanted: tuple
         raise ValueError(f"video {index} cannot be read: {error}") from error
 
 
+def decode_all(source: VideoSource) -> None:
+    """Decodes every frame of a file, and keeps none. Raises `ValueError` if it has fewer than it seems to have."""
+    with files.binary(source, Path(), _DECODED) as file, _capture(file) as capture:
+        stated, found = int(capture.get(_opencv().CAP_PROP_FRAME_COUNT)), sum(iter(capture.grab, False))
+    if not found or found < 0.9 * stated - 1:  # a count is often estimated from the length and the rate
+        raise ValueError(f"only {found} of its {max(stated, 0)} frames can be decoded")
+
+
 def digest(frames: Sequence[np.ndarray]) -> str:
     """16 hexadecimal digits of a hash of the decoded frames, in order."""
     return hashlib.sha256("".join(map(images.digest, frames)).encode()).hexdigest()[:16]

@@ -50,7 +50,7 @@ def install_attach(module: ModuleType, edits: Edits) -> None:
             return call()
         message, vision = call["message"], job.vision or Vision.of(family, call["processor"])
         # Only a message without any tensor may lack ids. In any other, they have been renamed.
-        ids = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
+        ids: Any = message["token_ids"] if any(isinstance(value, Tensor) for value in message.values()) else ()
         key, before = _key(call, ids, vision), dict(message)
         if key and (known := cache.get(key) or cache.get((key, ids.numpy().tobytes()))):
             return message.update(known)

@@ -58,7 +58,8 @@ def install(module: ModuleType, edits: Edits) -> None:
         return response
 
     wrap(edits, module, "resolve_to_image", _resolve, "image_path_or_image", report=_resolve)
-    if requests := getattr(module, "requests", None):
+    requests: Any = getattr(module, "requests", None)
+    if requests:
         edits.set(module, "requests", Proxy(requests, get=get))
 
 

@@ -65,7 +65,9 @@ class _Pictures:
         given = part.get("image")
         if not isinstance(given, str | Image.Image):
             return part
-        picture = as_vllm_takes(importlib.import_module("nemo_rl.data.multimodal_utils").resolve_to_image(given))
+        picture = sources.as_vllm_takes(
+            importlib.import_module("nemo_rl.data.multimodal_utils").resolve_to_image(given)
+        )
         self.seen.append(picture)
         if picture is given:
             return part
@@ -73,14 +75,6 @@ class _Pictures:
         agrees = np.array_equal(_values(own), np.asarray(picture))
         self.repaired += not agrees
         return {**part, "image": own if agrees else picture}
-
-
-def as_vllm_takes(image: Image.Image) -> Image.Image:
-    """The image itself if there is nothing to do, and otherwise one in RGB without metadata."""
-    picture = sources.opaque(sources.upright(image), color_key=False)
-    if picture is image and "transparency" not in image.info:
-        return image
-    return Image.fromarray(np.asarray(picture))
 
 
 def _values(decoded: Image.Image | Tensor) -> np.ndarray:

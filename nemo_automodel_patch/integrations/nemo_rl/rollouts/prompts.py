@@ -12,13 +12,15 @@ from torch import Tensor
 from .... import reporting, settings
 from ....core import causes
 from ....core.fit import Item, fit, fit_number
-from ....core.runs import Run, Tokens
+from ....core.runs import Run, Tokens, runs_of
 from ....errors import AlignmentError, Misfit
 from ....families.family import Family
 from ....media.image.settings import WHITE
 from ....media.registry import modality_of
+from ....media.sound.geometry import SoundSettings
 from ....record.compare import fit_record
 from ....record.record import Record
+from ....rollout.reproduction import Reproduction
 from ..generator import Sources
 from ..job import Vision, logger
 from ..transport import NOTES, Message, add_note, is_generated, record_of, refusal_in, segments
@@ -117,6 +119,19 @@ def _changes(
         if media:
             changes[index] = media, _with_runs(message, seen.own + heard.own, seen.engine + heard.engine)
     return changes
+
+
+def add_clips(message: Message, tokens: Tokens, learner: str) -> None:
+    """Gives a fine-tuning message vLLM's clips of its sounds, and as many placeholders."""
+    parts = message["content"] if isinstance(message["content"], list) else ()
+    sounds = [part["audio"] for part in parts if part.get("type") == "audio"]
+    own = slot_runs(message["token_ids"], tokens)
+    if not sounds or len(own) != len(sounds):
+        return
+    made = Reproduction(sounds, None, SoundSettings()).batch().record.sounds
+    message.update(_with_runs(message, own, runs_of([each.token_counts[0] for each in made])))
+    runs = slot_runs(message["token_ids"], tokens)
+    apply(sound_changes(message, sounds, runs, SoundSettings(), None, record_of(message), learner), message)
 
 
 class _Share(NamedTuple):
