@@ -32,6 +32,8 @@ def pytest_unconfigure():
 def pytest_itemcollected(item):
     if item.get_closest_marker("each_release"):
         item.add_marker("automodel")
+    if item.get_closest_marker("one_vllm"):
+        item.add_marker("vllm")
 
 
 def pytest_runtest_setup(item):

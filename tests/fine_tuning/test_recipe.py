@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch.cli.main import main
-from tests.support import checkpoints, fine_tuning
+from tests.support import checkpoints, fine_tuning, manual
 from tests.support.checkpoints import bits, read
 from tests.support.fine_tuning import conversation, train
 from tests.support.ranks import RanksFailed, on_ranks
@@ -36,11 +36,11 @@ def test_it_meets_overlong_rows_is_killed_resumes_and_its_save_converts(folder, 
     assert [step["images/masked_samples"] for step in log] == [0, 0, 1, 0]
 
     monkeypatch.chdir(folder)
-    for run in ("run", "unbroken"):
-        assert main(["convert", f"{run}/LATEST", f"{run}-hf", "--to", "hf"]) == 0
-    assert (folder / "run-hf/preprocessor_config.json").exists()
-    assert bits(read(folder / "run-hf")) == bits(read(folder / "unbroken-hf"))
-    logits = checkpoints.transformers_logits(folder / "run-hf")
+    assert manual.commands(fine_tuning.COMMANDS)[0] == [0]  # `train` is its first line, and test_served.py its last
+    assert main(["convert", "unbroken/LATEST", "unbroken-hf", "--to", "hf"]) == 0
+    assert (folder / "tuned/preprocessor_config.json").exists()
+    assert bits(read(folder / "tuned")) == bits(read(folder / "unbroken-hf"))
+    logits = checkpoints.transformers_logits(folder / "tuned")
     torch.testing.assert_close(logits, resumed[0]["logits"], atol=1e-4, rtol=0)
     assert (logits - checkpoints.transformers_logits(folder / "base")).abs().max() > 0.1
 
@@ -56,13 +56,17 @@ def test_too_many_masked_rows_stop_the_job(folder):
 
 
 @pytest.mark.each_release
-def test_a_lora_resumes_and_loads_in_peft(folder):
+def test_a_lora_resumes_merges_and_loads_in_peft(folder, monkeypatch):
     on_ranks(train, folder=folder, steps=2, lora=True, env=MASKING)
     resumed = on_ranks(train, folder=folder, lora=True, env=MASKING)
     on_ranks(train, folder=folder, out="unbroken", lora=True, env=MASKING)
     assert any(".experts.3." in name for name in read(folder / "run/LATEST/model"))
     assert bits(read(folder / "run/LATEST/model")) == bits(read(folder / "unbroken/LATEST/model"))
-    assert main(["convert", str(folder / "run/LATEST"), str(folder / "adapter"), "--to", "transformers"]) == 0
+    monkeypatch.chdir(folder)
+    assert manual.commands(fine_tuning.LORA_COMMANDS)[0] == [0, 0]
+    torch.testing.assert_close(
+        checkpoints.transformers_logits(folder / "merged"), resumed[0]["logits"], atol=1e-4, rtol=0
+    )
     logits = checkpoints.transformers_logits(folder / "base", adapter=folder / "adapter")
     torch.testing.assert_close(logits, resumed[0]["logits"], atol=1e-4, rtol=0)
     assert (logits - checkpoints.transformers_logits(folder / "base")).abs().max() > 0.01

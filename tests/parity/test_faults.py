@@ -102,7 +102,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.usefixtures("_on_one_vllm")
+@pytest.mark.one_vllm
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_named_in_bfloat16(fault):
     place, how = FAULTS[fault]

@@ -38,8 +38,7 @@ class Peak(TorchDispatchMode):
         return result
 
 
-@pytest.mark.vllm
-@pytest.mark.usefixtures("_on_one_vllm")
+@pytest.mark.one_vllm
 def test_one_command_runs_vllm_in_its_environment_and_automodels_own_class_in_another(tmp_path):
     python = parity.engine_python(tmp_path, python_in("vllm-0.25.1"))
     model = parity.with_own_code(parity.model("nano", "bfloat16"))
@@ -54,8 +53,7 @@ def test_one_command_runs_vllm_in_its_environment_and_automodels_own_class_in_an
     assert "Note:" not in printed and "Gap by layer" in (tmp_path / "page.html").read_text()
 
 
-@pytest.mark.vllm
-@pytest.mark.usefixtures("_on_one_vllm")
+@pytest.mark.one_vllm
 def test_at_ten_times_the_layers_the_learner_holds_no_more(tmp_path):
     peaks = []
     for repeats in (1, 10):

@@ -11,56 +11,26 @@ from tests.support import cpu_engine, parity, vllm_checkpoints, vllm_engine
 from tests.support.nemo_rl_checked import KINDS, Checkpoint
 from tests.support.omni import stock
 from tests.support.parity import LAYERS, changed
-from tests.support.rollouts import Request, sample
 
 pytestmark = pytest.mark.vllm
-ON_ONE_VLLM = pytest.mark.usefixtures("_on_one_vllm")
 
 
 def stale(tensors):
     tensors[f"{LAYERS}2.mixer.o_proj.weight"].neg_()
 
 
-def dump(data, generator, learner, *, names_files):
-    """A dump as NeMo-RL writes it, from a real engine and the composite's own `forward`."""
-    from PIL import Image
-
-    from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
-    from nemo_automodel_patch.integrations.vllm import captured_record
-
-    llm = vllm_engine.start(generator, max_model_len=parity.CONTEXT)[0]
-    model, lines = NemotronHOmniForCausalLM.from_pretrained(learner), []
-    for index, files in enumerate([[data.with_name("0.png")], []]):
-        images = tuple(Image.open(file).convert("RGB") for file in files)
-        (output,) = sample(llm, Request(image=images, text=f"abc {index}"), max_tokens=8)
-        prompt, (answer,), record = output.prompt_token_ids, output.outputs, captured_record(output)
-        ids, media = torch.tensor([[*prompt, *answer.token_ids]]), {}
-        if images:
-            made = rollout.reproduce(images, record.token_counts, record[0].settings, record)
-            media = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes}
-        given = torch.arange(ids.shape[1])[None] < len(prompt)
-        scored = model(input_ids=ids, media_token_validity_mask=given, return_logprobs=True, **media).logprobs
-        sampled = [step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)]
-        row = {"token_ids": ids.tolist(), "token_loss_mask": (~given).tolist(), "prev_logprobs": scored.tolist()}
-        parts = [{"type": "image", "image": str(file if names_files else images[0])} for file in files]
-        content = [[[*parts, {"type": "text", "text": "abc"}], "an answer"]]
-        lines.append(row | {"generation_logprobs": [[0] * len(prompt) + sampled], "content": content, "idx": index})
-    (path := data.with_name("train_data_step3.jsonl")).write_text("\n".join(map(json.dumps, lines)))
-    return path
-
-
-@ON_ONE_VLLM
+@pytest.mark.one_vllm
 @pytest.mark.parametrize("off", ["run-generator", "run-learner", "run-both", "agree"])
 def test_a_dump_says_which_side_of_the_run_was_off(off):
     data, model, names_files = parity.dataset(), parity.model(), off == "run-learner"
     sides = (changed(model, stale) if off in (side, "run-both") else model for side in ("run-generator", "run-learner"))
-    path = dump(data, *sides, names_files=names_files)
+    path = parity.dump(data, *sides, names_files=names_files)
     found = parity.report(*[data] * (not names_files), "--dump", path, "--model", model)
     assert found["verdict"]["code"] == off
     assert sorted(row["media"] for row in found["rows"]) == [[], ["image"]]
 
 
-@ON_ONE_VLLM
+@pytest.mark.one_vllm
 def test_the_layers_take_no_more_than_they_may_and_a_later_fault_still_shows(tmp_path):
     @contextlib.contextmanager
     def wrong_from_token_12_on(llm):
@@ -78,7 +48,7 @@ def test_the_layers_take_no_more_than_they_may_and_a_later_fault_still_shows(tmp
     assert found["verdict"]["code"] == "logprobs" and "--trace-gb" in found["verdict"]["next"]
 
 
-@ON_ONE_VLLM
+@pytest.mark.one_vllm
 def test_a_recipe_gives_the_rows_the_model_and_the_engine(tmp_path):
     engine = {"vllm_cfg": {"precision": "float32"}, "vllm_kwargs": {"limit_mm_per_prompt": {"image": 1}}}
     data = {"train": {"dataset_name": "ResponseDataset", "data_path": str(parity.dataset())}}
@@ -88,7 +58,7 @@ def test_a_recipe_gives_the_rows_the_model_and_the_engine(tmp_path):
     assert found["verdict"]["code"] == "agree" and "vLLM does not take 2 rows" in " ".join(found["notes"])
 
 
-@ON_ONE_VLLM
+@pytest.mark.one_vllm
 def test_the_error_without_the_package_is_that_of_stock_automodel(tmp_path):
     """Stock's own `forward` cuts the features of the unshrunk images. It has no Mamba on a CPU, so ours is lent."""
     from PIL import Image

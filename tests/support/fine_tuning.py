@@ -18,12 +18,12 @@ import torch
 import yaml
 from PIL import Image
 
-from tests.support import checkpoints, reference
+from tests.support import checkpoints, manual, reference
 from tests.support.composite import TorchOnCpu
-from tests.support.processes import ROOT
 
-PAGE = (ROOT / "docs/fine-tuning.md").read_text()
-(ROW, DATASETS), (RECIPE, PEFT) = (re.findall(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL) for kind in ("json", "yaml"))
+ROW, DATASETS = manual.blocks("fine-tuning", "json")
+RECIPE, PEFT = manual.blocks("fine-tuning", "yaml")
+COMMANDS, LORA_COMMANDS = manual.blocks("fine-tuning", "bash")
 LENGTH = 48
 
 
@@ -44,7 +44,7 @@ class Processor:
         if videos:  # one video, in tubelets of two frames
             made = self(text.replace("<video>", "<image>" * len(videos[::2])), videos[::2])
             return made | {"pixel_values": None, "pixel_values_videos": torch.stack(self("", videos)["pixel_values"])}
-        images = [Image.open(image) if isinstance(image, str) else image for image in images]
+        images = [(Image.open(image) if isinstance(image, str) else image).convert("RGB") for image in images]
         runs = iter(f" <img> {'<image> ' * (image.width * image.height // 1024)}</img> " for image in images)
         made = dict(self.tokenizer(re.sub("<image>", lambda _: next(runs), text), return_tensors="pt"))
         pixels = [torch.from_numpy(np.array(image)).permute(2, 0, 1) / 128 - 1 for image in images]
@@ -61,6 +61,22 @@ def conversation(number, *sides):
             {"role": "assistant", "content": f"w{70 + number} w{100 + turn}"},
         ]
     return row
+
+
+def awkward_pictures(folder):
+    """Writes a turned, a transparent and a plain picture. Returns, by name, what vLLM will make of each."""
+    upright, exif = (
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)),
+        Image.Exif(),
+    )
+    exif[0x0112] = 6
+    upright.transpose(Image.Transpose.ROTATE_90).save(folder / "turned.png", exif=exif)
+    clear, on_white = upright.convert("RGBA"), upright.copy()
+    clear.paste((0, 0, 0, 0), (0, 0, 48, 64))
+    on_white.paste("white", (0, 0, 48, 64))
+    clear.save(folder / "clear.png")
+    upright.save(folder / "plain.png")
+    return {"turned.png": upright, "clear.png": on_white, "plain.png": upright}
 
 
 def workspace(folder, rows, kind="super"):

@@ -94,10 +94,10 @@ def sound_file(kind, rate, channels, seconds=0.7, seed=0, **options):
     return file.getvalue()
 
 
-def voice_memo(container, codec, rate):
+def voice_memo(container, codec, rate, live=False):
     import av
 
-    with av.open(file := io.BytesIO(), "w", format=container) as output:
+    with av.open(file := _Pipe() if live else io.BytesIO(), "w", format=container) as output:
         stream = output.add_stream(codec, rate=rate)
         frame = av.AudioFrame.from_ndarray(waveform(rate // 2, 2).T.copy(), format="fltp", layout="stereo")
         frame.sample_rate = rate

@@ -17,6 +17,7 @@ from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.parity import halves
 from tests.support import cpu_engine, vllm_checkpoints, vllm_engine
 from tests.support.media_files import sound_file, video_file
+from tests.support.rollouts import Request, sample
 from tests.support.vllm_images import encoded, photo
 
 LAYERS = "language_model.backbone.layers."
@@ -110,6 +111,32 @@ def with_own_code(folder):
     return copy
 
 
+def dump(data, generator, learner, *, names_files):
+    """A dump as NeMo-RL writes it, from a real engine and the composite's own `forward`."""
+    from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
+    from nemo_automodel_patch.integrations.vllm import captured_record
+
+    llm = vllm_engine.start(generator, max_model_len=CONTEXT)[0]
+    model, lines = NemotronHOmniForCausalLM.from_pretrained(learner), []
+    for index, files in enumerate([[data.with_name("0.png")], []]):
+        images = tuple(Image.open(file).convert("RGB") for file in files)
+        (output,) = sample(llm, Request(image=images, text=f"abc {index}"), max_tokens=8)
+        prompt, (answer,), record = output.prompt_token_ids, output.outputs, captured_record(output)
+        ids, media = torch.tensor([[*prompt, *answer.token_ids]]), {}
+        if images:
+            made = rollout.reproduce(images, record.token_counts, record[0].settings, record)
+            media = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes}
+        given = torch.arange(ids.shape[1])[None] < len(prompt)
+        scored = model(input_ids=ids, media_token_validity_mask=given, return_logprobs=True, **media).logprobs
+        sampled = [step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)]
+        row = {"token_ids": ids.tolist(), "token_loss_mask": (~given).tolist(), "prev_logprobs": scored.tolist()}
+        parts = [{"type": "image", "image": str(file if names_files else images[0])} for file in files]
+        content = [[[*parts, {"type": "text", "text": "abc"}], "an answer"]]
+        lines.append(row | {"generation_logprobs": [[0] * len(prompt) + sampled], "content": content, "idx": index})
+    (path := data.with_name("train_data_step3.jsonl")).write_text("\n".join(map(json.dumps, lines)))
+    return path
+
+
 def script(folder, *lines):
     (path := folder / "python").write_text("\n".join(["#!/bin/bash", *lines]))
     path.chmod(0o755)
@@ -146,12 +173,14 @@ def _here(half, python, job, progress, in_engine):
         return engine.write_trace(llm, job, progress)
 
 
+def halves_here(in_engine=contextlib.nullcontext):
+    """A context in which the command runs both halves in this process."""
+    return mock.patch.object(halves, "run", functools.partial(_here, in_engine=in_engine))
+
+
 def run(*words, in_engine=contextlib.nullcontext):
     """The command's exit status and what it printed. `in_engine(llm)` is a context around the engine's half."""
-    with (
-        mock.patch.object(halves, "run", functools.partial(_here, in_engine=in_engine)),
-        contextlib.redirect_stdout(printed := io.StringIO()),
-    ):
+    with halves_here(in_engine), contextlib.redirect_stdout(printed := io.StringIO()):
         status = main(["parity", "--max-model-len", str(CONTEXT), "--trust-remote-code", *map(str, words)])
     return status, printed.getvalue()
 

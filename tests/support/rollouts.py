@@ -34,7 +34,7 @@ def start(kind, *, caches=True, **options):
     """An `LLM` with the toy "nano" or "super". Its blocks are short, so that the prefix cache holds parts of images."""
     defaults = {"max_model_len": CONTEXT, "block_size": 32, "weight_transfer_config": {"backend": "file"}}
     defaults |= {"enable_prefix_caching": caches} | ({} if caches else {"mm_processor_cache_gb": 0})
-    if caches and cpu_engine.release() < (0, 36):  # which has only this mode
+    if caches and cpu_engine.release() < (0, 35):  # later ones have only this mode
         defaults["mamba_cache_mode"] = "align"
     return vllm_engine.start(vllm_checkpoints.toy(kind), **defaults | options)[0]
 

@@ -164,6 +164,7 @@ def _is_class(value):
     return is_actor or (isinstance(value, type) and value.__module__.startswith("nemo_rl."))
 
 
+@pytest.mark.one_vllm
 @LEARNERS
 @ROUTES
 def test_without_any_one_hook_no_job_that_trains_on_a_wrong_item_ends_protected(engine, learner, route, model, caplog):

@@ -1,4 +1,4 @@
-"""Real Ray actors in environments built as docs/nemo-rl.md says. Run with `scripts/with ray pytest`."""
+"""Real Ray actors in environments built as docs/cluster.md says. Run with `scripts/with ray pytest`."""
 
 import importlib.util
 import json
@@ -66,7 +66,8 @@ def found(tmp_path_factory):
     # Ray puts the driver's folders on its workers' path, so they must not be the checkout.
     start = f"import runpy, sys; sys.path.append({str(ROOT)!r}); "
     start += "runpy.run_module('tests.support.ray_driver', run_name='__main__')"
-    done = run([*ISOLATED, sys.executable, "-c", start, json.dumps(environments)], cwd=folder)
+    container = {"TORCH_CUDA_ARCH_LIST": "9.0"}  # NeMo-RL refuses a Megatron policy without it
+    done = run([*ISOLATED, sys.executable, "-c", start, json.dumps(environments)], cwd=folder, env=container)
     return json.loads(done.stdout.splitlines()[-1])
 
 

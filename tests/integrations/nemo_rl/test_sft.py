@@ -1,16 +1,20 @@
 """NeMo-RL's fine-tuning, from its data processor to the policy."""
 
+import io
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from PIL import Image, ImageOps
 
 from nemo_automodel_patch import AlignmentError
 from tests.support import nemo_rl_job as job
+from tests.support import nemo_rl_media
+from tests.support.media_files import waveform
 from tests.support.nemo_rl_job import message
-from tests.support.omni import framed
-from tests.support.vllm_images import photo
+from tests.support.omni import framed, stock
+from tests.support.vllm_images import data_url, encoded, logo, phone_photo, photo
 
 pytestmark = pytest.mark.automodel
 
@@ -68,3 +72,46 @@ def test_megatrons_workers_get_no_field_of_ours():
     data = sft_data([conversation()])
     policy.train(data, None, gbs=1)
     assert "image_notes" in data and policy.worker_group.received[0].keys() == data.keys() - {"image_notes"}
+
+
+def through_sft(processor, content):
+    datum = {
+        "task_name": "",
+        "messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "w3"}],
+    }
+    process = job.rl("data.processors").PROCESSOR_REGISTRY["sft_processor"]
+    return process(datum, SimpleNamespace(prompt=None), processor, 2**16, 0)["message_log"][0]
+
+
+def formatted(messages, processor, *args, **options):
+    """`get_formatted_message_log` without a chat template: each part is loaded, and passes the processor."""
+    utils, made = job.rl("data.multimodal_utils"), []
+    for each in messages:
+        parts = each["content"] if isinstance(each["content"], list) else []
+        images = [utils.resolve_to_image(part["image"]) for part in parts if "image" in part]
+        ids = processor.apply_chat_template([each], tokenize=True)["input_ids"][0] if parts and not images else [3]
+        made.append(each | {"token_ids": torch.as_tensor(ids), "pixels": [job.NANO._pixels(image) for image in images]})
+    return made
+
+
+@pytest.mark.parametrize("file", [phone_photo(), logo(), encoded(photo(64, 96))], ids=["turned", "clear", "healthy"])
+def test_a_picture_is_trained_on_as_vllm_will_serve_it(file, monkeypatch):
+    monkeypatch.setattr(job.rl("data.processors"), "get_formatted_message_log", formatted)
+    job.policy()
+    content, source = [{"type": "image", "image": data_url(file)}], Image.open(io.BytesIO(file))
+    served = Image.alpha_composite(
+        Image.new("RGBA", (size := ImageOps.exif_transpose(source)).size, "white"), size.convert("RGBA")
+    )
+    with stock():
+        (before,) = through_sft(job.NANO, content)["pixels"]
+    (after,) = through_sft(job.NANO, content)["pixels"]
+    assert torch.allclose(after, job.NANO._pixels(served), atol=0.02)
+    assert torch.equal(before, after) == (source.size == (96, 64))
+
+
+def test_a_long_sound_gets_vllms_clips_and_their_placeholders(monkeypatch):
+    monkeypatch.setattr(job.rl("data.processors"), "get_formatted_message_log", formatted)
+    job.policy(processor := nemo_rl_media.processor())
+    made = through_sft(processor, [{"type": "audio", "audio": waveform(31 * 16000 + 640)}])
+    assert made["sound_attention_mask"].as_tensor().sum(1).tolist() == [3000, 104]
+    assert (made["token_ids"] == 27).sum() == 375 + 13  # the processor counts one more

@@ -95,8 +95,8 @@ def run(history, **options):
 
 
 def has_failed(output):
-    """From 0.36 on, vLLM fails a request whose image has another length than the one in its encoder's cache."""
-    return cpu_engine.release() >= (0, 36) and output.outputs[0].finish_reason == "error"
+    """From 0.35 on, vLLM fails a request whose image has another length than the one in its encoder's cache."""
+    return cpu_engine.release() >= (0, 35) and output.outputs[0].finish_reason == "error"
 
 
 def evict_pixels(llm):
@@ -147,7 +147,7 @@ def test_a_request_that_is_too_long_leaves_its_images_usable():
 
 
 def test_an_image_that_grows_does_not_end_the_engine():
-    if cpu_engine.release() >= (0, 36):
+    if cpu_engine.release() >= (0, 35):
         with stock():
             assert has_failed(run([SHRUNK, ALONE], **NO_PIXEL_CACHE))
     else:

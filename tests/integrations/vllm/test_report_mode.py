@@ -54,7 +54,7 @@ def test_a_layerwise_reload(report_mode):
 
 
 def test_a_dummy_load_and_a_tensor_without_a_place(report_mode):
-    stray = {f"{BLOCK}attn.new.weight": torch.ones(2)} if release() < (0, 36) else {}  # 0.36.0 refuses it itself
+    stray = {f"{BLOCK}attn.new.weight": torch.ones(2)} if release() < (0, 35) else {}  # later ones refuse it themselves
     assert_as_on_stock(lambda: features("super", weights("super") | stray))
     causes = {cause for _, _, cause in report_mode}
     assert causes - {"final-norm"} == {"layer-scale", *["weights"] * len(stray)}

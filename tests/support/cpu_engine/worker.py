@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import importlib
 import os
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -71,6 +74,29 @@ def _replace_triton_mamba():
     mixer.mamba_chunk_scan_combined_varlen, mixer.selective_state_update = scan_prompts, scan_one_token
 
 
+def _return_chunk_states():
+    """vLLM 0.35.0's Mamba for a CPU does not return the state after each chunk, which its prefix cache needs."""
+    module = _vllm("model_executor.layers.mamba.ops.ssd_combined")
+    scan = module._mamba_chunk_scan_combined_fwd
+
+    def scan_by_chunks(x, dt, A, B, *arguments, **options):
+        if not options["return_intermediate_states"]:
+            return scan(x, dt, A, B, *arguments, **options)
+        starts = options["cu_chunk_seqlens"]
+        states = torch.zeros(len(starts) - 1, *x.shape[1:], B.shape[-1])
+        kernel = functools.partial(kernels.scan_prompts, chunk_states=states, chunk_starts=starts)
+        with mock.patch.object(torch.ops._C, "mamba_chunk_scan_fwd_cpu", kernel):
+            return states.to(scan(x, dt, A, B, *arguments, **options).dtype)
+
+    module._mamba_chunk_scan_combined_fwd = scan_by_chunks
+
+
+def _lend_log1p():
+    """vLLM 0.29.0's newer sampler calls a function of the GPU's library, which Triton's interpreter lacks."""
+    gumbel = _vllm("v1.worker.gpu.sample.gumbel")
+    gumbel.tldevice = SimpleNamespace(log1p=lambda x: gumbel.tl.log(1 + x))
+
+
 def _keep_weights_unpacked(layer, *_, **__):
     """As on a GPU. On some CPUs vLLM would repack each weight and free it, which no refit survives."""
     layer.cpu_linear = F.linear
@@ -120,8 +146,12 @@ os.register_at_fork(after_in_child=gc.freeze)  # freeing a resampler of PyAV wou
 _allow_ungated_experts()
 if release() < (0, 29):
     _replace_triton_mamba()
+if release() == (0, 35):
+    _return_chunk_states()
 if os.environ.get("TRITON_INTERPRET"):
     _hasten_triton()
+    if release() == (0, 29):
+        _lend_log1p()
 _vllm("v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_head_size = classmethod(lambda cls, size: True)
 _vllm("model_executor.layers.utils").dispatch_cpu_unquantized_gemm = _keep_weights_unpacked
 _radio = "model_executor.models.radio" if release() >= (0, 35) else "transformers_utils.configs.radio"

@@ -28,12 +28,12 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
     return {"message_log": [message], "vllm_content": text, "vllm_images": images, "vllm_audios": sounds}
 
 
-def get_formatted_message_log(messages):
+def get_formatted_message_log(messages, tokenizer, task_data_spec):
     raise NotImplementedError("the tests bring their messages tokenised")
 
 
 def sft_processor(datum_dict, task_data_spec, tokenizer, max_seq_length, idx):
-    log = get_formatted_message_log(datum_dict["messages"])
+    log = get_formatted_message_log(datum_dict["messages"], tokenizer, task_data_spec)
     fits = sum(len(message["token_ids"]) for message in log) < max_seq_length
     for message in () if fits else log:
         message["token_ids"] = message["token_ids"][:4]

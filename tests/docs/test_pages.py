@@ -1,16 +1,15 @@
-"""The docs are drawn from the code: the table of patches, the settings, and a heading for each cause."""
+"""The docs are drawn from the code: the settings, a heading for each cause, and links that lead somewhere."""
 
 import re
 
 import pytest
 
 from nemo_automodel_patch import settings
-from nemo_automodel_patch.activation.table import PATCHES
 from nemo_automodel_patch.core import causes
 from nemo_automodel_patch.errors import Cause
+from tests.support import manual
+from tests.support.manual import PAGES
 from tests.support.processes import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -18,9 +17,11 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_table_of_patches_is_the_codes():
-    table = "\n".join(f"| `{each.name}` | `{each.target}` | {each.reason} | {each.retire} |" for each in PATCHES)
-    assert f"--- |\n{table}\n\n" in (ROOT / "docs/activation.md").read_text(), f"the table should read:\n{table}"
+def test_every_page_with_an_example_has_a_test_that_runs_it():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    for page in PAGES:
+        if len(manual.blocks(page)) > len(manual.blocks(page, "text")):
+            assert re.search(rf'manual\.(run|blocks)\(\s*"{page}"', tests), page
 
 
 def test_every_setting_is_listed():
@@ -38,7 +39,7 @@ def test_no_message_points_to_a_file_that_the_wheel_lacks():
     assert [path.name for path in sources if re.search(r"docs/|scripts/|\.md\b", path.read_text())] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
