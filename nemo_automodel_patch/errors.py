@@ -114,9 +114,22 @@ def refusal(what: str, why: str) -> UnsupportedUpstreamError:
     )
 
 
+def log(message: str, level: int = logging.WARNING, error: Exception | None = None) -> None:
+    """Logs a line, or writes it to standard error where logging would drop it. Only our logger's own level hides it.
+
+    Importing vLLM's server raises the root's level to ERROR, and AutoModel disables logging on all ranks but the first.
+    """
+    handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
+    if logger.isEnabledFor(level) and any(level >= handler.level for handler in handlers):
+        logger.log(level, message, exc_info=error, stacklevel=2)
+    elif level >= logger.level and logging.lastResort is not None:
+        exc_info = error and (type(error), error, error.__traceback__)
+        logging.lastResort.handle(logging.makeLogRecord({"msg": message, "exc_info": exc_info}))
+
+
 @functools.cache
 def warn_once(message: str) -> None:
-    logger.warning("nemo-automodel-patch: %s", message)
+    log(f"nemo-automodel-patch: {message}")
 
 
 def count(number: int, noun: str) -> str:

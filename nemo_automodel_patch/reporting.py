@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from . import settings
+from . import errors, settings
 from .activation.table import PATCHES
-from .errors import AlignmentError, CheckpointError, UnsupportedUpstreamError, count, logger
+from .errors import AlignmentError, CheckpointError, UnsupportedUpstreamError, count
 
 NAMED = 3  # the first cases of each cause are logged in full
 _KINDS = {"tubelet": "video", "clip": "sound"}
@@ -72,7 +72,7 @@ def corrections_off(*packages: str) -> list[str]:
 
 
 def log(message: str, error: Exception | None = None) -> None:
-    logger.warning("nemo-automodel-patch, report mode: %s", message, exc_info=error)
+    errors.log(f"nemo-automodel-patch, report mode: {message}", error=error)
 
 
 @atexit.register

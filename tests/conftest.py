@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import logging
 import os
 import sys
 from unittest import mock
@@ -52,6 +53,15 @@ def _no_engine_process_is_left():
     yield
     if vllm_engine := sys.modules.get("tests.support.vllm_engine"):
         vllm_engine.stop_asynchronous()
+
+
+@pytest.fixture(autouse=True)
+def _logging_keeps_its_levels():
+    """Importing vLLM's server raises the levels of the root logger and of its handlers, pytest's among them."""
+    yield
+    logging.root.setLevel(logging.WARNING)
+    for handler in logging.root.handlers:
+        handler.setLevel(logging.NOTSET)
 
 
 @pytest.fixture

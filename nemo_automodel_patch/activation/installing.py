@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any, Literal, NoReturn
 
 from .. import __version__, reporting, settings
-from ..errors import UnsupportedUpstreamError, logger, refusal, warn_once
+from ..errors import UnsupportedUpstreamError, log, logger, refusal, warn_once
 from .edits import Edits, NotNeeded
 from .table import PATCHES, Patch
 
@@ -60,13 +60,10 @@ def announce(name: str, *, visible: bool = True) -> None:
         package = next(patch.target.partition(".")[0] for patch in PATCHES if patch.name == name)
         off = "; ".join(reporting.corrections_off(package))
         line += f", in report mode: it only counts, and these corrections are off: {off}"
-    if not visible:
+    if visible:
+        log(line, logging.INFO)
+    else:
         logger.debug(line)
-    elif logger.hasHandlers() and logger.isEnabledFor(logging.INFO):
-        logger.info(line)
-    elif logger.level == logging.NOTSET and logging.lastResort is not None:
-        # Imports usually come before logging is set up, and the line must not depend on that.
-        logging.lastResort.handle(logging.makeLogRecord({"msg": line}))
 
 
 def note_unchecked(name: str, what: str) -> None:
@@ -91,7 +88,7 @@ def _install(patch: Patch, progress: Progress, module: ModuleType) -> tuple[Stat
             if patch.lenient and patch.family not in settings.families_off():
                 warn_once(f"{patch.name} does not know this {patch.target} ({why}), so its images are NOT checked.")
             return "unchecked", why
-        logger.error("nemo-automodel-patch could not apply %s to %s: %s", patch.name, patch.target, why)
+        log(f"nemo-automodel-patch could not apply {patch.name} to {patch.target}: {why}", logging.ERROR)
         if patch.model and not settings.reporting():
             progress.edits.append(_refuse_to_run(module, why))
         return "failed", why

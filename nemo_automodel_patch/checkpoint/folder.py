@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError, logger, printable, raise_faults
+from ..errors import CheckpointError, log, printable, raise_faults
 from . import plan, saves, validate
 from .catalogue import SPELLINGS, is_lora
 from .layouts import AUTOMODELS, HF, Layout
@@ -90,7 +90,7 @@ def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
     try:
         tensors = open_checkpoint(base).tensors
     except CheckpointError as error:  # a base may have only its small files here, and no loader needs these
-        logger.warning("The base's constants, such as the tower's input conditioner, are left out: %s", error)
+        log(f"The base's constants, such as the tower's input conditioner, are left out: {error}")
         return {}
     for name, tensor in tensors.items():
         key = HF.parse(name)

@@ -13,7 +13,7 @@ from ..checkpoint import companions, hub, refit_stream
 from ..checkpoint.folder import read_json, require_file, spellings_in, untrained
 from ..checkpoint.model_io import read_tensor, save_weights, stored_shapes
 from ..checkpoint.staging import check_destination, resolved, staged
-from ..errors import CheckpointError, logger
+from ..errors import CheckpointError, log
 from .config import NemotronHOmniConfig
 
 MTP = "language_model.mtp."
@@ -58,7 +58,7 @@ def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict
     config.vision_final_layernorm |= any(name.startswith(_FINAL_NORM) for name in names)
     expected = config.llm_config.num_nextn_predict_layers and "num_nextn_predict_layers" not in options
     if expected and not any(name.startswith(MTP) for name in names):
-        logger.warning("%s has no MTP tensors, so the model is built with that head off.", config.name_or_path)
+        log(f"{config.name_or_path} has no MTP tensors, so the model is built with that head off.")
         return options | {"num_nextn_predict_layers": 0}
     return options
 

@@ -15,7 +15,7 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...core.causes import TOO_MANY_MASKED
 from ...core.fit import Media
-from ...errors import AlignmentError, count, listed, logger, restated
+from ...errors import AlignmentError, count, listed, log, restated
 from ...families.family import Family, value_at
 from ...families.registry import family_named, family_of_model
 from ...insertion.check import MASK, SKIPPED, Skipped, check
@@ -96,7 +96,7 @@ class CheckedCollator:
             raise self._named(next(iter(errors.values())), [rows[next(iter(errors))]], batch, " It cannot be masked.")
         for place, found in errors.items():
             verdict = "Masked out of the loss" if place in labelled else "No labels are left, so it trains nothing"
-            logger.warning("%s: %s", verdict, self._named(found, [rows[place]], batch))
+            log(f"{verdict}: {self._named(found, [rows[place]], batch)}")
         return masked
 
     def _name_misfit(self, rows: Sequence[Numbered], batch: Batch) -> None:

@@ -1,6 +1,7 @@
 """Decides what AutoModel's loaders build for an Omni checkpoint. Every job imports this, so it stays light."""
 
 import contextlib
+import logging
 from functools import partial
 from types import ModuleType
 from typing import Any, NoReturn
@@ -8,7 +9,7 @@ from typing import Any, NoReturn
 from ... import settings
 from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call, wrap
-from ...errors import UnsupportedUpstreamError, logger, refusal, warn_once
+from ...errors import UnsupportedUpstreamError, log, refusal, warn_once
 from ...families.nemotron_omni import MODULE, NANO, SUPER, NemotronOmni
 
 _OWN_CLASS, _COMPOSITE = NemotronOmni.model_classes
@@ -93,7 +94,7 @@ def __getattr__(name: str) -> type:
         from ...model.composite import NemotronHOmniForCausalLM
     except Exception as error:
         message = f"nemo-automodel-patch cannot build {_COMPOSITE}: {type(error).__name__}: {error}"
-        logger.exception(message)
+        log(message, logging.ERROR, error)
         return _unbuildable(UnsupportedUpstreamError(message), _COMPOSITE)
     return NemotronHOmniForCausalLM
 

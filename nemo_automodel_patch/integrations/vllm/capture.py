@@ -4,6 +4,7 @@ The processor sees the pixels but not the request's id, and the input processor 
 no pixels. The object that marks an image's place in the prompt passes from one to the other, and links them.
 """
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -17,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
-from ...errors import logger
+from ...errors import log
 from ...recent import Recent
 from ...record.record import Record
 from .engine import PROCESSOR, input_processor_class
@@ -150,4 +151,4 @@ def _harmless() -> Iterator[None]:
     except Exception as error:
         if type(error) not in _reported:
             _reported.add(type(error))
-            logger.exception("nemo-automodel-patch could not record a request's media")
+            log("nemo-automodel-patch could not record a request's media", logging.ERROR, error)
