@@ -29,9 +29,9 @@ def test_it_meets_overlong_rows_is_killed_resumes_and_its_save_converts(folder, 
         on_ranks(train, folder=folder, die_after=2, env=MASKING)
     resumed = on_ranks(train, folder=folder, env=MASKING)
     unbroken = on_ranks(train, folder=folder, out="unbroken", env=MASKING)
-    assert "No labels are left, so it trains nothing: Row 2 of the dataset" in "".join(unbroken[0]["warnings"])
-    assert "Masked out of the loss: Row 9 of the dataset" in "".join(resumed[1]["warnings"])
-    assert "Row 2" not in "".join(resumed[0]["warnings"])  # it did not start again
+    assert "No labels are left, so it trains nothing: Row 2 of the dataset" in unbroken[0]["stderr"]
+    assert "Masked out of the loss: Row 9 of the dataset" in resumed[1]["stderr"]  # AutoModel mutes this rank
+    assert "Row 2" not in resumed[0]["stderr"]  # it did not start again
     log = map(json.loads, (folder / "unbroken/training.jsonl").read_text().splitlines())
     assert [step["images/masked_samples"] for step in log] == [0, 0, 1, 0]
 

@@ -1,6 +1,7 @@
 """The example of docs/fine-tuning.md, shrunk for the CPU, under AutoModel's real recipe."""
 
 import importlib.util
+import io
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ import runpy
 import shutil
 import signal
 import sys
+from contextlib import redirect_stderr
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from unittest import mock
@@ -118,7 +120,7 @@ def recipe(out, steps, lora=False):
 
 
 def train(device, folder, out="run", steps=4, lora=False, die_after=None, env=()):
-    """Runs the recipe's file as AutoModel's launcher does. Returns the trained model's logits, and the warnings."""
+    """Runs the recipe's file as AutoModel's launcher does. Returns the trained logits, and what this rank printed."""
     os.chdir(folder)
     rank = torch.distributed.get_rank()
     os.environ.update({"NEMO_AUTOMODEL_PATCH_COMPOSITE": "1", "RANK": str(rank), "WORLD_SIZE": "2"} | dict(env))
@@ -140,7 +142,7 @@ def train(device, folder, out="run", steps=4, lora=False, die_after=None, env=()
     torch.cuda.reset_peak_memory_stats, torch.cuda.max_memory_allocated = lambda: None, lambda: 0
     loss = MaskedCrossEntropy.forward  # it needs dense labels, which on a GPU the copy to the device makes
     MaskedCrossEntropy.forward = lambda self, logits, labels, **rest: loss(self, logits, labels.contiguous(), **rest)
-    recipes, save, warnings = [], BaseRecipe.save_checkpoint, []
+    recipes, save, shown = [], BaseRecipe.save_checkpoint, io.StringIO()
 
     def save_and_perhaps_die(self, epoch, step, *args, **kwargs):
         save(self, epoch, step, *args, **kwargs)
@@ -149,11 +151,12 @@ def train(device, folder, out="run", steps=4, lora=False, die_after=None, env=()
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
+    logging.root.handlers.clear()  # an import's handler would hold the real standard error
     BaseRecipe.save_checkpoint = save_and_perhaps_die
-    logging.getLogger("nemo_automodel_patch").warning = lambda text, *values: warnings.append(text % values)
     Path(f"recipe-{rank}.yaml").write_text(yaml.safe_dump(recipe(out, steps, lora)))
     script = importlib.util.find_spec("nemo_automodel.recipes.vlm.finetune").origin
-    with mock.patch.object(sys, "argv", [script, "-c", f"recipe-{rank}.yaml"]):
+    with mock.patch.object(sys, "argv", [script, "-c", f"recipe-{rank}.yaml"]), redirect_stderr(shown):
         runpy.run_path(script, run_name="__main__")
     with torch.no_grad():
-        return {"logits": recipes[-1].model_parts[0].eval()(**checkpoints.probe()[1]).logits, "warnings": warnings}
+        logits = recipes[-1].model_parts[0].eval()(**checkpoints.probe()[1]).logits
+    return {"logits": logits, "stderr": shown.getvalue()}
