@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..media.settings import read_json
 from . import json_files
+from .files import Files
 from .loaders import Loader
 from .rows import RawRow
 
@@ -42,6 +43,10 @@ class Dataset:
     loader: Loader = field(default_factory=Loader)
     template: str = ""
     aliases: tuple[tuple[str, str], ...] = ()
+
+    def files(self, offline: bool) -> Files:
+        """Returns what finds the files that its rows name."""
+        return Files(self.roots or (self.folder, Path.cwd()), offline)
 
     @property
     def folder(self) -> Path:

@@ -37,7 +37,7 @@ def load_into(
         unused: prefixes of the model's names that it may lack although the checkpoint has them.
     """
     slots = weights_of(model.state_dict())
-    for name, read in readers_for(model, folder, unused).items():
+    for name, read in readers_for(slots, folder, unused).items():
         slot = slots[name]
         value = read(slot.dtype)
         if isinstance(slot, DTensor):
@@ -51,11 +51,10 @@ def load_into(
 
 
 def readers_for(
-    model: nn.Module, folder: StrPath, unused: tuple[str, ...] = ()
+    slots: Mapping[str, Tensor], folder: StrPath, unused: tuple[str, ...] = ()
 ) -> dict[str, Callable[[torch.dtype], Tensor]]:
-    """For each of the model's tensors, a function that reads it in a dtype. Raises `CheckpointError` unless all fit."""
+    """For each of a model's tensors, a function that reads it in a dtype. Raises `CheckpointError` unless all fit."""
     checkpoint = open_checkpoint(folder)
-    slots = weights_of(model.state_dict())
     layout = plan.detect(slots, layouts.AUTOMODELS)
     validate.check_unquantised_dtypes(checkpoint.groups)
     plan.check_values(checkpoint.groups, layout, lambda name: checkpoint.tensors[name].values())

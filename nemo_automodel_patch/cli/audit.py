@@ -18,7 +18,6 @@ from ..audit import dataset, models, page
 from ..audit.auditor import AuditedJob, Auditor, batches
 from ..audit.columns import Columns
 from ..audit.dataset import Dataset
-from ..audit.files import Files
 from ..audit.findings import Summary
 from ..audit.recordings import Recordings
 from ..errors import count
@@ -139,7 +138,7 @@ class _Audit:
         """Audits one dataset, reports its findings as they come, and returns its name and counts."""
         arguments, summary = self._arguments, Summary()
         quiet_seconds = 0 if sys.stderr.isatty() else 30
-        files = Files(source.roots or (source.folder, Path.cwd()), arguments.offline)
+        files = source.files(arguments.offline)
         with _about(source.where), dataset.opened(source, arguments.offline) as opened:
             columns = Columns(datasets.named_columns(arguments), opened.typed, dict(source.aliases))
             auditor = Auditor(

@@ -16,9 +16,8 @@ from typing import Any
 from ..audit.auditor import tokenizer_in
 from ..errors import printable
 from ..families.family import Family, Placeholder
-from ..families.registry import family_named
 from ..media.settings import read_json
-from ..parity import halves, page, picking, verdict
+from ..parity import families, halves, page, picking, verdict
 from ..parity.trace import Row, Trace
 from . import datasets
 from .audit_recipe import Recipe
@@ -88,7 +87,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if not model:
         raise ValueError("give the learner's checkpoint: --model DIR")
     folder = datasets.checkpoint(model, arguments.offline)
-    family = _family(folder)
+    family = families.of_folder(folder)
     if family.strict and arguments.half != "engine" and importlib.util.find_spec("nemo_automodel") is None:
         raise ValueError(
             "nemo-automodel is not installed in this environment. Run this in the learner's, with --engine-python "
@@ -123,16 +122,6 @@ def _run(arguments: argparse.Namespace) -> int:
         arguments.html.write_text(page.render(report), encoding="utf-8")
         note(f"Wrote {arguments.html}")
     return AGREE if report["verdict"]["code"] == verdict.AGREE else DIFFERENT
-
-
-def _family(folder: Path) -> Family:
-    config = read_json(folder / "config.json")
-    if not config:
-        raise ValueError(f"{folder} has no config.json. If it is a training save, `convert` it to hf first.")
-    named = family_named("", config)
-    if named is None or not named.in_nemo_rl:
-        raise ValueError(f"{folder} is a {config.get('model_type')!r}; parity knows Nemotron Omni, Qwen VL and Gemma 4")
-    return named.of_config(config)
 
 
 @contextlib.contextmanager

@@ -115,8 +115,9 @@ def _add(step: Step, row: dump.DumpRow, runs: list[dump.MediaRun], worst: int) -
         return
 
     step.trained += measure
-    step.zeroed += Measure.of(d[row.zeroed()])
-    step.oddities["zeroed"] += int(row.zeroed().sum())
+    zeroed = d[row.zeroed()]
+    step.zeroed += Measure.of(zeroed)
+    step.oddities["zeroed"] += len(zeroed)
     for each in _buckets(row, runs):
         step.buckets[each] += measure
     turns = np.split(d, np.flatnonzero(np.diff(row.positions) > 1)[: _LAST_TURN - 1] + 1)

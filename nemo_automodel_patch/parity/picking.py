@@ -74,7 +74,7 @@ class Candidate(NamedTuple):
 
 def candidates(source: dataset.Dataset, named: dict[str, list[str]], offline: bool) -> Iterator[Candidate]:
     """Yields the rows that the trainer would take from a dataset. `named` are the columns that the user named."""
-    files = Files(source.roots or (source.folder, Path.cwd()), offline)
+    files = source.files(offline)
     try:
         with dataset.opened(source, offline) as opened:
             columns = Columns(named, opened.typed, dict(source.aliases))

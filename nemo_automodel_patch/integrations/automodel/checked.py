@@ -118,9 +118,8 @@ def _before_forward(patch: str, family: type[Family], model: Any, call: Call, am
         return
     # The model does not go by the types if its `forward` takes none, or if `amend` works the positions out.
     takes_types = amend is None and (certain.TYPES in call.parameters or arguments.get(certain.TYPES) is not None)
-    for step in filter(
-        None, [partial(_check, family, model, arguments, reading, takes_types), None if reports else finish]
-    ):
+    check = partial(_check, family, model, arguments, reading, takes_types)
+    for step in filter(None, [check, None if reports else finish]):
         try:
             step()
         except UnknownForm as form:

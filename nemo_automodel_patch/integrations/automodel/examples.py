@@ -40,14 +40,12 @@ def _convert(call: Call) -> Any:
     turns = example.get(columns.get("messages", "messages")) or ()
     for kind in ("image", "video"):
         column = columns.get(f"{kind}s", f"{kind}s")
-        files, kept = (
-            example.get(column) or [],
-            [
-                turn.get(tags.get("role_tag", "role")) == tags.get("user_tag", "user")
-                for turn in turns
-                for _ in re.findall(f"<{kind}>", str(turn.get(tags.get("content_tag", "content"))), re.IGNORECASE)
-            ],
-        )
+        files = example.get(column) or []
+        kept = [  # for each tag, whether it stands in a turn of the user
+            turn.get(tags.get("role_tag", "role")) == tags.get("user_tag", "user")
+            for turn in turns
+            for _ in re.findall(f"<{kind}>", str(turn.get(tags.get("content_tag", "content"))), re.IGNORECASE)
+        ]
         if len(files) <= sum(kept) or all(kept[: sum(kept)]):
             continue  # the other turns' tags have no files, or come last
         if len(files) != len(kept):

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from ...activation.control import apply
 from ...errors import count, printable
-from ...families.family import Family
-from ...families.registry import family_named
+from ...parity import families
 from ...parity.halves import Progress, serve
 from ...parity.trace import Row, Trace
 from ...record.record import Record
@@ -71,11 +70,8 @@ def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress) -> None:
 
 class _Engine:
     def __init__(self, llm: Any, job: Mapping[str, Any]) -> None:
-        self._llm, self._job, config = llm, job, llm.model_config.hf_config.to_dict()
-        named = family_named("", config)
-        if named is None or not named.in_nemo_rl:
-            raise ValueError(f"{job['generator_model']} is no Nemotron Omni, Qwen VL or Gemma 4")
-        self.family: Family = named.of_config(config)
+        self._llm, self._job = llm, job
+        self.family = families.of_config(llm.model_config.hf_config.to_dict(), job["generator_model"])
         self.layers = getattr(llm.model_config.hf_text_config, "hybrid_override_pattern", "") * self.family.strict
         self._prompter = Prompter(llm.model_config.tokenizer, self.family, job["trust_remote_code"])
         if self._prompter.tokenizer is None:

@@ -15,6 +15,7 @@ from transformers import AutoConfig
 
 from ...checkpoint.catalogue import stays_float32
 from ...checkpoint.model_io import readers_for
+from ...checkpoint.state import weights_of
 from ...errors import printable
 from ...families.nemotron_omni import NemotronOmni
 from ...model import pretrained
@@ -47,8 +48,9 @@ class Hollow:
         config.llm_config.dtype = dtype
         with init_empty_weights(include_buffers=False):
             self.model = cls(config, backend=BackendConfig(**PLAIN_BACKEND), num_nextn_predict_layers=0).eval()
-        self._readers = readers_for(self.model, folder, unused=(pretrained.MTP,))
-        self._stored = {name: tensor.is_floating_point() for name, tensor in self.model.state_dict().items()}
+        slots = weights_of(self.model.state_dict())
+        self._readers = readers_for(slots, folder, unused=(pretrained.MTP,))
+        self._floats = {name for name, tensor in slots.items() if tensor.is_floating_point()}
         as_loaded(self.model.vision_model)
         for name, _ in list(self.model.named_buffers()):
             set_module_tensor_to_device(self.model, name, "meta" if name in self._readers else self._device)
@@ -66,7 +68,9 @@ class Hollow:
         try:
             for name in names:
                 exact = stays_float32(name.replace("._fp32_params", ""))
-                value = self._readers[name]((torch.float32 if exact else dtype) if self._stored[name] else torch.int64)
+                value = self._readers[name](
+                    (torch.float32 if exact else dtype) if name in self._floats else torch.int64
+                )
                 set_module_tensor_to_device(self.model, name, self._device, value, value.dtype)
             yield
         finally:

@@ -8,10 +8,11 @@ import torch
 
 from ...activation.control import apply
 from ...checkpoint import companions, hub
+from ...parity import families
 from ...parity.gaps import CEILING, UNLIKE, Gap, between_logprobs
 from ...parity.halves import Progress, serve
 from ...parity.trace import Trace
-from .prompts import Prompter, family_of
+from .prompts import Prompter
 from .samples import Sample, Scoring
 
 
@@ -22,7 +23,7 @@ def score(job: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
     engine, rows, folder = trace.engine(), trace.rows(), Path(job["model"])
     if not folder.is_dir():
         folder = hub.download(job["model"], ["*.safetensors", *companions.PATTERNS], local_files_only=job["offline"])
-    family = family_of(folder)
+    family = families.of_folder(folder)
     if family.name != engine["family"]:
         raise ValueError(f"the generator is a model of the family {engine['family']}, and the learner of {family.name}")
 

@@ -2,9 +2,7 @@
 
 import io
 import itertools
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,6 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from ...errors import printable
 from ...families.family import Family
-from ...families.registry import family_named
 from ...parity.gaps import Gap
 from ...parity.trace import Row
 
@@ -95,9 +92,3 @@ class Prompter:
         slots = {tokens.placeholder for tokens in self.family.tokens.values()}
         groups = itertools.groupby(token for token in ids if token not in frames)
         return [each for token, run in groups for each in ([token] if token in slots else run)]
-
-
-def family_of(folder: Path) -> Family:
-    """The family of a checkpoint that the command has accepted."""
-    config = json.loads((folder / "config.json").read_bytes())
-    return family_named("", config).of_config(config)  # type: ignore[union-attr]
