@@ -337,9 +337,10 @@ class LocalWorker:
         vars(self).update(fields, __ray_call__=SimpleNamespace(remote=self._call))
         self.named[str(id(self))] = self
 
-    def _call(self, function):
+    def _call(self, *, fn):
+        """Keywords only, as Ray's handle takes where the driver cannot import the actor's class."""
         LocalWorker.running = str(id(self))
-        return function(self)
+        return fn(self)
 
 
 class Group:

@@ -56,7 +56,7 @@ def get(result, timeout=None):
 
 class Actor:
     def __init__(self, instance):
-        self.instance, self.__ray_call__ = instance, SimpleNamespace(remote=lambda function: function(instance))
+        self.instance, self.__ray_call__ = instance, SimpleNamespace(remote=lambda *, fn: fn(instance))
 
     def __getattr__(self, name):
         method = getattr(self.instance, name)

@@ -9,10 +9,15 @@ from typing import Any
 
 def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float | None = None) -> list[Any]:
     """Calls `function(actor)` inside every actor at once, and returns the results, awaited where they are awaitable."""
+    return ask(actors, partial(_call, function=function, loop=_ActorsLoop()), timeout)
+
+
+def ask(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float | None = None) -> list[Any]:
+    """As `run_in`, but sends nothing except `function`, so an actor without this package can answer a nested one."""
     import ray
 
-    call = partial(_call, function=function, loop=_ActorsLoop())
-    return ray.get([actor.__ray_call__.remote(call) for actor in actors], timeout=timeout)
+    # By keyword: where the driver cannot import an actor's class, Ray's handle refuses positional arguments.
+    return ray.get([actor.__ray_call__.remote(fn=function) for actor in actors], timeout=timeout)
 
 
 class _ActorsLoop:

@@ -11,6 +11,7 @@ from ...activation.edits import Edits
 from ...activation.table import PATCHES
 from ...activation.wrapping import Proxy, required
 from ...errors import UnsupportedUpstreamError, count, warn_once
+from .actors import ask
 from .job import Job, keep_informed, known_family
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
@@ -26,11 +27,8 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     With `by_processor`, only the actors whose own processor is of a strict family are checked.
     Returns whether any actor was checked.
     """
-    import ray
-
     faults, held = defaultdict(list), False
-    probes = [worker.__ray_call__.remote(_probe()) for worker in workers]
-    for rank, report in enumerate(ray.get(probes)):
+    for rank, report in enumerate(ask(workers, _probe())):
         why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
         matters = not by_processor or getattr(known_family(report["processor"], report["model"]), "strict", False)
         held |= matters
@@ -47,9 +45,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
 def performed_in(policy: Any) -> Counter[str]:
     """Returns the sum of what the policy's workers have `reporting.performed`. One without the package adds nothing."""
     try:
-        import ray
-
-        reports = ray.get([worker.__ray_call__.remote(_probe()) for worker in policy.worker_group.workers])
+        reports = ask(policy.worker_group.workers, _probe())
     except Exception as error:  # the step has been trained, and a question about it must not end the job
         warn_once(f"The policy workers could not be asked what they have checked ({type(error).__name__}).")
         reports = []

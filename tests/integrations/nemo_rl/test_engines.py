@@ -74,7 +74,7 @@ def test_an_actor_that_started_earlier_is_told(engine, monkeypatch):
     job.policy()
     keep_informed(actor := job.LocalWorker())
     told = []
-    monkeypatch.setattr(actor.__ray_call__, "remote", lambda function: told.append(settings.job()) or function(actor))
+    monkeypatch.setattr(actor.__ray_call__, "remote", lambda *, fn: told.append(settings.job()) or fn(actor))
     begin(engine(black=True)[0])
     assert '"background": [0, 0, 0]' in told[-1]
 
