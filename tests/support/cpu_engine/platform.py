@@ -11,6 +11,9 @@ class Platform(CpuPlatform):
     def import_kernels(cls):
         pass
 
+    def is_sleep_mode_available(self):
+        return True
+
     @classmethod
     def check_and_update_config(cls, config):
         parallel = config.parallel_config

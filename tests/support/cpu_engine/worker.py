@@ -161,6 +161,8 @@ _vllm("model_executor.models.nano_nemotron_vl").torch = _vllm("model_executor.mo
 
 
 class Worker(_vllm("v1.worker.cpu_worker").CPUWorker):
+    _after_waking = ()  # each sleeping parameter, with the values that it wakes up with
+
     def init_device(self):
         set_num_threads = torch.set_num_threads  # vLLM disables it for good
         with contextlib.redirect_stdout(sys.__stdout__):  # it needs a file descriptor, which `capsys` lacks
@@ -180,3 +182,20 @@ class Worker(_vllm("v1.worker.cpu_worker").CPUWorker):
             round_as_this_engine()  # a video is cast before the tower is called
             for encoder in filter(None, (self.get_model().vision_model, self.get_model().sound_encoder)):
                 encoder.register_forward_pre_hook(round_as_this_engine)
+
+    def sleep(self, level=1):
+        """As on a GPU, level 1 offloads the parameters and level 2 discards them. Both keep the buffers.
+
+        A GPU's memory cannot be read meanwhile. Here it holds NaN.
+        """
+        self._after_waking = []
+        for parameter in self.get_model().parameters():
+            values = parameter.detach().clone() if level == 1 else torch.zeros_like(parameter)
+            self._after_waking.append((parameter, values))
+            parameter.data.fill_(torch.nan if parameter.is_floating_point() else 0)
+
+    def wake_up(self, tags=None):
+        if tags is None or "weights" in tags:
+            for parameter, values in self._after_waking:
+                parameter.data.copy_(values)
+            self._after_waking = ()
