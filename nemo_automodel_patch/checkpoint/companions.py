@@ -22,7 +22,7 @@ def sort_files(checkpoint: Checkpoint) -> tuple[dict[Path, Path], list[Path]]:
     """Returns the files to copy, by their names in the output, and those left behind, such as other weights."""
     root = checkpoint.folder / saves.COMPANIONS if saves.is_save(checkpoint.folder) else checkpoint.folder
     consumed = checkpoint.files | {root / MANIFEST, *root.glob("*.safetensors.index.json"), *root.glob("fqn_to_*.json")}
-    copied, left = of_base(checkpoint.base), []
+    copied, left = of_base(checkpoint.base) | of_step(checkpoint.folder), []
     for parent, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))  # .git and .cache can be huge
         left += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
@@ -39,6 +39,12 @@ def of_base(base: Path | None) -> dict[Path, Path]:
     """Returns, by name, the companion files that a trained model inherits from the checkpoint `base`."""
     files = sorted(file for pattern in PATTERNS for file in base.glob(pattern) if file.is_file()) if base else []
     return {Path(file.name): file for file in files if file.name != MANIFEST and not file.name.endswith(_WEIGHTS)}
+
+
+def of_step(weights: Path) -> dict[Path, Path]:
+    """Returns the tokenizer and chat template that a NeMo-RL run used, which it saves apart from the weights."""
+    step = saves.step_of(weights)
+    return of_base(step / "policy/tokenizer") if step else {}
 
 
 def copy_files(files: Mapping[Path, Path], destination: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..errors import CheckpointError, printable
 from . import companions, lora, plan, saves, validate, write
 from .catalogue import is_lora
+from .dtypes import with_true_dtype
 from .folder import FORMAT_VERSION, MANIFEST, SIDE_FILE, Checkpoint, StrPath, open_checkpoint, require_file
 from .installed import TOWER_CODE, layout_named
 from .layouts import HF, TRANSFORMERS, Layout
@@ -84,6 +85,9 @@ def convert_checkpoint(
     placed, aside = [o for o in outputs if not o.aside], [o for o in outputs if o.aside]
     shards = {lora.WEIGHTS: placed} if checkpoint.is_adapter else _into_shards(placed, sizes, shard_bytes)
     folder, for_prime = resolved(destination), target.name == "prime"
+    config = checkpoint.config if checkpoint.is_adapter else with_true_dtype(checkpoint)
+    if for_prime:
+        config = companions.config_for_prime(config) or config
     to_do = companions.obstacles_for_prime(checkpoint.config, list(map(str, copied)), folder) if for_prime else []
     if saves.is_save(checkpoint.folder) and checkpoint.base is None:
         to_do.append("copy the processor's files from the checkpoint that the run started from, or name it with --base")
@@ -113,7 +117,7 @@ def convert_checkpoint(
             lora.list_targets(new, planned)
         else:
             lora.rename_targets(new, checkpoint.layout, target, [o for o in outputs if is_lora(o.name)])
-        if for_prime and (config := companions.config_for_prime(checkpoint.config)):
+        if config != checkpoint.config:
             write.write_json(new / "config.json", config)
         files = shards | ({SIDE_FILE: aside} if aside else {})
         for name, members in files.items():

@@ -18,10 +18,52 @@ _RANK_FILE = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
 
 def weights_in(folder: Path) -> Path:
     """Returns the folder that holds the weights: `folder` itself, or a subfolder of a training step's folder."""
+    _refuse_megatron(folder)
     for inner in (*_WITHIN_A_STEP, *(f"{each}/consolidated".lstrip("/") for each in _WITHIN_A_STEP)):
         if is_save(folder / inner) or any((folder / inner).glob("*.safetensors*")):
             return folder / inner
     return folder
+
+
+def _refuse_megatron(folder: Path) -> None:
+    """Megatron's files are a distributed checkpoint too, but of another model's tensors, fused in its own way."""
+    iterations = [path for inner in ("", "weights", "policy/weights") for path in (folder / inner).glob("iter_*")]
+    for path in (folder, *sorted(iterations, reverse=True)):
+        described = (path / "metadata.json").exists() or (path / "common.pt").exists()
+        if described and ((path / dcp.METADATA).exists() or any(path.glob("*.distcp"))):
+            raise CheckpointError(
+                f"{printable(path)} is Megatron's own distributed checkpoint, which only Megatron-Bridge reads.\n"
+                "Fix: in NeMo-RL's checkout, run `uv run --extra mcore python "
+                "examples/converters/convert_megatron_to_hf.py --config STEP/config.yaml "
+                f"--megatron-ckpt-path {printable(path.absolute())} --hf-ckpt-path DST`. "
+                "For a LoRA, use convert_lora_to_hf.py beside it."
+            )
+
+
+def step_of(weights: Path) -> Path | None:
+    """Returns the step's folder around a folder of weights, if that lies where NeMo-RL or AutoModel puts one."""
+    folder = weights.resolve()
+    if folder.name == "consolidated":
+        folder = folder.parent
+    if folder.match("policy/weights/model"):
+        return folder.parents[2]
+    return folder.parent if folder.name == "model" else None
+
+
+def recipe_of(weights: Path) -> dict[str, object]:
+    """Returns the recipe that the trainer saved with this step, with every value as text, or {} if there is none."""
+    import yaml
+
+    step = step_of(weights)
+    if step is None or not (file := step / "config.yaml").is_file():
+        return {}
+    try:
+        recipe = yaml.load(file.read_bytes(), yaml.BaseLoader)  # this loader builds only text, lists and dicts
+    except yaml.YAMLError as error:
+        raise CheckpointError(
+            f"{printable(file)} is not valid YAML: {printable(error)}\nFix: mend it, or move it away and give --base."
+        ) from None
+    return recipe if isinstance(recipe, dict) else {}
 
 
 def is_save(folder: Path) -> bool:
@@ -67,14 +109,7 @@ def naming_lost_shards(folder: Path) -> Iterator[None]:
 
 def base_of(folder: Path) -> Path | None:
     """Returns the checkpoint that the run started from, if the step's config.yaml names one on this machine."""
-    import yaml
-
-    file = next(filter(Path.is_file, (step / "config.yaml" for step in folder.resolve().parents[:3])), None)
-    try:
-        recipe = file and yaml.load(file.read_bytes(), yaml.BaseLoader)  # this loader builds only text, lists and dicts
-    except yaml.YAMLError as error:
-        raise CheckpointError(f"{printable(file)} is not valid YAML: {printable(error)}\nFix: give --base.") from None
-    match recipe:
+    match recipe_of(folder):
         case {"model": {"pretrained_model_name_or_path": str(name)}} | {"policy": {"model_name": str(name)}}:
             return Path(name) if (Path(name) / "config.json").is_file() else cached_folder(name)
     return None

@@ -34,6 +34,15 @@ def write(folder, tensors, config=None, shards=2):
     return folder
 
 
+def write_rank_file(folder, tensors):
+    """What AutoModel's checkpointer writes on one rank."""
+    folder.mkdir(parents=True)
+    offsets = {name: {"saved_offsets": [0] * tensor.dim()} for name, tensor in tensors.items()}
+    notes = {"format": "pt", "DCP_SHARDING_INFO": json.dumps(offsets)}
+    save_file(tensors, folder / "shard-00001-model-00001-of-00001.safetensors", notes)
+    return folder
+
+
 def as_released(kind):
     """transformers' toy save, changed in each way that the released checkpoints differ from one."""
     saved, noise = read(reference.toy_checkpoint(kind)), torch.Generator().manual_seed(0)
