@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import re
+import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +13,31 @@ from . import settings
 MAX_LISTED = 8
 
 logger = logging.getLogger("nemo_automodel_patch")
+
+_CREDENTIALS = re.compile(
+    r"""(://?)                                 # `Path` turns the two slashes into one
+    (?: [^\s/?\#]*                             # user:password
+      | [^\s/?\#:@\[]*:(?!\d+[\s/?\#])[^@\n]{1,256}  # the same, with a slash or a space that was not escaped
+    )@""",
+    re.VERBOSE,
+)
+_QUERY = re.compile(
+    r"""( /[^\s/?]*\?               # the end of a path, and its question mark
+        | [?&\#](?=[\w.%\[\]-]+=)  # a parameter anywhere, since a URL may hold spaces or be quoted in part
+    )\S*[^\s.,:;'"`)\]>]           # the punctuation after it is the sentence's
+    """,
+    re.VERBOSE | re.ASCII,
+)
+
+
+def redacted(text: str) -> str:
+    """The text with `***` for the credentials and the query of each URL in it. Call it before a text is shortened."""
+    return _QUERY.sub(r"\1***", _CREDENTIALS.sub(r"\1***@", text))
+
+
+def traceback_of(error: BaseException) -> str:
+    """An error's traceback, with those of its causes, as text that may be shown."""
+    return redacted("".join(traceback.format_exception(error)).rstrip())
 
 
 @dataclass(frozen=True)
@@ -38,6 +65,9 @@ class Misfit:
     sample: int | None = None
     turn: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "detail", redacted(self.detail))
+
     def __str__(self) -> str:
         places = (("sample", self.sample), ("turn", self.turn), ("row", self.row), (self.kind, self.item))
         where = ", ".join(f"{name} {index}" for name, index in places if index is not None)
@@ -60,7 +90,14 @@ class Misfit:
         return f"{tiles}{'x'.join(map(str, self.size))} {unit} give {count(self.features, 'feature')}"
 
 
-class AlignmentError(ValueError):
+class _Redacting(Exception):
+    """An error whose message holds no URL's secret, whatever it quotes."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
+
+
+class AlignmentError(_Redacting, ValueError):
     """The learner's images, video or sound are not the ones that the token ids were made for.
 
     Attributes:
@@ -73,7 +110,7 @@ class AlignmentError(ValueError):
     # Pickle and Ray rebuild an exception from its message and then restore its attributes,
     # so every other argument must stay optional.
     def __init__(self, summary: str, misfits: Iterable[Misfit] = (), cause: Cause | None = None) -> None:
-        self.summary = summary
+        self.summary = redacted(summary)
         self.misfits = tuple(misfits)
         self.code = cause.code if cause else None
         self.likely_cause = cause.explanation if cause else None
@@ -87,11 +124,11 @@ class AlignmentError(ValueError):
         super().__init__("\n".join(lines))
 
 
-class UnsupportedUpstreamError(RuntimeError):
+class UnsupportedUpstreamError(_Redacting, RuntimeError):
     """AutoModel, vLLM or the trainer lacks something that a patch relies on, so the job cannot be protected."""
 
 
-class CheckpointError(ValueError):
+class CheckpointError(_Redacting, ValueError):
     """A checkpoint is damaged, incomplete or unsupported, or its destination cannot be written."""
 
 
@@ -119,12 +156,12 @@ def log(message: str, level: int = logging.WARNING, error: Exception | None = No
 
     Importing vLLM's server raises the root's level to ERROR, and AutoModel disables logging on all ranks but the first.
     """
+    message = redacted(message) if error is None else f"{redacted(message)}\n{traceback_of(error)}"
     handlers = logger.handlers + (logging.root.handlers if logger.propagate else [])
     if logger.isEnabledFor(level) and any(level >= handler.level for handler in handlers):
-        logger.log(level, message, exc_info=error, stacklevel=2)
+        logger.log(level, message, stacklevel=2)
     elif level >= logger.level and logging.lastResort is not None:
-        exc_info = error and (type(error), error, error.__traceback__)
-        logging.lastResort.handle(logging.makeLogRecord({"msg": message, "exc_info": exc_info}))
+        logging.lastResort.handle(logging.makeLogRecord({"msg": message}))
 
 
 @functools.cache
@@ -138,8 +175,8 @@ def count(number: int, noun: str) -> str:
 
 
 def printable(text: object) -> str:
-    """Escapes control characters, so that a name from someone's file cannot drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+    """Hides URLs' secrets, and escapes control characters, so that a name from a file cannot drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in redacted(str(text)))
 
 
 def raise_faults(faults: Sequence[str], noun: str, verdict: str, remedy: str = "") -> None:

@@ -3,13 +3,10 @@
 import contextlib
 import errno
 import functools
-import http.client
 import os
 import struct
 import time
 import unicodedata
-import urllib.parse
-import urllib.request
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +14,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageChops
 
-from .. import __version__
+from .. import web
 from ..core.images import Size
+from ..errors import redacted
 from ..media.files import is_inline, is_remote
 from ..media.image import sources
 from ..media.image.settings import WHITE
@@ -74,12 +72,12 @@ class Files(NamedTuple):
             raise NotFetched("it is a remote URL, and --offline fetches nothing")
         if not source.lower().startswith("http"):
             raise NotFetched("only http and https URLs are fetched")
-        url = urllib.parse.quote(source, safe="%/:=&?~#+!$,;'@()*[]")
-        request = urllib.request.Request(url, headers={"User-Agent": f"nemo-automodel-patch/{__version__}"})
         try:
-            with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
-                content = _received(response, first or MAX_DOWNLOAD + 1)
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            with web.request(source, TIMEOUT) as response:
+                if not response.ok:
+                    raise OSError(f"the server answered {response.status_code} {response.reason}")
+                content = _received(response.raw, first or MAX_DOWNLOAD + 1)
+        except OSError as error:
             raise NotFetched(f"it could not be fetched: {error}") from None
         if len(content) > MAX_DOWNLOAD:
             raise NotFetched(f"it has more than {MAX_DOWNLOAD:,} bytes")
@@ -89,7 +87,7 @@ class Files(NamedTuple):
 def _received(response: Any, most: int) -> bytes:
     """Up to `most` bytes of a response. Raises `TimeoutError` for a server that never falls silent, but trickles."""
     content, start = bytearray(), time.monotonic()
-    while len(content) < most and (more := response.read1(min(most - len(content), 2**20))):
+    while len(content) < most and (more := response.read1(min(most - len(content), 2**20), decode_content=True)):
         content += more
         if time.monotonic() - start > TIMEOUT + len(content) / _SLOWEST:
             raise TimeoutError(f"it sent only {len(content):,} bytes in {time.monotonic() - start:.0f} s")
@@ -102,7 +100,8 @@ def label(source: Source) -> str:
         return f"{len(source):,} embedded bytes"
     if is_inline(source):
         return "a data URL"
-    return source if len(source) <= 200 else f"{source[:100]}...{source[-97:]}"
+    name = redacted(source)
+    return name if len(name) <= 200 else f"{name[:100]}...{name[-97:]}"
 
 
 class ImageHeader(NamedTuple):

@@ -2,13 +2,13 @@
 
 import base64
 import bisect
+import html
 import io
 from collections.abc import Callable, Iterator
-from html import escape
 
 from PIL import Image
 
-from ..errors import count
+from ..errors import count, redacted
 from ..media.image import sources
 from ..media.image.settings import Grid
 from .auditor import Auditor
@@ -46,7 +46,7 @@ def keep_if_worst(worst: list[Shown], row: Shown) -> None:
 
 def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown]) -> str:
     parts = [
-        f"{_HEAD}<title>Audit of {escape(title)}</title>\n<h1>Audit of {escape(title)}</h1>",
+        f"{_HEAD}<title>Audit of {_text(title)}</title>\n<h1>Audit of {_text(title)}</h1>",
         f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
         f"{max_model_len}. {count(summary.without_media, 'row')} had no media.</p>",
         "<table>",
@@ -62,6 +62,10 @@ def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown])
     return "\n".join([*parts, "</html>\n"])
 
 
+def _text(text: str) -> str:
+    return html.escape(redacted(text))
+
+
 def _severity(found: RowFindings) -> float:
     """Scores a row: different pixels count as 1, and a different size as the share of tokens that differ."""
     total = 0.0
@@ -75,18 +79,18 @@ def _severity(found: RowFindings) -> float:
 
 def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
     named = "" if found.id is None else f", id {found.id}"
-    yield f"<section>\n<h2>{escape(place + named)}</h2>\n<blockquote>{escape(found.prompt)}</blockquote>\n<ul>"
+    yield f"<section>\n<h2>{_text(place + named)}</h2>\n<blockquote>{_text(found.prompt)}</blockquote>\n<ul>"
     for finding in found.findings:
-        where = "" if finding.source is None else f"{finding.item} ({escape(finding.source)}): "
-        yield f"<li>{where}<b>{finding.code}</b>: {escape(finding.detail)}"
+        where = "" if finding.source is None else f"{finding.item} ({_text(finding.source)}): "
+        yield f"<li>{where}<b>{finding.code}</b>: {_text(finding.detail)}"
     yield "</ul>"
     affected = sorted({finding.image for finding in found.findings if finding.image is not None})
     for index in affected[:IMAGES_PER_ROW] if found.views else ():
-        yield f"<h3>Image {index}: {escape(label(found.views[index].source))}</h3>"
+        yield f"<h3>Image {index}: {_text(label(found.views[index].source))}</h3>"
         try:
             yield _pair(found.views[index], auditor)
         except ValueError as error:  # until now, only its header was read
-            yield f"<p>It cannot be decoded: {escape(str(error))}</p>"
+            yield f"<p>It cannot be decoded: {_text(str(error))}</p>"
     yield "</section>"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..errors import redacted
 from .columns import KINDS, Columns, Source, has_source, parsed, source_of
 from .unread import is_embedded, unread
 
@@ -232,7 +233,7 @@ class _Walker:
         if "<" in text:
             row.places.update({kind: sum(map(text.count, tags)) for kind, tags in TAGS.items()})
         if len(row.prompt) < PROMPT_START:
-            row.prompt = " ".join(f"{row.prompt} {text[: 4 * PROMPT_START]}".split())[:PROMPT_START]
+            row.prompt = " ".join(f"{row.prompt} {redacted(text)[: 4 * PROMPT_START]}".split())[:PROMPT_START]
 
 
 def _role(turn: Any) -> Any:

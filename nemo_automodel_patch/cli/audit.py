@@ -2,12 +2,10 @@
 
 import argparse
 import contextlib
-import json
 import os
 import shutil
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 from functools import partial
@@ -20,12 +18,12 @@ from ..audit.columns import Columns
 from ..audit.dataset import Dataset
 from ..audit.findings import Summary
 from ..audit.recordings import Recordings
-from ..errors import count
+from ..errors import count, redacted, traceback_of
 from ..workers import cores, parallel_map
 from . import audit_report, datasets
 from .audit_recipe import Recipe
 from .audit_report import quoted
-from .common import check_destinations, note, progress_bar, whole_number
+from .common import as_json, check_destinations, note, open_private, progress_bar, whole_number, write_page
 
 CLEAN, FINDINGS, ERROR = 0, 1, 2
 DROP_VERSION = 1
@@ -83,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     except (ImportError, OSError, ValueError) as error:
         message = str(error)
     except Exception as error:
-        traceback.print_exc()
+        print(traceback_of(error), file=sys.stderr)
         message = f"the audit failed unexpectedly: {type(error).__name__}: {error}"
     with contextlib.suppress(OSError):
         report.fail(message)
@@ -118,16 +116,14 @@ class _Audit:
                 raise ValueError("; ".join(failures))
             if arguments.drop_list:
                 drops.seek(0)
-                with arguments.drop_list.open("w") as file:
+                with open_private(arguments.drop_list) as file:
                     shutil.copyfileobj(drops, file)
                 note(f"Wrote {count(total.rows_with_findings, 'row')} to {arguments.drop_list}")
         if (total.videos or total.sounds) and self._job.recordings.video is None:
             note("note: for this model, video and sound were only opened; their tokens are not counted")
         if arguments.html:
-            title = ", ".join(Path(each.where).name for each in self._datasets)
-            text = page.render(title, self._job.max_model_len, total, self._worst)
-            arguments.html.write_text(text, encoding="utf-8", errors="backslashreplace")
-            note(f"Wrote {arguments.html}")
+            title = ", ".join(Path(redacted(each.where)).name for each in self._datasets)
+            write_page(arguments.html, page.render(title, self._job.max_model_len, total, self._worst))
         self._report.finish(total, summaries, self._job, failures)
         sys.stdout.flush()
         for failure in failures:
@@ -159,7 +155,7 @@ class _Audit:
                         if arguments.drop_list:
                             codes = list(dict.fromkeys(finding.code for finding in found.findings))
                             entry = {"version": DROP_VERSION, **audit_report.identity(opened.name, found)}
-                            print(json.dumps(entry | {"codes": codes}), file=drops)
+                            print(as_json(entry | {"codes": codes}), file=drops)
         summary.quirks = sorted(opened.quirks)
         _check_coverage(opened.name, summary, columns)
         audit_report.note_columns(opened.name, summary)

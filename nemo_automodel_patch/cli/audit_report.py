@@ -1,6 +1,5 @@
 """Prints the audit's findings as they come, as text or as JSON, so that none need be kept."""
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from ..audit.auditor import AuditedJob
 from ..audit.findings import Finding, RowFindings, Summary
 from ..audit.rows import PROMPT_START
 from ..errors import count, printable
-from .common import note
+from .common import as_json, note
 
 JSON_VERSION = 1
 _SUMMARY_FIELDS = ("rows", "images", "rows_with_findings", "rows_by_code", "context", "without_media", "prompt_tokens")
@@ -88,22 +87,22 @@ class Json:
     def row(self, dataset: str, place: str, found: RowFindings) -> None:
         row = identity(dataset, found) | {"prompt": found.prompt}
         for finding in found.findings:
-            _write(f"{',' if self._listed else self._OPENING} {json.dumps(row | vars(finding))}")
+            _write(f"{',' if self._listed else self._OPENING} {as_json(row | vars(finding))}")
             self._listed = True
 
     def finish(
         self, summary: Summary, datasets: Sequence[tuple[str, Summary]], job: AuditedJob, failures: Sequence[str]
     ) -> None:
         each = [{"name": name} | {field: getattr(own, field) for field in _DATASET_FIELDS} for name, own in datasets]
-        totals = json.dumps({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
-        error = f', "error": {json.dumps("; ".join(failures))}' * bool(failures)
+        totals = as_json({field: getattr(summary, field) for field in _SUMMARY_FIELDS})
+        error = f', "error": {as_json("; ".join(failures))}' * bool(failures)
         opening = "" if self._listed else self._OPENING
-        _write(f'{opening}], "datasets": {json.dumps(each)}, "summary": {totals}{error}}}')
+        _write(f'{opening}], "datasets": {as_json(each)}, "summary": {totals}{error}}}')
 
     def fail(self, message: str) -> None:
         """Closes the JSON if it was begun. Otherwise prints nothing, as an empty list would read as a pass."""
         if self._listed:
-            _write(f'], "error": {json.dumps(message)}}}')
+            _write(f'], "error": {as_json(message)}}}')
 
 
 def identity(dataset: str, found: RowFindings) -> dict[str, Any]:

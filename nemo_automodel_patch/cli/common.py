@@ -1,19 +1,21 @@
-"""What the commands share: checks of their arguments, notes, progress bars and the hiding of others' output."""
+"""What the commands share: checks of their arguments, their output, progress bars and the hiding of others' output."""
 
 import argparse
 import contextlib
 import io
+import json
 import logging
 import os
+import stat
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tqdm import tqdm
 
-from ..errors import printable
+from ..errors import printable, redacted
 from ..pages import Table
 
 _WIDTH = 110
@@ -39,6 +41,36 @@ def check_destinations(destinations: dict[str, Path | None], inputs: Sequence[Pa
         if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
             raise ValueError(f"{option} {path} must be a file in a folder that exists and can be written")
         taken.append(path)
+
+
+def open_private(path: Path) -> IO[str]:
+    """Opens a file for writing that only its owner can read, since a report quotes rows and may show their pictures."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):  # it may be there from an earlier run
+        with contextlib.suppress(PermissionError):  # another user's file, or a file system without modes
+            os.fchmod(descriptor, 0o600)
+    return open(descriptor, "w", encoding="utf-8", errors="backslashreplace")
+
+
+def write_page(path: Path, page: str) -> None:
+    with open_private(path) as file:
+        file.write(page)
+    note(f"Wrote {path}")
+
+
+def as_json(value: object, *, allow_nan: bool = True, indent: int | None = None) -> str:
+    """JSON for a command's output, without the secrets of any URL in it."""
+    return json.dumps(_without_secrets(value), allow_nan=allow_nan, indent=indent)
+
+
+def _without_secrets(value: object) -> object:
+    if isinstance(value, str):
+        return redacted(value)
+    if isinstance(value, dict):
+        return {_without_secrets(key): _without_secrets(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_secrets(inner) for inner in value]
+    return value
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--image-root", metavar="DIR", type=Path, help="where the relative paths of all media start")
     for kind in KINDS:
         add(f"--{kind}-column", metavar="NAME", action="append", help=f"a column of {kind}s; may be repeated")
-    add("--offline", action="store_true", help="fetch no URL, and look for names only in the hub's local cache")
+    add("--offline", action="store_true", help="make no request, and look for names only in the hub's local cache")
 
 
 def named_columns(arguments: argparse.Namespace) -> dict[str, list[str]]:

@@ -1,7 +1,6 @@
 """The `diagnose` command: says whether a run's log-prob error is high, and whether the media are why."""
 
 import argparse
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from tqdm import tqdm
 
 from ..diagnose import dump, page, report, tables, verdict
 from ..errors import printable
-from .common import aligned, check_destinations, note, whole_number, wrapped
+from .common import aligned, as_json, check_destinations, whole_number, wrapped, write_page
 
 _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3, verdict.UNEXPLAINED: 3}
 
@@ -55,12 +54,11 @@ def run(arguments: argparse.Namespace) -> int:
     ]
 
     if arguments.json:
-        print(json.dumps(found, allow_nan=False))
+        print(as_json(found, allow_nan=False))
     else:
         print(*map(printable, _lines(found)), sep="\n")
     if arguments.html:
-        arguments.html.write_text(page.render(found), encoding="utf-8")
-        note(f"Wrote {arguments.html}")
+        write_page(arguments.html, page.render(found))
     return _STATUS.get(found["verdict"]["code"], 1)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import importlib
 import importlib.metadata
 import importlib.util
-import json
 import platform
 import sys
 from collections import Counter
@@ -15,8 +14,8 @@ from typing import Any
 from .. import __version__, reporting, settings
 from ..activation.control import is_gone, status
 from ..activation.table import LOADED_MODELS, PATCHES, Patch
-from ..errors import count
-from .common import quietly
+from ..errors import count, redacted
+from .common import as_json, quietly
 from .installed import described, import_failure
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             report = _examine()
             text, passed = _as_text(report, arguments.patches), report["protected"]
-    print(json.dumps(report, indent=2) if arguments.json else text)
+    print(as_json(report, indent=2) if arguments.json else redacted(text))
     return 0 if passed else 1
 
 

@@ -1,13 +1,16 @@
 """The entry point. A command is a module with `configure(parser)` and `run(arguments) -> int`."""
 
 import argparse
+import contextlib
 import io
 import sys
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from importlib import import_module
+from typing import NoReturn
 
-from .. import __version__
+from .. import __version__, web
+from ..errors import redacted, traceback_of
 
 COMMANDS = {
     "doctor": "prove the protection live in this environment; or examine a recipe or a GPU",
@@ -19,9 +22,14 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redacted(message))  # it quotes the arguments
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="nemo-automodel-patch")
+    parser = _Parser(prog="nemo-automodel-patch")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
@@ -34,9 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # reports quote text that the terminal may not have
     try:
-        return arguments.run(arguments)
+        with web.offline() if getattr(arguments, "offline", False) else contextlib.nullcontext():
+            return arguments.run(arguments)
     except (OSError, ValueError, BrokenExecutor) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redacted(str(error))}", file=sys.stderr)
+        return 2
+    except Exception as error:
+        print(traceback_of(error), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -7,21 +7,20 @@ import json
 import signal
 import sys
 import tempfile
-import traceback
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..audit.auditor import tokenizer_in
-from ..errors import printable
+from ..errors import printable, traceback_of
 from ..families.family import Family, Placeholder
 from ..media.settings import read_json
 from ..parity import families, halves, page, picking, verdict
 from ..parity.trace import Row, Trace
 from . import datasets
 from .audit_recipe import Recipe
-from .common import aligned, check_destinations, note, progress_bar, whole_number, wrapped
+from .common import aligned, as_json, check_destinations, note, progress_bar, whole_number, wrapped, write_page
 
 AGREE, DIFFERENT, ERROR = 0, 1, 2
 _CONTEXT = 8192
@@ -67,12 +66,12 @@ def run(arguments: argparse.Namespace) -> int:
     except (ImportError, OSError, ValueError) as error:
         message = str(error)
     except Exception as error:
-        traceback.print_exc()
+        print(traceback_of(error), file=sys.stderr)
         message = f"parity failed unexpectedly: {type(error).__name__}: {error}"
     finally:
         signal.signal(signal.SIGTERM, before)
     if arguments.json:
-        print(json.dumps({"version": verdict.VERSION, "error": message}))
+        print(as_json({"version": verdict.VERSION, "error": message}))
     print("error:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
     return ERROR
 
@@ -117,10 +116,9 @@ def _run(arguments: argparse.Namespace) -> int:
             return AGREE
         report = verdict.build(trace.rows(), trace.engine(), _half("learner", sys.executable, job), notes)
 
-    print(*[json.dumps(report, allow_nan=False)] if arguments.json else map(printable, _lines(report)), sep="\n")
+    print(*[as_json(report, allow_nan=False)] if arguments.json else map(printable, _lines(report)), sep="\n")
     if arguments.html:
-        arguments.html.write_text(page.render(report), encoding="utf-8")
-        note(f"Wrote {arguments.html}")
+        write_page(arguments.html, page.render(report))
     return AGREE if report["verdict"]["code"] == verdict.AGREE else DIFFERENT
 
 
@@ -135,6 +133,7 @@ def _trace(arguments: argparse.Namespace) -> Iterator[Trace]:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise ValueError(f"--trace {folder} is not empty. To score the trace in it, add --half learner.")
+        folder.chmod(0o700)  # it will hold the rows' text and files
     yield Trace(folder)
 
 
@@ -167,7 +166,7 @@ def _rows(arguments: argparse.Namespace, recipe: Recipe, folder: Path, family: F
         return tokenizer.decode(ids)
 
     known = [Placeholder("", "image", family.tokens["image"]), *(p for p in family.released if p.kind == "sound")]
-    return picking.worst(arguments.dump, known, sources, decode, arguments.rows)
+    return picking.worst(arguments.dump, known, sources, decode, arguments.rows, arguments.offline)
 
 
 def _half(half: str, python: str, job: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.runs import NOWHERE, Tokens, find_runs
+from ..errors import redacted
 from ..families.family import Placeholder
 from ..families.registry import FAMILIES
 
@@ -54,7 +55,7 @@ class DumpRow:
         """Returns the start of the conversation's text. NeMo Gym's rows have none."""
         text = " ".join(_texts(self.content))
         text = re.sub(r"(<[^<>]{1,30}>)\1+", r"\1", text)  # an expanded placeholder would fill the excerpt
-        return " ".join(text.split())[:_EXCERPT]
+        return redacted(" ".join(text.split()))[:_EXCERPT]
 
 
 class CutOff(Exception):

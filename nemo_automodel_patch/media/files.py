@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import errno
 import importlib
 import io
 import os
@@ -13,6 +14,8 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
 
 from PIL import Image
+
+from ..errors import redacted
 
 
 def listed(sources: Iterable[Any]) -> list[Any]:
@@ -59,7 +62,11 @@ def locate(source: bytes | str | os.PathLike[str], folder: Path, decoded: str) -
             raise ValueError("it is a remote URL, and nothing is downloaded")
         if sys.getfilesystemencoding() == "ascii":  # names on disk are UTF-8 even where the locale is not
             source = os.fsdecode(source.encode(errors="surrogateescape"))
-    return folder / os.path.expanduser(source)
+    path = folder / os.path.expanduser(source)
+    # A URL of another scheme is taken for a path, and the error from opening that would quote it whole.
+    if (shown := redacted(str(path))) != str(path) and not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), shown)
+    return path
 
 
 def _data(url: str) -> bytes:

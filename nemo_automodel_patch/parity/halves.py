@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import settings
-from ..errors import UnsupportedUpstreamError, printable
+from ..errors import UnsupportedUpstreamError, printable, redacted
 
 Progress = Callable[[int, int], None]  # how many steps are done, of how many
 
@@ -59,7 +59,7 @@ def run(half: str, python: str, job: Mapping[str, Any], progress: Progress) -> A
                 watcher.join()
         if process.returncode == 0:
             return json.loads(Path(folder, "result.json").read_bytes())
-    raise ValueError(refusal or _failure(half, process.returncode, "".join(lines)))
+    raise ValueError(refusal or _failure(half, process.returncode, redacted("".join(lines))))
 
 
 def serve(work: Callable[[dict[str, Any], Progress], Any]) -> NoReturn:
@@ -79,7 +79,7 @@ def serve(work: Callable[[dict[str, Any], Progress], Any]) -> NoReturn:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         is_ours = frame.f_globals["__package__"].partition(".")[0] == __name__.partition(".")[0]
         if is_ours and isinstance(error, ValueError | UnsupportedUpstreamError):
-            _say(str(error)[:3000])  # a longer write to a pipe may be mixed with another process's
+            _say(redacted(str(error))[:3000])  # a longer write to a pipe may be mixed with another process's
         traceback.print_exc()
     sys.stdout.flush()
     sys.stderr.flush()

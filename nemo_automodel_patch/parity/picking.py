@@ -18,7 +18,7 @@ from ..audit.files import Files, as_bad_file, label, opened_image, read_header
 from ..audit.loaders import Loader
 from ..audit.rows import DatasetRow, RawRow
 from ..diagnose import dump
-from ..errors import count
+from ..errors import count, redacted
 from ..families.family import Placeholder
 from ..media.files import binary
 from .trace import Rollout, Row
@@ -46,7 +46,8 @@ class Candidate(NamedTuple):
                     files.append((kind, self._image(source) if kind == "image" else self._content(source)))
             except ValueError as error:
                 raise ValueError(f"{label(source)}: {error}") from None
-        return Row(self.name, _TAGS.sub("", "\n".join(self.row.texts)).strip()[:LONGEST_TEXT], files)
+        text = redacted(_TAGS.sub("", "\n".join(self.row.texts)))  # it is written to the trace
+        return Row(self.name, text.strip()[:LONGEST_TEXT], files)
 
     def traits(self) -> frozenset[Hashable]:
         """What may make this row take another way than others. Raises `ValueError` if an image cannot be read."""
@@ -117,6 +118,7 @@ def worst(
     datasets: Sequence[Iterator[Candidate]],
     decode: Callable[[list[int]], str],
     wanted: int,
+    offline: bool,
 ) -> tuple[list[Row], list[str]]:
     """Returns a dump's rows with the highest log-prob error, with their media, and notes on those left out.
 
@@ -130,7 +132,7 @@ def worst(
     if found and not found[0].ids.size:
         raise ValueError(f"{path} has no `token_ids`, so its rows cannot be scored")
     kinds = [sorted(run.kind for run in dump.media_runs(row, known)) for row in found]
-    matches = [_named_in_content(path, row, each) for row, each in zip(found, kinds, strict=True)]
+    matches = [_named_in_content(path, row, each, offline) for row, each in zip(found, kinds, strict=True)]
     if lacking := {
         n: "".join(decode(found[n].ids.astype(int).tolist()).split()) for n, m in enumerate(matches) if not m
     }:
@@ -166,10 +168,10 @@ def _whole_rows(path: Path) -> Iterator[dump.DumpRow]:
         return
 
 
-def _named_in_content(path: Path, row: dump.DumpRow, kinds: list[str]) -> list[Candidate]:
+def _named_in_content(path: Path, row: dump.DumpRow, kinds: list[str], offline: bool) -> list[Candidate]:
     """The row's media if the dump names a file that exists for each, and otherwise an empty list."""
     named = rows.read(RawRow(row.index, row.line, {"messages": row.content if kinds else []}), Columns())
-    found = Candidate("", named, Files((Path.cwd(), path.absolute().parent)), Loader(opaque=True))
+    found = Candidate("", named, Files((Path.cwd(), path.absolute().parent), offline), Loader(opaque=True))
     try:
         return [found] if _kinds(named) == kinds and found.traits() else []
     except ValueError:  # such as the description of an image that was never a file

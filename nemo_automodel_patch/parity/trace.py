@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from ..errors import redacted
+
 VERSION = 1
 _ROWS, _FILES, _ENGINE = "rows.json", "files.safetensors", "engine.json"
 
@@ -47,7 +49,7 @@ class Trace:
         for number, row in enumerate(rows):
             files |= {f"{number}.{n}": np.frombuffer(content, np.uint8) for n, (_, content) in enumerate(row.files)}
             kinds, rollout = [kind for kind, _ in row.files], row.rollout and asdict(row.rollout)
-            described.append({"name": row.name, "text": row.text, "files": kinds, "rollout": rollout})
+            described.append({"name": redacted(row.name), "text": row.text, "files": kinds, "rollout": rollout})
         safetensors.numpy.save_file(files, self.folder / _FILES)
         self._write(_ROWS, {"rows": described})
 
@@ -76,6 +78,8 @@ class Trace:
     def finish(self, engine: Mapping[str, Any]) -> None:
         """Writes the engine's summary, which marks the trace as whole."""
         self._write(_ENGINE, engine)
+        for file in self.folder.iterdir():
+            file.chmod(0o600)  # so that it stays private when it is copied to the learner's machine
 
     def engine(self) -> dict[str, Any]:
         return self._read(_ENGINE)

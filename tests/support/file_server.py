@@ -6,6 +6,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c0" * 20
@@ -21,11 +22,22 @@ socket.getaddrinfo = _only_loopback
 """
 
 
+class Heard(NamedTuple):
+    path: str
+    query: str
+    authorization: str | None
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, root = urlsplit(self.path), self.server.root
         path = unquote(url.path)
         self.server.asked.append(path)
+        self.server.heard.append(Heard(path, url.query, self.headers["Authorization"]))
+        if path in self.server.moved:
+            return self._send(307, b"", {"Location": self.server.moved[path]})
+        if self.server.wanted not in (None, self.headers["Authorization"]):
+            return self._send(401, f"no access to {self.path}".encode())
         api = re.fullmatch(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/[^/]+/?(.*))?", path)
         file = root / re.sub(r"^/(datasets/)?|/resolve/[^/]+", "", path)
         if api and (root / api[1] / (api[3] or "")).is_dir():
@@ -71,10 +83,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(root):
-    """Serves `root`, in which `OWNER/NAME/` is also a repository. The server has its `url`, and what it was `asked`."""
+def serving(root, authorization=None, moved=()):
+    """Serves `root`, in which `OWNER/NAME/` is also a repository. `moved` says where some paths are redirected to.
+
+    The server has its `url`, the paths that it was `asked` for, and all that it `heard`.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.root, server.asked, server.url = root, [], f"http://127.0.0.1:{server.server_port}"
+        server.heard, server.wanted, server.moved = [], authorization, dict(moved)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

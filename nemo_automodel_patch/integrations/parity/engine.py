@@ -52,7 +52,7 @@ def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress) -> None:
         try:
             prompt = engine.rendered(row)
         except (OSError, ValueError, vllm_class("exceptions", "VLLMValidationError")) as error:
-            left_out.append(f"{row.name}: {printable(str(error)[:300])}")
+            left_out.append(f"{row.name}: {printable(error)[:300]}")
             continue
         try:
             samples.append({"row": number} | engine.traced(trace, number, row, prompt))

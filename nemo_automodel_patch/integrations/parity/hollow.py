@@ -39,7 +39,7 @@ class Hollow:
                     self._build(cls, AutoConfig.from_pretrained(folder, trust_remote_code=True), folder, dtype)
                     return
             except Exception as error:  # the checkpoint's code may raise anything
-                why = f"cannot be built from this checkpoint ({printable(' '.join(str(error).split())[:200])})"
+                why = f"cannot be built from this checkpoint ({printable(' '.join(str(error).split()))[:200]})"
             self.note = f"A job would train AutoModel's own class. That {why}, so the composite took its place."
         config.dtype = dtype
         self._build(NemotronHOmniForCausalLM, config, folder, dtype)

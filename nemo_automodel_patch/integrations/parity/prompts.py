@@ -53,7 +53,7 @@ class Prompter:
             return loader.from_pretrained(model, trust_remote_code=trust)
         except Exception as error:  # a checkpoint's code may raise anything
             needs_trust = "trust_remote_code" in str(error)
-            why = "it needs --trust-remote-code" if needs_trust else printable(str(error).partition("\n")[0][:200])
+            why = "it needs --trust-remote-code" if needs_trust else printable(str(error).partition("\n")[0])[:200]
             self.lacking = self.lacking or why
             return None
 

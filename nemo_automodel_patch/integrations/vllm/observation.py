@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...media.registry import modality_of
-from . import front_ends, images, sound, video
+from . import front_ends, images, server, sound, video
 
 READERS = {"image": images.READER, "video": video.READER, "sound": sound.READER}
 
@@ -15,7 +15,7 @@ def observe(llm: Any, *, expected: Any = None, api_key: str | None = None, modal
         llm: an `LLM`, an `AsyncLLM`, or the address of a server that has `/v1/chat/completions/render`.
         expected: settings that supply what no probe can find out, and the first guess at the rest. The default is an
             engine's own config, or for a server the released checkpoints' settings.
-        api_key: the server's, if it asks for one.
+        api_key: the server's, if it asks for one. Without it, an address's `user:password@` is basic authentication.
         modality: "image", "video" or "sound", for `ImageSettings`, `VideoSettings` or `SoundSettings`.
 
     Raises:
@@ -28,5 +28,5 @@ def observe(llm: Any, *, expected: Any = None, api_key: str | None = None, modal
     if not isinstance(expected, wanted | None):
         raise ValueError(f"for {modality}, `expected` must be {wanted.__name__}, not {type(expected).__name__}")
     if isinstance(llm, str):
-        return reader.observe(front_ends.of_server(llm, api_key), expected or wanted())
+        return reader.observe(server.front_end(llm, api_key), expected or wanted())
     return reader.observe(front_ends.of_engine(llm), expected or reader.configured(llm.model_config))

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ...errors import redacted
 from ...media.files import listed
 from ...media.image import sources
 from ...media.image.settings import ImageSettings
@@ -26,7 +27,8 @@ def read_render_reply(
     """
     content = reply if isinstance(reply, Mapping) else json.loads(reply)
     if not isinstance(content, Mapping) or "token_ids" not in content:
-        raise ValueError(f"this is not a reply of vLLM's render endpoint, which has `token_ids`: {str(content)[:200]}")
+        start = redacted(str(content))[:200]
+        raise ValueError(f"this is not a reply of vLLM's render endpoint, which has `token_ids`: {start}")
     features = content.get("features") or {}
     places = features.get("mm_placeholders", {}).get("image", [])
     encoded = (features.get("kwargs_data") or {}).get("image") or [None] * len(places)

@@ -1,0 +1,3 @@
+from tests.support.audit import audit, folder
+
+__all__ = ["audit", "folder"]
