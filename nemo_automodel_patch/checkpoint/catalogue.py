@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 PEFT_PREFIX = "base_model.model."
 VIT = "vision_model.radio_model.model"
+OLD_EMBEDDING = "language_model.backbone.embedding.weight"  # what transformers saved before 5.16
 
 # Names that some writers use instead of the released ones.
 SPELLINGS = {
-    "language_model.backbone.embedding.weight": "language_model.backbone.embeddings.weight",
+    OLD_EMBEDDING: "language_model.backbone.embeddings.weight",
     "vision_final_layernorm.weight": "vision_projector.vision_final_layernorm.weight",
     "vision_final_layernorm.bias": "vision_projector.vision_final_layernorm.bias",
     "vision_model.summary_idxs": "vision_model.radio_model.summary_idxs",

@@ -4,47 +4,94 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import saves
-from .folder import MANIFEST, PICKLES, SIDE_FILE, Checkpoint, require_file
+from . import peft, saves
+from .folder import MANIFEST, MERGES, Checkpoint, require_file
+from .installed import read_code
 
-# The tokenizer, the processors and the chat template. Code is copied too, but never run here.
+# What to download beside the weights. Code is copied too, but never run here.
 PATTERNS = ("*.json", "*.jinja", "*.model", "*.py", "*.txt")
-_WEIGHTS = (*PICKLES, ".safetensors", ".gguf", ".safetensors.index.json", ".bin.index.json", SIDE_FILE)
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.json", "chat_template.jinja", "*templates/*.jinja"),
+)
+# The names of a checkpoint's own files. A folder that someone has worked in holds others, which may be private.
+OWN = (
+    *_TOKENIZER,
+    *("config.json", "generation_config.json", "*processor_config.json", MERGES),
+    *("configuration*.py", "modeling*.py", "*processing*.py", "tokenization*.py", "*_parser.py", "__init__.py"),
+    *(peft.CONFIG, peft.AUTOMODEL_CONFIG),
+)
+_PAPERS = ("README.md", "LICENSE", "LICENSE.*", "NOTICE", "NOTICE.*")  # a trained model does not inherit these
+_NAMED_CODE = re.compile(r'"(\w+)\.\w+"')  # an entry of `auto_map`: a module and its class
+_IMPORTED_CODE = re.compile(r"^\s*from \.(\w[\w.]*)? import (?:\(([^)]*)|(.*))", re.MULTILINE)
 _PRIME_ENTRY = "AutoModelForImageTextToText"
 _PRIME_CODE, _PRIME_CLASS = "modeling_nemotron_h_omni", "NemotronH_Omni_Reasoning_V3"
 
 
 def sort_files(checkpoint: Checkpoint) -> tuple[dict[Path, Path], list[Path]]:
-    """Returns the files to copy, by their names in the output, and those left behind, such as other weights."""
+    """Returns the files to copy, by their names in the output, and those left behind, such as logs."""
     root = checkpoint.folder / saves.COMPANIONS if saves.is_save(checkpoint.folder) else checkpoint.folder
-    consumed = checkpoint.files | {root / MANIFEST, *root.glob("*.safetensors.index.json"), *root.glob("fqn_to_*.json")}
-    copied, left = of_base(checkpoint.base) | of_step(checkpoint.folder), []
+    own = _with_code(root, _named(root, (*OWN, *_PAPERS)))
+    used = {*checkpoint.files, *own.values(), root / MANIFEST}
+    used |= {*root.glob("*.safetensors.index.json"), *root.glob("fqn_to_*.json")}
+    left = []
     for parent, folders, files in os.walk(root):
         folders[:] = sorted(name for name in folders if not name.startswith("."))  # .git and .cache can be huge
         left += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
-        for path in sorted({Path(parent, name) for name in files} - consumed):
-            if path.name.endswith(_WEIGHTS):
-                left.append(path)
-            else:
-                require_file(path)
-                copied[path.relative_to(root)] = path
+        left += sorted({Path(parent, name) for name in files} - used)
+    copied = of_base(checkpoint.base) | tokenizer_of_run(checkpoint.folder) | own
     return copied, [path.relative_to(root) for path in left]
 
 
 def of_base(base: Path | None) -> dict[Path, Path]:
     """Returns, by name, the companion files that a trained model inherits from the checkpoint `base`."""
-    files = sorted(file for pattern in PATTERNS for file in base.glob(pattern) if file.is_file()) if base else []
-    return {Path(file.name): file for file in files if file.name != MANIFEST and not file.name.endswith(_WEIGHTS)}
+    return _with_code(base, _named(base, OWN)) if base else {}
 
 
-def of_step(weights: Path) -> dict[Path, Path]:
-    """Returns the tokenizer and chat template that a NeMo-RL run used, which it saves apart from the weights."""
+def tokenizer_of_run(weights: Path) -> dict[Path, Path]:
+    """Returns the tokenizer and chat template that a run saved: AutoModel beside a LoRA, NeMo-RL in its own folder."""
     step = saves.step_of(weights)
-    return of_base(step / "policy/tokenizer") if step else {}
+    return (of_base(step / "policy/tokenizer") if step else {}) | _named(weights, _TOKENIZER)
+
+
+def _named(folder: Path, patterns: Iterable[str]) -> dict[Path, Path]:
+    entries = [*folder.glob("*"), *folder.glob("*templates/*")]  # only a wildcard finds a link to a missing file
+    files = {}
+    for path in sorted(entries):
+        name = path.relative_to(folder)
+        if is_named(name, patterns):
+            require_file(path)
+            files[name] = path
+    return files
+
+
+def is_named(name: Path, patterns: Iterable[str]) -> bool:
+    """True if the whole of a relative path matches one of `patterns`, and it is not hidden."""
+    return not str(name).startswith(".") and any(Path("/", name).match(f"/{pattern}") for pattern in patterns)
+
+
+def _with_code(folder: Path, files: dict[Path, Path]) -> dict[Path, Path]:
+    """Adds the modules that the configs among `files` name, and all that the code imports from its own folder."""
+    waiting = list(files)
+    while waiting:
+        name = waiting.pop()
+        modules = []
+        if name.name.endswith("config.json"):
+            modules = _NAMED_CODE.findall(read_code(files[name]))
+        elif name.suffix == ".py":
+            for module, enclosed, plain in _IMPORTED_CODE.findall(read_code(files[name])):
+                modules += [module, f"{module}.__init__"] if module else []
+                modules += [f"{module}.{word}".lstrip(".") for word in re.findall(r"\w+", enclosed + plain)]
+        for module in modules:
+            code = name.parent / f"{module.replace('.', '/')}.py"
+            if code not in files and (folder / code).is_file():
+                files[code] = folder / code
+                waiting.append(code)
+    return files
 
 
 def copy_files(files: Mapping[Path, Path], destination: Path) -> None:

@@ -2,15 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError, log, printable, raise_faults
-from . import plan, saves, validate
-from .catalogue import SPELLINGS, is_lora
-from .layouts import AUTOMODELS, HF, Layout
+from . import peft, plan, saves, validate
+from .catalogue import PEFT_PREFIX, is_lora
+from .layouts import ALL, AUTOMODELS, HF, OF_ADAPTERS, Layout
 from .shard import MAX_JSON_BYTES, Stored, parse_json, read_shard
 
 StrPath = str | os.PathLike[str]
@@ -18,6 +18,7 @@ StrPath = str | os.PathLike[str]
 FORMAT_VERSION = 1
 MANIFEST = "conversion.json"
 SIDE_FILE = "set-aside.tensors"  # a safetensors file; with that suffix, the trainers would load it
+MERGES = "merged_adapters.json"
 INDEX = "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".distcp")
 
@@ -29,6 +30,8 @@ class Checkpoint:
     Attributes:
         like: the HF names that this checkpoint spells differently from the released ones.
         base: for a training save, the checkpoint that the run started from, if it is known.
+        filled: the patterns of the tensors that come from `base`.
+        options: for a LoRA, its adapter_config.json, with a rank that AutoModel leaves unsaid added.
     """
 
     folder: Path
@@ -38,6 +41,8 @@ class Checkpoint:
     groups: list[plan.Group]
     like: list[str]
     base: Path | None = None
+    filled: tuple[str, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def files(self) -> set[Path]:
@@ -45,20 +50,18 @@ class Checkpoint:
 
     @property
     def is_adapter(self) -> bool:
-        return all(is_lora(name) for name in self.tensors)
+        return _is_adapter(self.tensors)
 
 
 def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
-    """Opens a checkpoint or a training save. `base` supplies what a save lacks, and defaults to its recipe's."""
+    """Opens a checkpoint or a training save. `base` supplies the config if a save has none."""
     folder = Path(path)
     if not folder.is_dir():
         state = "is a file; give the folder that holds it" if folder.exists() else "does not exist"
         raise CheckpointError(f"{printable(folder)} {state}")
     folder = saves.weights_in(folder)
     is_save = saves.is_save(folder)
-    if base is not None:
-        require_file(Path(base, "config.json"))
-    origin = Path(base) if base is not None else saves.base_of(folder) if is_save else None
+    origin = None if base is None else Path(base)
     homes = [folder / saves.COMPANIONS if is_save else folder, *([origin] if origin else [])]
     config = next(filter(None, (read_json(home / "config.json") for home in homes)), {})
     if is_save and not config:
@@ -68,35 +71,57 @@ def open_checkpoint(path: StrPath, base: StrPath | None = None) -> Checkpoint:
         )
     validate.check_unquantised(config)
     validate.check_unquantised(read_json(folder / "hf_quant_config.json"))
-    tensors, manifest = saves.read_tensors(folder) if is_save else _read_shards(folder), _read_manifest(folder)
+    tensors = saves.read_tensors(folder) if is_save else _read_shards(folder)
+    if not tensors:
+        raise CheckpointError(f"{printable(folder)} holds no tensors")
+    is_adapter = _is_adapter(tensors)
+    manifest = _read_manifest(folder, is_adapter)
     if aside := manifest.get("set_aside"):
         side = _read_listed(folder, SIDE_FILE, aside, MANIFEST)
         raise_faults(sorted(side.keys() & tensors.keys()), "tensor", f"both in a shard and in {SIDE_FILE}")
         tensors |= side
-    if not tensors:
-        raise CheckpointError(f"{printable(folder)} holds no tensors")
-    if origin and not all(map(is_lora, tensors)):
-        tensors |= untrained(origin, but=tensors)
-    layout = plan.detect(tensors)
+    if is_adapter:
+        return _open_adapter(folder, config, tensors, origin)
+    layout = plan.detect(tensors, ALL)
     like = plan.spellings(tensors if layout is HF else manifest.get("hf_spellings", _like_its_config(config)))
     return Checkpoint(folder, config, tensors, layout, plan.group(tensors, layout), like, origin)
 
 
-def untrained(base: Path, but: Iterable[str] = ()) -> dict[str, Stored]:
-    """Returns the constants in `base` that AutoModel never saves, such as the input conditioner, except `but`."""
-    if saves.is_save(saves.weights_in(base)):  # a save lacks them too
-        return {}
-    found, present = {}, {SPELLINGS.get(name, name) for name in but}
+def _is_adapter(names: Collection[str]) -> bool:
+    """True for a LoRA. Beside its own matrices, it may hold tensors that were trained in full."""
+    return any(map(is_lora, names)) and all(is_lora(name) or name.startswith(PEFT_PREFIX) for name in names)
+
+
+def _open_adapter(folder: Path, config: dict[str, Any], stored: dict[str, Stored], base: Path | None) -> Checkpoint:
+    options = read_json(folder / peft.CONFIG)
+    rank_is_scaled = bool(read_json(folder / peft.AUTOMODEL_CONFIG).get("moe_rank_scaling"))
+    tensors = peft.with_stacks_apart(stored, options, rank_is_scaled)
+    layout = plan.detect(tensors, OF_ADAPTERS)
+    groups = plan.group(tensors, layout)
+    # AutoModel then divides the experts' rank by the number that a token takes, and saves the undivided one.
+    ranks = [group.shape[0] for group in groups if group.experts and ".lora_A." in group.pattern]
+    if rank_is_scaled and ranks and not options.get("rank_pattern"):
+        options["rank_pattern"] = {peft.EXPERTS: ranks[0]}
+    return Checkpoint(folder, config, tensors, layout, groups, [], base, options=options)
+
+
+def open_base(base: Path) -> Checkpoint | None:
+    """Opens a run's base, or returns None if its weights cannot be read: it may have only its small files here."""
     try:
-        tensors = open_checkpoint(base).tensors
-    except CheckpointError as error:  # a base may have only its small files here, and no loader needs these
+        return open_checkpoint(base)
+    except CheckpointError as error:  # no loader needs the constants, and the callers check for all else
         log(f"The base's constants, such as the tower's input conditioner, are left out: {error}")
+        return None
+
+
+def untrained(base: Path) -> dict[str, Stored]:
+    """Returns the constants in `base` that AutoModel never saves, such as the input conditioner."""
+    if saves.is_save(saves.weights_in(base)) or not (checkpoint := open_base(base)):  # a save lacks them too
         return {}
-    for name, tensor in tensors.items():
-        key = HF.parse(name)
-        if key and not AUTOMODELS[0].holds(key.pattern) and key.pattern not in present:
-            found[name] = tensor
-    return found
+    keys = {name: HF.parse(name) for name in checkpoint.tensors}
+    return {
+        name: checkpoint.tensors[name] for name, key in keys.items() if key and not AUTOMODELS[0].holds(key.pattern)
+    }
 
 
 def spellings_in(path: StrPath | None) -> list[str]:
@@ -131,20 +156,23 @@ def _like_its_config(config: dict[str, Any]) -> list[str]:
     return ["vision_final_layernorm.weight", "vision_final_layernorm.bias"] if own else []
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path, is_adapter: bool = False) -> dict[str, Any]:
     manifest = read_json(folder / MANIFEST)
     if not manifest:
-        if os.path.lexists(folder / SIDE_FILE):
+        if not os.path.lexists(folder / SIDE_FILE):
+            return {}
+        if not is_adapter:
             raise CheckpointError(f"{printable(folder)} has {SIDE_FILE}, but {MANIFEST} is missing")
-        return {}
+        require_file(folder / SIDE_FILE)  # a LoRA in transformers' names is written without a manifest
+        return {"set_aside": list(read_shard(folder / SIDE_FILE)[0])}
     if (version := manifest.get("format_version")) != FORMAT_VERSION:
         raise CheckpointError(
             f"{printable(folder / MANIFEST)} has format version {printable(version)}, and this release reads "
             f"{FORMAT_VERSION}.\nFix: upgrade nemo-automodel-patch."
         )
-    for field in ("set_aside", "hf_spellings"):
-        if not isinstance(names := manifest.get(field), list) or not all(isinstance(name, str) for name in names):
-            raise CheckpointError(f"{printable(folder / MANIFEST)} is damaged: {field} is not a list of names")
+    for key in ("set_aside", "hf_spellings"):
+        if not isinstance(names := manifest.get(key), list) or not all(isinstance(name, str) for name in names):
+            raise CheckpointError(f"{printable(folder / MANIFEST)} is damaged: {key} is not a list of names")
     return manifest
 
 

@@ -9,13 +9,13 @@ from typing import Any
 from ..errors import CheckpointError
 
 
-def cached_folder(name: str, revision: str | None = None) -> Path | None:
+def cached_folder(name: str, revision: str | None = None, cache_dir: str | None = None) -> Path | None:
     """Returns the cached copy of a repository if its config.json is there, or else None. Nothing is downloaded."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
-        file = try_to_load_from_cache(name, "config.json", revision=revision)
+        file = try_to_load_from_cache(name, "config.json", revision=revision, cache_dir=cache_dir)
     except HFValidationError:
         return None
     return Path(file).parent if isinstance(file, str) else None

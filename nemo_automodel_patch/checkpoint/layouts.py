@@ -193,7 +193,10 @@ TRANSFORMERS = Layout(
             Rule("layers.{n}.mixer.experts.*.{rest}", "layers.{n}.mixer.experts.{rest}", Form.STACKED),
         ),
         *_split_tower("vision_model.", "attention.*", "attention.o_proj"),
+        Rule("mlp1.0.{rest}", "multi_modal_projector.layer_norm.{rest}"),
         *(Rule(f"mlp1.{n}.{{rest}}", f"multi_modal_projector.linear_{m}.{{rest}}") for n, m in ((1, 1), (3, 2))),
+        Rule("vision_projector.{rest}", "{rest}"),
+        Rule("sound_projection.norm.{rest}", "embed_audio.layer_norm.{rest}"),
         Rule("sound_projection.linear{n}.{rest}", "embed_audio.linear_{n}.{rest}"),
         *_under("sound_encoder.encoder.", "audio_tower."),
         _UNCHANGED,
@@ -237,3 +240,6 @@ def automodel(*, tower: Tower, fp32_holder: bool) -> Layout:
 
 AUTOMODELS = tuple(automodel(tower=tower, fp32_holder=holder) for tower in TOWERS for holder in (True, False))
 ALL = (HF, *AUTOMODELS, PRIME)
+# AutoModel 0.7 saves a LoRA under HF names, except on a tower with q, k and v apart, which keeps its own.
+_MIXED = [Layout("automodel", [*rules, _UNCHANGED], qkv=qkv) for rules, qkv in _TOWERS.values() if qkv]
+OF_ADAPTERS = (*ALL, TRANSFORMERS, *_MIXED)

@@ -1,19 +1,19 @@
 """Converts what is particular to a LoRA: the module names in adapter_config.json, and PEFT's stacked experts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
-from . import layouts
+from ..errors import raise_faults
+from . import layouts, peft
 from .blocks import Assembled, Block
-from .catalogue import PEFT_PREFIX
-from .folder import read_json
+from .catalogue import PEFT_PREFIX, is_lora
+from .folder import Checkpoint
 from .layouts import Form, Layout
 from .plan import Output, Piece
 from .shard import Stored
-from .write import sources, write_json
+from .write import sources
 
-CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"  # PEFT reads this one file, and no index
 
 
@@ -22,18 +22,42 @@ def modules_of(names: Iterable[str]) -> list[str]:
     return sorted({name.removeprefix(PEFT_PREFIX).partition(".lora_")[0] for name in names})
 
 
-def rename_targets(folder: Path, source: Layout, target: Layout, written: Iterable[Output]) -> None:
-    """Renames the `target_modules` in a converted adapter's config to match its weights."""
-    settings = read_json(folder / CONFIG)
-    if isinstance(modules := settings.get("target_modules"), list):
-        renamed = list(dict.fromkeys(new for old in modules for new in _module(str(old), source, target)))
+def converted_options(adapter: Checkpoint, target: Layout, planned: Sequence[Output]) -> dict[str, Any]:
+    """Returns the content of adapter_config.json for the `planned` tensors, or {} if the adapter has no such file."""
+    whole = [group.name for group in adapter.groups if not is_lora(group.pattern)]
+    raise_faults(whole, "tensor", "that this LoRA holds in full, which only a merge takes", "add --merge.")
+    options = dict(adapter.options)
+    _check_patterns(options, planned)
+    modules = modules_of(output.name for output in planned if not output.aside)
+    listed = options.get("target_modules")
+    if target is layouts.TRANSFORMERS:
+        stacks = [module for module in modules if ".experts." in module]
+        options["target_modules"] = [module for module in modules if module not in stacks]
+        options["target_parameters"] = stacks
+    elif isinstance(listed, str) or options.get("target_parameters"):  # a regular expression cannot be renamed
+        options["target_modules"] = modules
+        options.pop("target_parameters", None)
+    elif isinstance(listed, list):
+        renamed = list(dict.fromkeys(new for old in listed for new in _module(str(old), adapter.layout, target)))
         if target is layouts.HF:  # stock AutoModel before 0.7 leaves the experts out
             endings = tuple(f".{name}" for name in renamed)
-            renamed += [
-                each for each in modules_of(output.name for output in written) if not f".{each}".endswith(endings)
-            ]
-        if renamed != modules:
-            write_json(folder / CONFIG, settings | {"target_modules": renamed})
+            renamed += [module for module in modules if not f".{module}".endswith(endings)]
+        options["target_modules"] = renamed
+    return options
+
+
+def _check_patterns(options: peft.Options, planned: Iterable[Output]) -> None:
+    """Raises if a module's new name would give it another rank or scale."""
+    if not options.get("rank_pattern") and not options.get("alpha_pattern"):
+        return
+    faults = set()
+    for output in planned:
+        new = peft.module_of(output.name)
+        for old in {peft.module_of(piece.source) for piece in output.pieces}:
+            if peft.rank_and_scale(options, old) != peft.rank_and_scale(options, new):
+                faults.add(f"{old}, which becomes {new}")
+    verdict = f"that `rank_pattern` or `alpha_pattern` in {peft.CONFIG} treats otherwise under a new name"
+    raise_faults(sorted(faults), "module", verdict, "add --merge, or write patterns that match both names.")
 
 
 def _module(name: str, source: Layout, target: Layout) -> list[str]:
@@ -74,17 +98,11 @@ def for_stacked_experts(outputs: list[Output], tensors: dict[str, Stored]) -> li
 def _stack(output: Output, tensors: Mapping[str, Stored]) -> Stored:
     """Returns the experts' matrices as one stored tensor, [experts, rows x columns]."""
     parts = sources(output, tensors)
+    if len(parts[0].shape) == 3:  # stacked already
+        return replace(parts[0], shape=(output.shape[0], output.shape[1] * output.shape[2]))
     blocks = tuple(
         Block((expert, 0, 0), replace(part, shape=(1, *part.shape)), (0, 2, 1) if piece.flip else None)
         for expert, (piece, part) in enumerate(zip(output.pieces, parts, strict=True))
     )
     experts, rows, columns = output.shape
     return Assembled(parts[0].path, 0, parts[0].dtype, (experts, rows * columns), output.shape, blocks)
-
-
-def list_targets(folder: Path, planned: Iterable[Output]) -> None:
-    """Writes `target_modules` and `target_parameters` into the config of an adapter in transformers' names."""
-    modules = modules_of(output.name for output in planned if not output.aside)
-    stacks = [module for module in modules if ".experts." in module]
-    targets = {"target_modules": [module for module in modules if module not in stacks], "target_parameters": stacks}
-    write_json(folder / CONFIG, read_json(folder / CONFIG) | targets)

@@ -1,99 +1,214 @@
 """Presents a checkpoint with a LoRA added to its weights. Each is computed as it is read, a few rows at a time."""
 
 import functools
+import hashlib
 import math
-from collections.abc import Callable, Mapping
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import CheckpointError, printable, raise_faults
-from . import plan, validate
-from .catalogue import PEFT_PREFIX
-from .folder import Checkpoint, StrPath, open_checkpoint, read_json, require_file
+from . import catalogue, origin, peft, plan, validate
+from .catalogue import PEFT_PREFIX, SPELLINGS, is_lora
+from .complete import open_whole
+from .folder import MERGES, Checkpoint, StrPath, read_json, require_file
 from .layouts import HF, Form
-from .lora import CONFIG
-from .saves import base_of
-from .shard import WIDTHS, Stored, as_floats
+from .rounding import MOST_LOST, Loss, Rounding, rounded
+from .shard import TORCH_NAMES, Stored, as_floats
 
-# PEFT's options that have no bearing on what a trained adapter adds to its base.
+MERGES_VERSION = 1
+_SAMPLES, _SAMPLED_ROWS = 4, 8  # of each weight, to see what rounding loses
+
+# PEFT's options that this merge follows, or that have no bearing on what a trained adapter adds to its base.
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "r", "lora_alpha", "use_rslora"),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "modules_to_save"),
+    *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
 }
-_ALLOWED = {"peft_type": ("LORA",), "bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_ALLOWED = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
 
 
-def merged(adapter: Checkpoint, base: StrPath | None) -> Checkpoint:
-    """The checkpoint `base`, by default the recipe's, with `adapter` in it. Raises `CheckpointError`."""
+class Merge(NamedTuple):
+    """A merged checkpoint, the content of its file `MERGES`, and the largest share of an update that rounding lost."""
+
+    checkpoint: Checkpoint
+    record: dict[str, object]
+    lost: float
+
+
+class _Factor(NamedTuple):
+    """A stored A or B, which AutoModel's experts keep transposed, and the module's name in the adapter."""
+
+    stored: Stored
+    flip: bool
+    module: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape[::-1] if self.flip else self.stored.shape
+
+
+class _Update(NamedTuple):
+    """`scale` · B A, for a weight's rows from `top` on. Where q, k and v have their own LoRAs, each covers a third."""
+
+    top: int
+    b: _Factor
+    a: _Factor
+    scale: float
+
+
+def merged(adapter: Checkpoint, base: StrPath | None, rounding: Rounding | None) -> Merge:
+    """Returns the checkpoint `base`, by default the run's, with `adapter` in it. Raises `CheckpointError`."""
     if not adapter.is_adapter:
         raise CheckpointError(f"{printable(adapter.folder)} holds other tensors than a LoRA's, so it cannot be merged")
-    if not (base := base or base_of(adapter.folder)):
-        raise CheckpointError("the adapter's base is not known.\nFix: name the checkpoint that it adapts with --base.")
-    whole = open_checkpoint(base)
+    if not (base := base or origin.base_of(adapter.folder)):
+        raise CheckpointError(f"the adapter's base is not known, or is not on this machine.\nFix: {origin.ASK}")
+    whole = open_whole(base)
     if whole.layout is not HF or whole.is_adapter:
         raise CheckpointError(
             f"{printable(base)} is no whole checkpoint in the hf layout.\nFix: convert it to hf first."
         )
-    require_file(adapter.folder / CONFIG)
-    rank, scale = _rank_and_scale(read_json(adapter.folder / CONFIG))
-    validate.check_unquantised_dtypes(adapter.groups)
+    require_file(adapter.folder / peft.CONFIG)
+    _check_options(adapter.options)
+    validate.check_unquantised_dtypes([*adapter.groups, *whole.groups])
 
-    factors: dict[str, dict[str, list[plan.Piece]]] = {}  # by the weight's name, the pieces of A and of B
-    for found in adapter.groups:
-        fused = [plan.Output(found.pattern, (), [plan.Piece(name) for name in found.names.values()], False)]
-        for output in fused if found.form is Form.COPIES else plan.outputs([found], HF):
-            module, _, factor = output.name.removeprefix(PEFT_PREFIX).partition(".lora_")
-            factors.setdefault(f"{module}.weight", {})[factor] = output.pieces
-
-    tensors, faults = dict(whole.tensors), []
-    for name, sides in factors.items():
-        if sides.keys() != {"A.weight", "B.weight"}:
-            faults.append(f"{name} has lora_{' and lora_'.join(sorted(sides))}, and not just A and B")
-        elif name not in tensors:
-            faults.append(f"{name} is not in the base")
-        else:
-            left, right = (
-                [(adapter.tensors[p.source].select(p), p.flip) for p in sides[s]] for s in ("B.weight", "A.weight")
-            )
-            shapes = [[part.shape[:: -1 if flip else 1] for part, flip in side] for side in (left, right)]
-            weight = tensors[name]
-            fits = all(shape[1:] == (rank,) for shape in shapes[0]) and set(shapes[1]) == {(rank, *weight.shape[1:])}
-            if not fits or len(weight.shape) != 2 or sum(shape[0] for shape in shapes[0]) != weight.shape[0]:
-                faults.append(
-                    f"{name} is {list(weight.shape)}, which B {shapes[0]} and A {shapes[1]} at rank {rank} do not give"
-                )
-            read = functools.partial(_factors, tuple(left), tuple(right))
-            tensors[name] = _Merged(weight.path, 0, weight.dtype, weight.shape, weight, read, scale)
-    raise_faults(faults, "weight", "that cannot be merged")
-    return replace(whole, tensors=tensors)
+    tensors = whole.tensors | _trained_whole(adapter, whole)
+    updates = _updates(adapter, tensors)
+    validate.check_shapes(adapter.groups, whole.config)  # a stack must have the base's number of experts
+    record = _record(adapter, updates, whole.folder)
+    read = functools.lru_cache(maxsize=24)(_values)  # a weight is computed in several parts
+    weights = {}
+    for name, parts in updates.items():
+        weight = tensors[name]
+        seed = zlib.crc32(name.encode()) if rounding == "stochastic" else None
+        weights[name] = _Merged(weight.path, 0, weight.dtype, weight.shape, weight, tuple(parts), read, seed)
+    lost = _check_rounding(weights, accepted=rounding is not None)
+    return Merge(replace(whole, tensors=tensors | weights), record, lost)
 
 
-def _rank_and_scale(options: Mapping[str, Any]) -> tuple[int, float]:
+def _check_options(options: peft.Options) -> None:
     unknown = [
         f"{name} = {value!r}"
         for name, value in options.items()
         if value and name not in _HARMLESS and value not in _ALLOWED.get(name, ())
     ]
-    raise_faults(unknown, "option", f"in {CONFIG} that this merge does not implement", "merge with PEFT itself.")
-    rank, alpha = options.get("r"), options.get("lora_alpha")
-    if type(rank) is not int or rank < 1 or not isinstance(alpha, int | float):
-        raise CheckpointError(f"{CONFIG} must give `r` and `lora_alpha` as numbers")
-    return rank, alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
+    raise_faults(unknown, "option", f"in {peft.CONFIG} that this merge does not implement", "merge with PEFT itself.")
 
 
-@functools.lru_cache(maxsize=8)  # a weight is read in several parts
-def _factors(*sides: tuple[tuple[Stored, bool], ...]) -> tuple[np.ndarray, np.ndarray]:
-    """B and A in float32. Where q, k and v each have their own A, B has a block for each."""
-    left, right = (
-        [_rows(part, 0, part.shape[0]).T if flip else _rows(part, 0, part.shape[0]) for part, flip in side]
-        for side in sides
-    )
-    if len(right) > 1:
-        left = [np.kron(row, block) for row, block in zip(np.eye(len(left), dtype=np.float32), left, strict=True)]
-    return np.concatenate(left), np.concatenate(right)
+def _trained_whole(adapter: Checkpoint, base: Checkpoint) -> dict[str, Stored]:
+    """Returns the tensors that the adapter holds in full, such as PEFT's `modules_to_save`, by the base's names."""
+    groups = [group for group in adapter.groups if not is_lora(group.pattern)]
+    in_base = defaultdict(list)
+    for name in base.tensors:
+        in_base[SPELLINGS.get(name, name)].append(name)
+    found, faults = {}, []
+    for output in plan.outputs(groups, HF):
+        (piece, *others), names = output.pieces, in_base[output.name.removeprefix(PEFT_PREFIX)]
+        if others or piece.flip:
+            faults.append(f"{piece.source} is saved in full, and the base stores it in another form")
+        elif not names:
+            faults.append(f"{piece.source} is not in the base")
+        elif (shape := base.tensors[names[0]].shape) != output.shape:
+            faults.append(f"{piece.source} is {list(output.shape)}, and the base's is {list(shape)}")
+        found |= dict.fromkeys(names, adapter.tensors[piece.source].select(piece))
+    raise_faults(faults, "weight", "that cannot be merged")
+    return found
+
+
+def _factors(adapter: Checkpoint) -> Iterator[tuple[str, int | None, str, _Factor]]:
+    """Yields each LoRA matrix after its weight's HF name, its third of that weight or None, and its kind."""
+    for group in adapter.groups:
+        if not is_lora(group.pattern):
+            continue
+        if group.form in (Form.THIRDS, Form.COPIES):  # a LoRA may leave some of q, k and v alone
+            parts = [(group.pattern, third, plan.Piece(name)) for third, name in group.names.items()]
+        else:
+            parts = [(output.name, None, output.pieces[0]) for output in plan.outputs([group], HF)]
+        for name, third, piece in parts:
+            module, _, kind = name.removeprefix(PEFT_PREFIX).partition(".lora_")
+            factor = _Factor(adapter.tensors[piece.source].select(piece), piece.flip, peft.module_of(piece.source))
+            yield f"{module}.weight", third, kind, factor
+
+
+def _updates(adapter: Checkpoint, tensors: Mapping[str, Stored]) -> dict[str, list[_Update]]:
+    """Pairs the adapter's matrices, and checks them against the base's `tensors`."""
+    pairs: dict[tuple[str, int | None], dict[str, _Factor]] = defaultdict(dict)
+    for name, third, kind, factor in _factors(adapter):
+        pairs[name, third][kind] = factor
+    updates, faults = defaultdict(list), []
+    for (name, third), pair in pairs.items():
+        if pair.keys() != {"A.weight", "B.weight"}:
+            faults.append(f"{name} has lora_{' and lora_'.join(sorted(pair))}, and not just A and B")
+        elif name not in tensors:
+            faults.append(f"{name} is not in the base")
+        else:
+            a, b, shape = pair["A.weight"], pair["B.weight"], tensors[name].shape
+            rank, scale = peft.rank_and_scale(adapter.options, a.module)
+            rows = shape[0] if third is None else shape[0] // 3
+            if len(shape) != 2 or b.shape != (rows, rank) or a.shape != (rank, shape[1]):
+                faults.append(
+                    f"{name} is {list(shape)}, which B {list(b.shape)} and A {list(a.shape)} at rank {rank} do not give"
+                )
+            updates[name].append(_Update((third or 0) * rows, b, a, scale))
+    raise_faults(faults, "weight", "that cannot be merged")
+    return updates
+
+
+def _record(adapter: Checkpoint, updates: Mapping[str, list[_Update]], base: Path) -> dict[str, object]:
+    """Returns the base's list of merged adapters with this one added, or raises if it is there already."""
+    digest = hashlib.sha256()  # of B alone: training made all of it, and it has the same values in every layout
+    for name in sorted(updates):
+        if ".mtp." not in name:  # a LoRA in transformers' names may come without these
+            digest.update(name.encode())
+            for update in updates[name]:
+                digest.update(_values(update.b).tobytes())
+    match read_json(base / MERGES) or {"format_version": MERGES_VERSION, "adapters": []}:
+        case {"format_version": version, "adapters": [*held]} if version == MERGES_VERSION:
+            if digest.hexdigest() in held:
+                raise CheckpointError(
+                    f"{printable(base)} already holds the adapter {printable(adapter.folder)}, which a merge would "
+                    f"add twice.\nFix: use that checkpoint as it is, or {origin.ASK}"
+                )
+            return {"format_version": MERGES_VERSION, "adapters": [*held, digest.hexdigest()]}
+    raise CheckpointError(f"{printable(base / MERGES)} is damaged, or of a newer release of nemo-automodel-patch")
+
+
+def _check_rounding(weights: Mapping[str, "_Merged"], accepted: bool) -> float:
+    """Returns the largest share of its update that a kind of weight loses. Raises if that is too much."""
+    losses: dict[str, Loss] = defaultdict(Loss)  # by kind, or a large update of one would hide the loss of another
+    for name, weight in weights.items():
+        key = HF.parse(name)
+        assert key is not None
+        loss, rows = losses[f"{catalogue.row(key.pattern)} in {TORCH_NAMES[weight.dtype]}"], weight.shape[0]
+        for first in range(0, rows, max(_SAMPLED_ROWS, math.ceil(rows / _SAMPLES))):
+            stop = min(first + _SAMPLED_ROWS, rows)
+            before, change = _rows(weight.weight, first, stop), weight.change(first, stop)
+            after = as_floats(weight.rounded(before + change, first), weight.dtype).reshape(before.shape)
+            loss.add(change, after - before)
+    if not accepted:
+        raise_faults(
+            [f"{kind} {loss}" for kind, loss in losses.items() if loss.share > MOST_LOST],
+            "kind",
+            "of weight whose update is so small that rounding would lose much of it",
+            "to keep it exactly, serve the LoRA unmerged. `--rounding stochastic` keeps it on average, "
+            "with more noise, and `--rounding nearest` accepts the loss.",
+        )
+    return max((loss.share for loss in losses.values()), default=0.0)
+
+
+def _values(factor: _Factor) -> np.ndarray:
+    values = _rows(factor.stored, 0, factor.stored.shape[0])
+    return values.T if factor.flip else values
 
 
 def _rows(matrix: Stored, first: int, stop: int) -> np.ndarray:
@@ -104,23 +219,36 @@ def _rows(matrix: Stored, first: int, stop: int) -> np.ndarray:
 
 @dataclass(frozen=True, slots=True)
 class _Merged(Stored):
-    """`weight` + `scale` · B A, summed in float32 and rounded once, as PEFT does."""
+    """`weight` plus its `updates`, summed in float32 and rounded once, as PEFT does. With a `seed`, at random."""
 
     weight: Stored
-    factors: Callable[[], tuple[np.ndarray, np.ndarray]]
-    scale: float
+    updates: tuple[_Update, ...]
+    read: Callable[[_Factor], np.ndarray]
+    seed: int | None
+
+    @property
+    def paths(self) -> set[Path]:
+        return self.weight.paths
+
+    def change(self, first: int, stop: int) -> np.ndarray:
+        """Returns what the updates add to these rows."""
+        change = np.zeros((stop - first, self.weight.shape[1]), np.float32)
+        for top, b, a, scale in self.updates:
+            low, high = max(first, top), min(stop, top + b.shape[0])
+            if low < high:
+                change[low - first : high - first] = self.read(b)[low - top : high - top] @ self.read(a)
+                change[low - first : high - first] *= np.float32(scale)
+        return change
+
+    def rounded(self, rows: np.ndarray, first: int) -> np.ndarray:
+        if not np.isfinite(rows).all():
+            raise CheckpointError("the LoRA or its base holds values that are infinite or no numbers")
+        return rounded(rows.reshape(-1), self.dtype, self.seed, first * self.weight.shape[1])
 
     def read_into(self, out: np.ndarray, start: int = 0) -> np.ndarray:
-        size, (left, right) = self.weight.nbytes // self.weight.shape[0], self.factors()
+        size = self.weight.nbytes // self.weight.shape[0]
         first, skipped = divmod(self.offset + start, size)
         stop = first + math.ceil((skipped + len(out)) / size)
-        values = _rows(self.weight, first, stop) + left[first:stop] @ right * np.float32(self.scale)
-        if not np.isfinite(values).all():
-            raise CheckpointError("the LoRA or its base holds values that are infinite or no numbers")
-        if self.dtype == "BF16":  # to the nearest, and from a tie to the even one
-            bits = values.view("<u4")
-            values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("<u2")
-        else:
-            values = values.astype(f"<f{WIDTHS[self.dtype]}")
-        out[:] = values.reshape(-1).view(np.uint8)[skipped : skipped + len(out)]
+        data = self.rounded(_rows(self.weight, first, stop) + self.change(first, stop), first)
+        out[:] = data[skipped : skipped + len(out)]
         return out

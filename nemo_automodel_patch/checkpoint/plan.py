@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..errors import CheckpointError, printable, raise_faults
 from . import layouts
-from .catalogue import SPELLINGS, layer_number
+from .catalogue import OLD_EMBEDDING, SPELLINGS, layer_number
 from .layouts import HF, Form, Layout
 
 STACKS = (Form.STACKED, Form.TRANSPOSED)
@@ -99,7 +99,11 @@ def group(tensors: Mapping[str, Described], layout: Layout | None = None) -> lis
             raise CheckpointError(f"{name} and {found.names.get(key.part, found.name)} are two names for one tensor")
     faults = [fault for found in groups.values() for fault in _measure(found, tensors)]
     raise_faults(faults, "tensor", "of the wrong shape or dtype")
-    return sorted(groups.values(), key=lambda found: _order(found.pattern))
+    return in_order(groups.values())
+
+
+def in_order(groups: Iterable[Group]) -> list[Group]:
+    return sorted(groups, key=lambda found: _order(found.pattern))
 
 
 def _measure(found: Group, tensors: Mapping[str, Described]) -> list[str]:
@@ -135,6 +139,11 @@ def spellings(names: Iterable[str]) -> list[str]:
     given = set(names)
     odd = SPELLINGS.keys() & given
     return sorted(odd | {SPELLINGS[name] for name in odd} & given)
+
+
+def servable(names: Iterable[str]) -> list[str]:
+    """Returns the `spellings` among `names` that may be passed on. vLLM stops at the embedding's other name."""
+    return spellings(name for name in names if name != OLD_EMBEDDING)
 
 
 def outputs(groups: Iterable[Group], target: Layout, like: Iterable[str] = ()) -> list[Output]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from ..errors import CheckpointError, printable
 from . import dcp
 from .blocks import Block, assemble
-from .hub import cached_folder
 from .shard import Stored, parse_json, read_shard
 
 COMPANIONS = ".hf_metadata"
@@ -105,14 +104,6 @@ def naming_lost_shards(folder: Path) -> Iterator[None]:
         lost = [number for number in range(1, max(files.values()) + 2) if number not in files.values()]
         names = ", ".join(f"shard-{number:05d}-*.safetensors" for number in lost[:-1] or lost)
         raise CheckpointError(f"{error}\nLikely cause: {printable(folder)} has lost {names}.") from None
-
-
-def base_of(folder: Path) -> Path | None:
-    """Returns the checkpoint that the run started from, if the step's config.yaml names one on this machine."""
-    match recipe_of(folder):
-        case {"model": {"pretrained_model_name_or_path": str(name)}} | {"policy": {"model_name": str(name)}}:
-            return Path(name) if (Path(name) / "config.json").is_file() else cached_folder(name)
-    return None
 
 
 def _rank_files(folder: Path) -> dict[Path, int]:

@@ -2,24 +2,20 @@
 
 import contextlib
 import ctypes
-import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Collection, Iterator
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ..errors import CheckpointError, printable, raise_faults
+from . import access, companions
 from .folder import INDEX, MANIFEST, SIDE_FILE, StrPath
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's
-# The names of a checkpoint's own files. Replacing a checkpoint deletes nothing else.
-_OWN = (
-    *("model*.safetensors", "adapter_model.safetensors", INDEX, MANIFEST, SIDE_FILE, ".gitattributes"),
-    *("config.json", "generation_config.json", "adapter_config.json", "*processor_config.json", "chat_template.*"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "configuration*.py", "modeling*.py", "*processing*.py"),
-)
+# Replacing a checkpoint deletes nothing but these.
+_OWN = ("model*.safetensors", "adapter_model.safetensors", INDEX, MANIFEST, SIDE_FILE, *companions.OWN)
 
 
 def resolved(path: StrPath) -> Path:
@@ -59,7 +55,7 @@ def _strangers(root: Path, inner: Path, incoming: Collection[Path]) -> Iterator[
     for path in (root / inner).iterdir():
         name = inner / path.name
         if not path.is_dir():
-            if name not in incoming and (inner.parts or not any(map(name.match, _OWN))):
+            if name not in incoming and not companions.is_named(name, _OWN) and str(name) != ".gitattributes":
                 yield str(name)
         elif any(name in each.parents for each in incoming):
             yield from _strangers(root, name, incoming)
@@ -68,33 +64,52 @@ def _strangers(root: Path, inner: Path, incoming: Collection[Path]) -> Iterator[
 
 
 @contextlib.contextmanager
-def staged(path: StrPath, *, overwrite: bool = False, incoming: Collection[Path] = ()) -> Iterator[Path]:
+def staged(
+    path: StrPath, *, overwrite: bool = False, incoming: Mapping[Path, Path] | None = None, sources: Iterable[Path] = ()
+) -> Iterator[Path]:
     """Yields an empty folder, and renames it to `path` if the block ends without an error.
 
     It is inside a hidden folder beside `path`. A killed process leaves that behind, and the next one clears it.
+
+    Args:
+        incoming: the files that the block copies, by their new names.
+        sources: all else that it reads. The result is no more open than these, or than what it replaces.
     """
-    destination = resolved(path)
+    destination, incoming = resolved(path), incoming or {}
     check_destination(destination, overwrite, incoming)
     workshop = destination.with_name(f".{destination.name}.partial")
-    new, old = workshop / "new", workshop / "old"
+    # Its own name, so that two writers on a file system without locks cannot mix their files.
+    new, old = workshop / f"new-{uuid.uuid4().hex}", workshop / "old"
     with _locked(workshop, destination):
         _restore(old, destination)
-        for leftover in (new, old):
+        for leftover in (old, *workshop.glob("new*")):
             shutil.rmtree(leftover, ignore_errors=True)
         try:
             check_destination(destination, overwrite, incoming)  # `_restore` may have put a checkpoint back
             new.mkdir()
             yield new
             check_destination(destination, overwrite, incoming)
-            if destination.exists() and any(destination.iterdir()):
-                flush(new)  # a power cut must not take both copies
-                if _exchanged(new, destination):
-                    return
-                destination.rename(old)
-            new.rename(destination)
+            access.narrow(new, {*incoming.values(), *sources, destination, *destination.glob("*")})
+            _put_in_place(new, old, destination)
         finally:
             _restore(old, destination)
             shutil.rmtree(workshop, ignore_errors=True)
+
+
+def _put_in_place(new: Path, old: Path, destination: Path) -> None:
+    """Renames `new` to `destination`. What was there ends up as `new`, and is `old` only while it is the sole copy."""
+    if _is_vacant(destination):
+        new.rename(destination)
+        return
+    flush(new)  # a power cut must not take both copies
+    if not _exchanged(new, destination):
+        destination.rename(old)
+        new.rename(destination)
+        old.rename(new)
+
+
+def _is_vacant(folder: Path) -> bool:
+    return not folder.exists() or not any(folder.iterdir())
 
 
 def flush(folder: Path) -> None:
@@ -117,23 +132,29 @@ def _exchanged(one: Path, other: Path) -> bool:
 
 def _restore(old: Path, destination: Path) -> None:
     """Puts a checkpoint back if its replacement stopped between the two renames."""
-    if old.exists() and not destination.exists():
+    if not old.exists():
+        return
+    if _is_vacant(destination):  # a job's script may have made the folder again
         old.rename(destination)
+    elif any(old.parent.glob("new*")):  # so what stands there is not the replacement
+        raise CheckpointError(
+            f"a run that was replacing {printable(destination)} was killed, and the checkpoint that stood there is "
+            f"now {printable(old)}.\nFix: move it to a safe place, or delete it."
+        )
 
 
 @contextlib.contextmanager
 def _locked(workshop: Path, destination: Path) -> Iterator[None]:
     if workshop.is_symlink():
         raise CheckpointError(f"{printable(workshop)} is a link, and its name is needed for a temporary folder")
-    workshop.mkdir(parents=True, exist_ok=True)
+    workshop.mkdir(0o700, parents=True, exist_ok=True)  # private, until the files in it have their modes
     with open(workshop / "lock", "a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CheckpointError(f"another process is writing {printable(destination)}") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):  # Lustre without `flock`
-                raise
+        except OSError:  # no locks here: Lustre, NFS and Cray's DVS each say so with another number
+            pass
         yield
     with contextlib.suppress(OSError):
         workshop.rmdir()  # NFS keeps the folder until the lock file is closed

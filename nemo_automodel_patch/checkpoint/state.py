@@ -37,7 +37,7 @@ def convert_state_dict(
     """
     target, groups = layout_named(to), plan.group(state_dict)
     validate.check_shapes(groups, {})
-    return rearrange(state_dict, groups, target, plan.spellings(like) + plan.spellings(state_dict))
+    return rearrange(state_dict, groups, target, plan.servable([*like, *state_dict]))
 
 
 def rearrange(
@@ -107,7 +107,7 @@ def refit_stream(
     groups = plan.group(tensors)
     validate.check_unquantised_dtypes(groups)
     plan.check_values(groups, HF, lambda name: gathered(tensors[name]).flatten().tolist())
-    names = plan.spellings(like or ()) + plan.spellings(tensors)
+    names = plan.servable([*(like or ()), *tensors])
     return _stream([(found, plan.outputs([found], HF, names)) for found in groups], tensors, loras, dtype)
 
 

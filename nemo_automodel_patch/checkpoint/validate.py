@@ -17,6 +17,8 @@ _KINDS = {"M": "mamba", "*": "attention", "E": "moe", "-": "mlp"}
 _KINDS |= {"linear_attention": "mamba", "full_attention": "attention"} | {kind: kind for kind in _KINDS.values()}
 _COUNTERS = (".summary_idxs", ".num_batches_tracked")
 _BACKBONE = "language_model.backbone.layers."
+_MTP = "language_model.mtp.layers."
+_SOUND = "sound_encoder.encoder."
 
 
 def check_unquantised(config: Config) -> None:
@@ -55,10 +57,10 @@ def check_shapes(groups: Sequence[Group], config: Config) -> None:
 
 
 def check_complete(groups: Sequence[Group], config: Config) -> None:
-    """Checks that each layer has the tensors of its kind and of its sibling layers. The MTP head may be absent."""
+    """Checks for each tensor that the config declares, or that a layer's kind or siblings imply. See `mtp_gaps`."""
     weights = [found for found in groups if not catalogue.is_lora(found.pattern)]
     present = {found.pattern.removeprefix(catalogue.PEFT_PREFIX) for found in weights}
-    rows = {row: spec for row, spec in SPECS.items() if spec.required}
+    rows = {row: spec for row, spec in SPECS.items() if spec.required} | _stated_rows(config)
     numbers: dict[tuple[str, str], set[int]] = defaultdict(set)  # (path up to the number, section) -> layers
     stated, strays = _stated_layers(config), []
     for found in weights:
@@ -73,11 +75,69 @@ def check_complete(groups: Sequence[Group], config: Config) -> None:
     raise_faults(strays, "tensor", "in a layer that config.json does not have, or has as another kind")
 
     expected = numbers | stated
-    sections = {"core"} | ({"sound"} if any(name.startswith("sound_") for name in present) else set())
+    has_sound = declares_sound(config) or any(name.startswith("sound_") for name in present)
+    sections = {"core", "sound"} if has_sound else {"core"}
     needed = [row for row, spec in rows.items() if "#" not in row and spec.section in sections]
     for row, spec in rows.items():
         needed += [row.replace("#", str(n)) for n in sorted(expected.get((row.partition("#")[0], spec.section), ()))]
     raise_faults([name for name in needed if name not in present], "tensor", "missing (under HF names)")
+
+
+def mtp_gaps(groups: Sequence[Group], config: Config) -> list[str]:
+    """Names what the config declares of the MTP head, and the checkpoint lacks. No answer depends on that head."""
+    if not declares_mtp(config):
+        return []
+    present = {found.pattern for found in groups if found.pattern.startswith(_MTP)}
+    if not present:
+        return ["the MTP head"]
+    lm = _section(config, "llm_config", "text_config")
+    kinds = _kinds(lm.get("mtp_layers_block_type") or lm.get("mtp_hybrid_override_pattern") or "")
+    needed = [f"{_MTP}0.{name}.weight" for name in ("enorm", "hnorm", "eh_proj")]
+    if kinds:
+        needed.append(f"{_MTP}{len(kinds) - 1}.final_layernorm.weight")
+    for number, kind in enumerate(kinds):
+        for row, spec in SPECS.items():
+            if row.startswith(_MTP) and spec.required and spec.section in ("layer", kind):
+                needed.append(row.replace("#", str(number)))
+    return [name for name in needed if name not in present]
+
+
+def declares_mtp(config: Config) -> bool:
+    return bool(_numbers(config, "llm_config", "text_config")["num_nextn_predict_layers"])
+
+
+def declares_sound(config: Config) -> bool:
+    return bool(_section(config, "sound_config", "audio_config"))
+
+
+def declares_video(config: Config) -> bool:
+    separate = _section(config, "vision_config").get("separate_video_embedder", True)
+    return bool(separate) and _numbers(config, "vision_config")["video_temporal_patch_size"] > 1
+
+
+def _stated_rows(config: Config) -> dict[str, TensorSpec]:
+    """Returns the rows that the catalogue leaves optional, and that this config calls for."""
+    lm, tower = _section(config, "llm_config", "text_config"), _section(config, "vision_config")
+    sound = _section(config, "sound_config", "audio_config")
+    names = []
+    for mixer in (f"{_BACKBONE}#.mixer", f"{_MTP}#.mixer"):
+        if lm.get("moe_latent_size"):
+            names += [f"{mixer}.fc1_latent_proj.weight", f"{mixer}.fc2_latent_proj.weight"]
+        if lm and lm.get("use_conv_bias", True):
+            names.append(f"{mixer}.conv1d.bias")
+    if declares_mtp(config):  # which is how transformers and vLLM learn of this norm
+        names += [f"vision_projector.vision_final_layernorm.{leaf}" for leaf in ("weight", "bias")]
+    if tower:
+        modules = ["norm1", "norm2", "attn.proj", "mlp.fc1", "mlp.fc2"]
+        if tower.get("qkv_bias", True):
+            modules.append("attn.qkv")
+        names += [f"{catalogue.VIT}.blocks.#.{module}.bias" for module in modules]
+    if sound:
+        norms = ("conv.norm", "norm_conv", "norm_out", "norm_self_att", "norm_feed_forward1", "norm_feed_forward2")
+        names += [f"{_SOUND}layers.#.{norm}.bias" for norm in norms]
+        names += [f"{_SOUND}subsampling.{name}" for name in ("linear.bias", "layers.#.weight", "layers.#.bias")]
+    specs = {name: catalogue.look_up(name.replace("#", "0")) for name in names}
+    return {name: spec for name, spec in specs.items() if spec}
 
 
 def _spec(found: Group) -> TensorSpec:
@@ -145,15 +205,28 @@ def _stated_layers(config: Config) -> dict[tuple[str, str], set[int]]:
     """Returns the layer numbers that the config states, by the name's prefix and the catalogue's section."""
     layers = {}
     lm = _section(config, "llm_config", "text_config")
-    if kinds := lm.get("layers_block_type") or lm.get("hybrid_override_pattern"):
-        if not isinstance(kinds, str | list) or any(str(kind) not in _KINDS for kind in kinds):
-            raise CheckpointError(f"config.json lists layers of unknown kinds: {printable(kinds)[:200]}")
+    if kinds := _kinds(lm.get("layers_block_type") or lm.get("hybrid_override_pattern") or ""):
         layers[_BACKBONE, "layer"] = set(range(len(kinds)))
         for section in set(_KINDS.values()):
-            layers[_BACKBONE, section] = {n for n, kind in enumerate(kinds) if _KINDS[kind] == section}
-    if blocks := _numbers(config, "vision_config")["num_hidden_layers"]:
+            layers[_BACKBONE, section] = {n for n, kind in enumerate(kinds) if kind == section}
+    # The released configs give only the name of timm's model.
+    is_huge = str(_section(_section(config, "vision_config"), "args").get("model")).startswith("vit_huge_")
+    if blocks := _numbers(config, "vision_config")["num_hidden_layers"] or (32 if is_huge else 0):
         layers[f"{catalogue.VIT}.blocks.", "block"] = set(range(min(blocks, MAX_COUNT)))
+    sound = _numbers(config, "sound_config", "audio_config")
+    if conformers := sound["num_hidden_layers"]:
+        layers[f"{_SOUND}layers.", "conformer"] = set(range(min(conformers, MAX_COUNT)))
+    if factor := sound["subsampling_factor"]:  # one convolution, then two for each further halving, between ReLUs
+        halvings = factor.bit_length() - 1
+        layers[f"{_SOUND}subsampling.layers.", "sound"] = {n for n in range(3 * halvings - 2) if n % 3 != 1}
     return layers
+
+
+def _kinds(layers: object) -> list[str]:
+    """Returns the catalogue's section for each layer of a config's pattern or list."""
+    if not isinstance(layers, str | list) or any(str(kind) not in _KINDS for kind in layers):
+        raise CheckpointError(f"config.json lists layers of unknown kinds: {printable(layers)[:200]}")
+    return [_KINDS[kind] for kind in layers]
 
 
 def _section(config: Config, *names: str) -> Config:

@@ -2,17 +2,25 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 
 from tqdm import tqdm
 
 from ..checkpoint import Conversion, convert_checkpoint
 from ..checkpoint.folder import SIDE_FILE
 from ..checkpoint.layouts import TOWERS
+from ..checkpoint.rounding import ROUNDINGS
 from ..errors import MAX_LISTED, count, printable
 from .common import progress_bar
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
-_KINDS = {".mtp.": "MTP", "sound_": "sound", "input_conditioner": "input conditioner", "layer_scale": "layer scales"}
+_KINDS = {
+    ".mtp.": "MTP",
+    "video_embedder": "video embedder",
+    "sound_": "sound",
+    "input_conditioner": "input conditioner",
+    "layer_scale": "layer scales",
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,9 +35,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the layout to write; the last is for a LoRA that PEFT is to load over transformers' built-in class",
     )
     parser.add_argument(
-        "--base", metavar="FOLDER", help="the checkpoint that a run started from (default: its recipe's)"
+        "--base", metavar="FOLDER", help="the checkpoint that a run started from (default: the one that it names)"
     )
     parser.add_argument("--merge", action="store_true", help="for a LoRA: write its base with the LoRA in the weights")
+    parser.add_argument(
+        "--rounding",
+        choices=ROUNDINGS,
+        help="with --merge: how to round, whatever that loses (default: nearest, unless it loses much of the update)",
+    )
     parser.add_argument("--dry-run", action="store_true", help="make every check and write nothing")
     parser.add_argument("--verify", action="store_true", help="read the output back from the disk and compare it")
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint at DST")
@@ -59,6 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"automodel:{arguments.tower}" if arguments.tower else arguments.to,
             base=arguments.base,
             merge=arguments.merge,
+            rounding=arguments.rounding,
             overwrite=arguments.overwrite,
             verify=arguments.verify,
             dry_run=arguments.dry_run,
@@ -82,16 +96,29 @@ def _summary(report: Conversion, arguments: argparse.Namespace) -> list[str]:
         f"to {arguments.destination} ({report.target_layout})",
         f"  weights: {count(report.tensors, 'tensor')}, {size}, in {count(len(report.shards), 'shard')}",
     ]
+    if report.base:
+        lines.append(f"  base: {report.base}")
+    if report.filled:
+        lines.append(f"  filled in from the base: {_kinds(report.filled)}")
+    if arguments.merge:
+        lines.append(f"  lost to rounding: {report.lost:.1%} of the update, in the kind of weight that lost most")
     if report.set_aside:
-        kinds = dict.fromkeys(map(_kind, report.set_aside))
-        lines.append(f"  set aside in {SIDE_FILE}: {count(len(report.set_aside), 'tensor')} ({_listed(*kinds)})")
+        lines.append(
+            f"  set aside in {SIDE_FILE}: {count(len(report.set_aside), 'tensor')} ({_kinds(report.set_aside)})"
+        )
     if report.copied:
         lines.append(f"  copied: {_listed(*report.copied)}")
     if report.left_behind:
         lines.append(f"  left behind: {_listed(*report.left_behind)}")
+    if report.lacking:
+        lines.append(f"  not whole: the source lacks {_listed(*report.lacking)}, which its config declares")
     if arguments.verify and not arguments.dry_run:
-        lines.append("  verified: every byte matches the source")
+        lines.append(f"  {'read back' if report.lacking else 'verified'}: every byte matches the source")
     return lines + [f"  to do: {step}" for step in report.to_do]
+
+
+def _kinds(names: Iterable[str]) -> str:
+    return _listed(*dict.fromkeys(map(_kind, names)))
 
 
 def _kind(name: str) -> str:

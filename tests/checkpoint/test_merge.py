@@ -55,6 +55,8 @@ def test_it_equals_pefts_merge_and_other_tensors_keep_their_bytes(adapter, tmp_p
         {name: each.to(dtype) if each.dim() == 2 else each for name, each in read(base).items()},
         base / "model.safetensors",
     )
+    config = (base / "config.json").read_text().replace('"dtype": "float32"', f'"dtype": "{str(dtype)[6:]}"')
+    (base / "config.json").write_text(config)
     change(adapter, use_rslora=rslora)
     with mock.patch.object(write, "_CHUNK_BYTES", 1000):  # which cuts rows in two
         words = [adapter, tmp_path / "merged", "--to", "hf", "--base", base, "--merge", "--verify"]
@@ -79,7 +81,7 @@ def test_transformers_gives_the_merged_folder_the_logits_that_peft_gives_the_ada
 
 @pytest.mark.parametrize(
     "options",
-    [{"use_dora": True}, {"alpha_pattern": {"q_proj": 1}}, {"bias": "all"}, {"init_lora_weights": "pissa"}, {"new": 1}],
+    [{"use_dora": True}, {"lora_bias": True}, {"bias": "all"}, {"init_lora_weights": "pissa"}, {"new": 1}],
     ids=lambda options: next(iter(options)),
 )
 def test_an_option_that_is_not_implemented_is_refused(adapter, tmp_path, options):
@@ -99,7 +101,7 @@ def test_what_cannot_be_merged_is_named_and_nothing_is_written(adapter, tmp_path
     save_file(
         {name: each for name, each in tensors.items() if (name, fault) != (first, "half a pair")}, adapter / WEIGHTS
     )
-    change(adapter, r=3 if fault == "another rank" else 2)
+    change(adapter, r=3 if fault == "another rank" else 2, base_model_name_or_path="/gone")
     words = {
         "no base": "--base",
         "another base": "do not give",
@@ -111,6 +113,55 @@ def test_what_cannot_be_merged_is_named_and_nothing_is_written(adapter, tmp_path
     with pytest.raises(CheckpointError, match=words[fault]):
         convert_checkpoint(source, tmp_path / "merged", "hf", base=None if fault == "no base" else base, merge=True)
     assert not (tmp_path / "merged").exists()
+
+
+@pytest.mark.parametrize("form", ["hf", "automodel:remote", "transformers"])
+def test_an_adapter_is_not_merged_twice_in_any_form_but_another_may_follow(adapter, tmp_path, form):
+    convert_checkpoint(adapter, tmp_path / "merged", "prime", base=reference.toy_checkpoint("super"), merge=True)
+    convert_checkpoint(tmp_path / "merged", once := tmp_path / "once", "hf")
+    convert_checkpoint(adapter, tmp_path / "same", form)
+    save_file({name: 2 * each for name, each in read(adapter).items()}, adapter / WEIGHTS)
+    convert_checkpoint(adapter, tmp_path / "both", "hf", base=once, merge=True)
+    for base in (once, tmp_path / "both"):
+        with pytest.raises(CheckpointError, match="already holds the adapter"):
+            convert_checkpoint(tmp_path / "same", tmp_path / "twice", "hf", base=base, merge=True)
+
+
+def test_the_merged_folder_has_the_runs_chat_template(adapter, tmp_path):
+    base = shutil.copytree(reference.toy_checkpoint("super"), tmp_path / "base")
+    for folder in (base, adapter):
+        (folder / "chat_template.jinja").write_text(folder.name)
+    convert_checkpoint(adapter, tmp_path / "merged", "hf", base=base, merge=True)
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == adapter.name
+
+
+@pytest.mark.each_release
+def test_experts_of_a_scaled_rank_give_the_trained_model_merged_and_in_peft(tmp_path):
+    from nemo_automodel.components._peft.lora import PeftConfig, apply_lora_to_linear_modules
+
+    model = checkpoints.composite(base := reference.toy_checkpoint("super")).eval()
+    settings = PeftConfig(target_modules=LANGUAGE, dim=4, alpha=8, moe_rank_scaling=True)
+    apply_lora_to_linear_modules(model, settings)
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if "lora_" in name:
+            weight.data.normal_(std=0.1)
+    save(model, settings, step := tmp_path / "step")
+    trained = model(**checkpoints.probe()[1]).logits
+
+    convert_checkpoint(step, tmp_path / "for-peft", "transformers")
+    convert_checkpoint(step, tmp_path / "renamed", "hf")
+    in_peft = checkpoints.transformers_logits(base, adapter=tmp_path / "for-peft")
+    torch.testing.assert_close(in_peft, trained, atol=1e-4, rtol=0)
+    for source in (step, tmp_path / "for-peft", tmp_path / "renamed"):
+        convert_checkpoint(source, tmp_path / "merged", "hf", base=base, merge=True, overwrite=True)
+        torch.testing.assert_close(checkpoints.transformers_logits(tmp_path / "merged"), trained, atol=1e-4, rtol=0)
+    expected = by_peft(base, tmp_path / "renamed", torch.float32)
+    torch.testing.assert_close(read(tmp_path / "merged"), expected, rtol=0, atol=1e-7)
+
+    change(tmp_path / "for-peft", rank_pattern=None)  # as release 0.3 wrote it
+    with pytest.raises(CheckpointError, match="convert the training step itself"):
+        convert_checkpoint(tmp_path / "for-peft", tmp_path / "wrong", "hf", base=base, merge=True)
 
 
 def test_a_base_whose_shard_is_cut_is_named(tmp_path, warnings):

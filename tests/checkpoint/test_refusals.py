@@ -102,9 +102,9 @@ def test_without_a_config_the_other_tensors_decide(tmp_path, change, words):
 def test_a_short_or_transposed_stack(tmp_path, change, words):
     tensors, _ = convert_state_dict(checkpoints.as_released("super"), "prime")
     name = "model.language_model.layers.1.mlp.experts.up_proj"
-    folder = checkpoints.write(
-        tmp_path / "prime", tensors | {name: change(tensors[name])}, reference.toy_config("super")
-    )
+    config = reference.toy_config("super")
+    del config["llm_config"]["num_nextn_predict_layers"]  # whose head this layout does not hold
+    folder = checkpoints.write(tmp_path / "prime", tensors | {name: change(tensors[name])}, config)
     assert words in refusal(folder, "hf")
 
 

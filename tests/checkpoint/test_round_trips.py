@@ -47,7 +47,7 @@ def test_so_it_does_for_a_folder_that_a_trainer_wrote_without_our_files(tmp_path
     source = reference.toy_checkpoint("super")
     config = json.loads((source / "config.json").read_text())
     trained = checkpoints.write(tmp_path / "trained", read(through(source, ["prime"], tmp_path / "start")), config)
-    back = through(trained, ["hf"], tmp_path)
+    back = through(trained, ["hf"], tmp_path, base=source)
     assert torch.equal(checkpoints.transformers_logits(back), checkpoints.transformers_logits(source))
 
 

@@ -1,8 +1,11 @@
 """The source never changes, and the destination is whole or absent."""
 
+import errno
+import fcntl
 import os
 import shutil
 import signal
+import stat
 import sys
 import tracemalloc
 
@@ -37,6 +40,74 @@ def test_the_source_is_untouched_and_its_other_files_come_along(source, out):
     assert all((out / name).read_bytes() == (source / name).read_bytes() for name in report.copied)
     assert report.left_behind == ("training_args.bin", "prime/model.safetensors")
     assert not any((out / name).exists() for name in (*report.left_behind, ".git"))
+
+
+def test_only_a_checkpoints_files_and_the_code_that_it_uses_are_copied(source, out, tmp_path):
+    own = {
+        "preprocessor_config.json": '{"auto_map": {"AutoImageProcessor": "tiles.Tiler"}}',
+        "tiles.py": "from .video_io import (\n read,\n)\nfrom . import evs, sound as s\nfrom .parts.resize import x",
+        **dict.fromkeys(["video_io.py", "evs.py", "sound.py", "parts/resize.py", "nano_v3_reasoning_parser.py"], ""),
+    }
+    private = [".env", "train.log", "train.py", "secrets.json", "notes.txt", "config.yaml", "wandb/run/config.json"]
+    for name, text in (own | dict.fromkeys([*private, "LICENSE"], "")).items():
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).write_text(text)
+
+    def files_in(folder):
+        return {str(path.relative_to(folder)) for path in snapshot(folder) if "safetensors" not in path.name}
+
+    assert set(convert_checkpoint(source, out, "hf").left_behind) == set(private)
+    assert files_in(out) == {"config.json", "LICENSE", *own}
+    checkpoints.write_rank_file(tmp_path / "step/model", read(source))
+    convert_checkpoint(tmp_path / "step", tmp_path / "trained", "hf", base=source)
+    assert files_in(tmp_path / "trained") == {"config.json", *own}
+
+
+@pytest.fixture
+def open_umask():
+    before = os.umask(0o002)
+    yield
+    os.umask(before)
+
+
+def modes(folder):
+    return {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.rglob("*"))}
+
+
+@pytest.mark.parametrize(
+    ("closed", "mode", "expected"),
+    [
+        ("hf", 0o775, {0o775, 0o664}),
+        ("hf", 0o700, {0o700, 0o600}),
+        ("hf/config.json", 0o600, {0o700, 0o600}),
+        ("hf/config.json", 0o444, {0o755, 0o644}),
+        ("hf/model-00002-of-00002.safetensors", 0o640, {0o750, 0o640}),
+        ("out", 0o700, {0o700, 0o600}),
+    ],
+)
+def test_the_output_is_no_more_open_than_the_source_or_the_folder_it_goes_into(
+    open_umask, source, out, tmp_path, closed, mode, expected
+):
+    out.mkdir()
+    for file in source.iterdir():
+        file.chmod(0o664)
+    (tmp_path / closed).chmod(mode)
+    meanwhile = set()
+
+    def look(done, total):
+        meanwhile.add(stat.S_IMODE((tmp_path / ".out.partial").stat().st_mode))
+
+    convert_checkpoint(source, out, "prime", progress=look)
+    assert modes(out) == expected and meanwhile == {0o700}
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file to any group")
+def test_what_only_another_group_may_read_is_not_opened_to_ours(source, out):
+    for file in source.iterdir():
+        os.chown(file, -1, 4321)
+        file.chmod(0o640)
+    convert_checkpoint(source, out, "hf")
+    assert modes(out) == {0o700, 0o600}
 
 
 def test_a_hub_cache_of_links_becomes_plain_files(source, tmp_path, out):
@@ -145,6 +216,42 @@ def test_a_checkpoint_caught_between_the_two_renames_is_put_back(source, out, tm
     with pytest.raises(CheckpointError, match="already exists"):
         convert_checkpoint(source, out, "prime")
     assert bits(read(out)) == bits(read(source))
+
+
+@pytest.mark.parametrize("put_there", [None, "job.log", "model.safetensors"])
+def test_it_is_kept_when_the_folder_was_made_again_and_the_next_run_fails(source, out, tmp_path, put_there):
+    convert_checkpoint(source, out, "prime")
+    before = bits(read(out))
+    code = f"""
+        import os, pathlib, signal
+        from nemo_automodel_patch.checkpoint import convert_checkpoint, staging
+        staging._exchanged, rename = lambda *_: False, pathlib.Path.rename  # as on NFS
+        pathlib.Path.rename = lambda *paths: (rename(*paths), os.kill(os.getpid(), signal.SIGKILL))
+        convert_checkpoint({str(source)!r}, {str(out)!r}, "hf", overwrite=True)
+    """
+    assert run_python(code, check=False).returncode == -signal.SIGKILL
+    out.mkdir()
+    if put_there:
+        (out / put_there).touch()
+
+    def fail(done, total):
+        raise CheckpointError("the disk is full")
+
+    with pytest.raises(CheckpointError):
+        convert_checkpoint(source, out, "hf", overwrite=True, progress=fail)
+    assert bits(read(tmp_path / ".out.partial/old" if put_there else out)) == before
+
+
+@pytest.mark.parametrize("number", [524, errno.ENOSYS, errno.ENOLCK])  # Cray's DVS, Lustre, NFS
+def test_a_file_system_without_locks_or_an_atomic_swap_is_written(source, out, tmp_path, monkeypatch, number):
+    def refuse(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(staging, "_exchanged", lambda *_: False)
+    convert_checkpoint(source, out, "prime")
+    convert_checkpoint(source, out, "hf", overwrite=True)
+    assert bits(read(out)) == bits(read(source)) and sorted(os.listdir(tmp_path)) == ["hf", "out"]
 
 
 def test_a_write_that_the_system_refuses_leaves_nothing(source, out, tmp_path):

@@ -48,6 +48,16 @@ def test_a_newer_format_is_refused(tmp_path):
         convert_checkpoint(newer, tmp_path / "out", "hf")
 
 
+def test_the_record_of_merged_adapters_still_stops_a_second_merge(tmp_path):
+    module = "base_model.model.language_model.backbone.layers.2.mixer.q_proj"
+    factors = {f"{module}.lora_A.weight": torch.ones(1, 8), f"{module}.lora_B.weight": torch.ones(8, 1)}
+    adapter = checkpoints.write_adapter(tmp_path / "adapter", factors, r=1, lora_alpha=1)
+    convert_checkpoint(adapter, tmp_path / "merged", "hf", base=DATA / "source", merge=True)
+    assert (tmp_path / "merged/merged_adapters.json").read_bytes() == (DATA / "merged_adapters-1.json").read_bytes()
+    with pytest.raises(CheckpointError, match="already holds"):
+        convert_checkpoint(adapter, tmp_path / "twice", "hf", base=tmp_path / "merged", merge=True)
+
+
 def test_prime_output_is_what_prime_rl_made(tmp_path):
     convert_checkpoint(DATA / "source", tmp_path / "out", "prime")
     ours = {

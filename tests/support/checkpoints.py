@@ -43,6 +43,13 @@ def write_rank_file(folder, tensors):
     return folder
 
 
+def write_adapter(folder, tensors, **options):
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | options))
+    return folder
+
+
 def as_released(kind):
     """transformers' toy save, changed in each way that the released checkpoints differ from one."""
     saved, noise = read(reference.toy_checkpoint(kind)), torch.Generator().manual_seed(0)
