@@ -26,6 +26,7 @@ OWN = (
     *(peft.CONFIG, peft.AUTOMODEL_CONFIG),
 )
 _PAPERS = ("README.md", "LICENSE", "LICENSE.*", "NOTICE", "NOTICE.*")  # a trained model does not inherit these
+_AUTO_MAP = re.compile(r'"auto_map"\s*:\s*(\{[^}]*|\[[^\]]*)')
 _NAMED_CODE = re.compile(r'"(\w+)\.\w+"')  # an entry of `auto_map`: a module and its class
 _IMPORTED_CODE = re.compile(r"^\s*from \.(\w[\w.]*)? import (?:\(([^)]*)|(.*))", re.MULTILINE)
 _PRIME_ENTRY = "AutoModelForImageTextToText"
@@ -43,6 +44,9 @@ def sort_files(checkpoint: Checkpoint) -> tuple[dict[Path, Path], list[Path]]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))  # .git and .cache can be huge
         left += [Path(parent, name) for name in folders if Path(parent, name).is_symlink()]
         left += sorted({Path(parent, name) for name in files} - used)
+    for path in left:
+        if is_named(path.relative_to(root), OWN):
+            require_file(path)  # says why it could not be copied
     copied = of_base(checkpoint.base) | tokenizer_of_run(checkpoint.folder) | own
     return copied, [path.relative_to(root) for path in left]
 
@@ -59,14 +63,9 @@ def tokenizer_of_run(weights: Path) -> dict[Path, Path]:
 
 
 def _named(folder: Path, patterns: Iterable[str]) -> dict[Path, Path]:
-    entries = [*folder.glob("*"), *folder.glob("*templates/*")]  # only a wildcard finds a link to a missing file
-    files = {}
-    for path in sorted(entries):
-        name = path.relative_to(folder)
-        if is_named(name, patterns):
-            require_file(path)
-            files[name] = path
-    return files
+    paths = sorted([*folder.glob("*"), *folder.glob("*templates/*")])
+    files = {path.relative_to(folder): path for path in paths if path.is_file()}
+    return {name: path for name, path in files.items() if is_named(name, patterns)}
 
 
 def is_named(name: Path, patterns: Iterable[str]) -> bool:
@@ -81,7 +80,7 @@ def _with_code(folder: Path, files: dict[Path, Path]) -> dict[Path, Path]:
         name = waiting.pop()
         modules = []
         if name.name.endswith("config.json"):
-            modules = _NAMED_CODE.findall(read_code(files[name]))
+            modules = _NAMED_CODE.findall("".join(_AUTO_MAP.findall(read_code(files[name]))))
         elif name.suffix == ".py":
             for module, enclosed, plain in _IMPORTED_CODE.findall(read_code(files[name])):
                 modules += [module, f"{module}.__init__"] if module else []

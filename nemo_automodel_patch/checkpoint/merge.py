@@ -111,7 +111,8 @@ def _trained_whole(adapter: Checkpoint, base: Checkpoint) -> dict[str, Stored]:
     in_base = defaultdict(list)
     for name in base.tensors:
         in_base[SPELLINGS.get(name, name)].append(name)
-    found, faults = {}, []
+    found: dict[str, Stored] = {}
+    faults = []
     for output in plan.outputs(groups, HF):
         (piece, *others), names = output.pieces, in_base[output.name.removeprefix(PEFT_PREFIX)]
         if others or piece.flip:

@@ -44,7 +44,7 @@ def test_the_source_is_untouched_and_its_other_files_come_along(source, out):
 
 def test_only_a_checkpoints_files_and_the_code_that_it_uses_are_copied(source, out, tmp_path):
     own = {
-        "preprocessor_config.json": '{"auto_map": {"AutoImageProcessor": "tiles.Tiler"}}',
+        "preprocessor_config.json": '{"auto_map": {"AutoImageProcessor": "tiles.Tiler"}, "made_by": "train.py"}',
         "tiles.py": "from .video_io import (\n read,\n)\nfrom . import evs, sound as s\nfrom .parts.resize import x",
         **dict.fromkeys(["video_io.py", "evs.py", "sound.py", "parts/resize.py", "nano_v3_reasoning_parser.py"], ""),
     }
