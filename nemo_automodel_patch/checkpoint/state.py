@@ -37,7 +37,7 @@ def convert_state_dict(
     """
     target, groups = layout_named(to), plan.group(state_dict)
     validate.check_shapes(groups, {})
-    return rearrange(state_dict, groups, target, plan.servable([*like, *state_dict]))
+    return rearrange(state_dict, groups, target, plan.servable(like) + plan.servable(state_dict))
 
 
 def rearrange(
@@ -107,7 +107,7 @@ def refit_stream(
     groups = plan.group(tensors)
     validate.check_unquantised_dtypes(groups)
     plan.check_values(groups, HF, lambda name: gathered(tensors[name]).flatten().tolist())
-    names = plan.servable([*(like or ()), *tensors])
+    names = plan.servable(like or ()) + plan.servable(tensors)
     return _stream([(found, plan.outputs([found], HF, names)) for found in groups], tensors, loras, dtype)
 
 
