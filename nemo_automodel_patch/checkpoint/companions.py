@@ -25,7 +25,7 @@ OWN = (
     *("configuration*.py", "modeling*.py", "*processing*.py", "tokenization*.py", "*_parser.py", "__init__.py"),
     *(peft.CONFIG, peft.AUTOMODEL_CONFIG),
 )
-_PAPERS = ("README.md", "LICENSE", "LICENSE.*", "NOTICE", "NOTICE.*")  # a trained model does not inherit these
+_PAPERS = ("README*", "LICENSE*", "NOTICE*")  # a trained model does not inherit these
 _AUTO_MAP = re.compile(r'"auto_map"\s*:\s*(\{[^}]*|\[[^\]]*)')
 _NAMED_CODE = re.compile(r'"(\w+)\.\w+"')  # an entry of `auto_map`: a module and its class
 _IMPORTED_CODE = re.compile(r"^\s*from \.(\w[\w.]*)? import (?:\(([^)]*)|(.*))", re.MULTILINE)

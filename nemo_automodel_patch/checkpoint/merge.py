@@ -72,7 +72,10 @@ def merged(adapter: Checkpoint, base: StrPath | None, rounding: Rounding | None)
     if not adapter.is_adapter:
         raise CheckpointError(f"{printable(adapter.folder)} holds other tensors than a LoRA's, so it cannot be merged")
     if not (base := base or origin.base_of(adapter.folder)):
-        raise CheckpointError(f"the adapter's base is not known, or is not on this machine.\nFix: {origin.ASK}")
+        raise CheckpointError(
+            f"neither the adapter's {peft.CONFIG} nor its step's config.yaml leads to a base on this machine.\n"
+            f"Fix: {origin.ASK}"
+        )
     whole = open_whole(base)
     if whole.layout is not HF or whole.is_adapter:
         raise CheckpointError(
