@@ -104,10 +104,13 @@ def _run(arguments: argparse.Namespace) -> int:
                 "generator_model": arguments.generator_model or model,
                 "engine_args": _engine_args(arguments, recipe, folder),
             }
-            datasets.checkpoint(job["generator_model"], arguments.offline)
+            generator = families.of_folder(datasets.checkpoint(job["generator_model"], arguments.offline))
+            families.require_same(generator.name, family.name)
             rows, left_out = _rows(arguments, recipe, folder, family)
             trace.write_rows(rows)
             notes += left_out
+            if arguments.half is None:
+                _rehearse(job)
             _half("engine", arguments.engine_python, job)
         if arguments.half == "engine":
             for each in [*notes, *trace.engine()["notes"]]:
@@ -167,6 +170,13 @@ def _rows(arguments: argparse.Namespace, recipe: Recipe, folder: Path, family: F
 
     known = [Placeholder("", "image", family.tokens["image"]), *(p for p in family.released if p.kind == "sound")]
     return picking.worst(arguments.dump, known, sources, decode, arguments.rows, arguments.offline)
+
+
+def _rehearse(job: dict[str, Any]) -> None:
+    try:
+        _half("learner", sys.executable, job | {"rehearsal": True})
+    except ValueError as error:
+        raise ValueError(f"vLLM was not started, because the learner cannot run here.\n{error}") from None
 
 
 def _half(half: str, python: str, job: dict[str, Any]) -> Any:

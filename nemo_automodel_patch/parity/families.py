@@ -17,6 +17,11 @@ def of_config(config: Mapping[str, Any], name: object) -> Family:
     return named.of_config(config)
 
 
+def require_same(generator: str, learner: str) -> None:
+    if generator != learner:
+        raise ValueError(f"the generator is a model of the family {generator}, and the learner of {learner}")
+
+
 def of_folder(folder: Path) -> Family:
     if not (config := read_json(folder / "config.json")):
         raise ValueError(f"{folder} has no config.json. If it is a training save, `convert` it to hf first.")

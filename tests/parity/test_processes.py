@@ -18,8 +18,6 @@ from tests.support import parity
 from tests.support.parity import LAYERS, changed, script
 from tests.support.processes import ROOT, python_in, run, run_python
 
-COMMAND = [sys.executable, "-m", "nemo_automodel_patch", "parity"]
-
 
 class Peak(TorchDispatchMode):
     """The most bytes that the tensors made within it have held at once."""
@@ -45,7 +43,7 @@ def test_one_command_runs_vllm_in_its_environment_and_automodels_own_class_in_an
     generator = changed(parity.model("nano", "bfloat16"), lambda tensors: tensors[f"{LAYERS}4.mixer.D"].zero_())
     words = ["--model", model, "--generator-model", generator, "--trust-remote-code", "--engine-python", python]
     words += ["--max-model-len", parity.CONTEXT, "--tokens", 4, "--engine-args", json.dumps(parity.ENGINE_ARGS)]
-    command = [*python_in("automodel-0.6.0"), *COMMAND[1:]]
+    command = [*python_in("automodel-0.6.0"), "-m", "nemo_automodel_patch", "parity"]
     done = run([*command, parity.dataset(), *words, "--html", tmp_path / "page.html"], cwd=ROOT, check=False)
     printed = " ".join(done.stdout.split())
     assert done.returncode == 1 and "Verdict: they first part at layer 4 (Mamba)." in printed, done.stdout + done.stderr
@@ -66,8 +64,9 @@ def test_at_ten_times_the_layers_the_learner_holds_no_more(tmp_path):
 
 
 @pytest.fixture
-def words(tmp_path):
-    """A command line that gets as far as starting the engine."""
+def words(tmp_path, monkeypatch):
+    """A command line that gets as far as starting the engine. It has no weights, so the learner is not tried first."""
+    monkeypatch.setattr("nemo_automodel_patch.cli.parity._rehearse", lambda job: None)
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["NemotronH_Omni_Reasoning_V3"]}))
     (tmp_path / "rows.jsonl").write_text('{"prompt": "abc"}')
     return [str(tmp_path / "rows.jsonl"), "--model", str(tmp_path)]
@@ -106,8 +105,10 @@ def test_the_engine_ends_with_the_command(sent, words, tmp_path):
     code = "import time; from nemo_automodel_patch.parity.halves import serve; serve(lambda *_: time.sleep(600))"
     lines = f"sleep 600 & echo $$ $! > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/ids"
     python = script(tmp_path, lines, f'exec {sys.executable} -c "{code}" "$3"')
+    start = "from nemo_automodel_patch.cli import main, parity; parity._rehearse = lambda job: None; main.main()"
     with subprocess.Popen(
-        [*COMMAND, *words, "--engine-python", python], env=os.environ | {"TMPDIR": tmp_path}
+        [sys.executable, "-c", start, "parity", *words, "--engine-python", python],
+        env=os.environ | {"TMPDIR": tmp_path},
     ) as command:
         while not (tmp_path / "ids").exists():
             assert command.poll() is None

@@ -167,10 +167,11 @@ def _here(half, python, job, progress, in_engine):
         with mock.patch.dict(CONFIG_MAPPING._extra_content):  # the learner's own process has none of vLLM's configs
             for name in vllms:
                 del CONFIG_MAPPING._extra_content[name]
-            return json.loads(json.dumps(learner.score(job, progress)))
+            return json.loads(json.dumps(learner.main(job, progress)))
     options = engine.DEFAULTS | job["engine_args"]
+    notes = engine.prepare_rows(job)
     with in_engine(llm := vllm_engine.start(job["generator_model"], **options)[0]):
-        return engine.write_trace(llm, job, progress)
+        return engine.write_trace(llm, job, progress, notes)
 
 
 def halves_here(in_engine=contextlib.nullcontext):

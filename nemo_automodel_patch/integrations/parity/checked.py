@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ...media.image.sources import as_vllm_takes
 from ...parity.gaps import UNLIKE, Gap
@@ -15,11 +16,23 @@ from .samples import Sample, Scoring
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
+def rehearse(scoring: Scoring) -> None:
+    """Raises unless the processor loads, transformers can build the model, and the device is there."""
+    _require_processor(scoring)
+    with init_empty_weights():
+        AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(scoring.folder, trust_remote_code=False))
+    torch.empty(1, device=scoring.device)
+
+
+def _require_processor(scoring: Scoring) -> None:
+    if scoring.prompter.processor is None:
+        raise ValueError(f"the processor of {scoring.folder} cannot be loaded: {scoring.prompter.lacking}")
+
+
 def compare(scoring: Scoring, engine: Mapping[str, Any]) -> str:
     """Adds the gaps to `scoring` and the log-probs to its samples. Returns the name of the learner's class."""
+    _require_processor(scoring)
     prompter, inputs = scoring.prompter, {}
-    if prompter.processor is None:
-        raise ValueError(f"the processor of {scoring.folder} cannot be loaded: {prompter.lacking}")
     for sample in scoring.samples:
         files = sample.row.of_kind("image")
         pictures = [as_vllm_takes(opened(content)) for content in files]

@@ -2,7 +2,7 @@
 
 import importlib.util
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..vllm.engine import MEL, MEL_MASK, REFUSES, vllm_class
 from ..vllm.front_ends import as_rounded, data_url
 from ..vllm.images import read_pixels
 from ..vllm.video import read_frames, refuse_pruning
+from . import container
 from .prompts import Prompter, sources
 
 # Hooks need eager mode. Rows are sent one at a time, and each must be computed whole.
@@ -34,14 +35,27 @@ def main(job: dict[str, Any], progress: Progress) -> None:
     if importlib.util.find_spec("vllm") is None:
         raise ValueError("vLLM is not installed in this environment. Name one that has it: --engine-python PATH")
     apply()
+    container.prepare_vllm()
+    notes = prepare_rows(job)
     from vllm import LLM
 
     llm = LLM(model=job["generator_model"], **DEFAULTS | job["engine_args"])
-    write_trace(llm, job, progress)
+    write_trace(llm, job, progress, notes)
     llm.llm_engine.engine_core.shutdown()
 
 
-def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress) -> None:
+def prepare_rows(job: Mapping[str, Any]) -> list[str]:
+    """Leaves only rows in the trace whose video can be read in this environment, and returns notes on that."""
+    trace = Trace(job["trace"])
+    rows, notes = container.without_video_files(trace.rows(), job["engine_args"])
+    if not rows:
+        raise ValueError(f"no row can be used. {notes[0]}\nFix: install opencv-python-headless in both environments.")
+    if notes:
+        trace.write_rows(rows)
+    return notes
+
+
+def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress, notes: Sequence[str]) -> None:
     """Adds samples of the first `job["rows"]` rows that the engine takes to the trace that holds those rows."""
     trace, engine = Trace(job["trace"]), _Engine(llm, job)
     rows, samples, left_out, refused = trace.rows(), list[dict[str, Any]](), [], []
@@ -51,7 +65,7 @@ def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress) -> None:
         progress(len(samples), min(job["rows"], len(rows)))
         try:
             prompt = engine.rendered(row)
-        except (OSError, ValueError, vllm_class("exceptions", "VLLMValidationError")) as error:
+        except (ImportError, OSError, ValueError, vllm_class("exceptions", "VLLMValidationError")) as error:
             left_out.append(f"{row.name}: {printable(error)[:300]}")
             continue
         try:
@@ -62,7 +76,8 @@ def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress) -> None:
             refused.append({"row": number, "why": str(error).partition(REFUSES)[2]})  # its encoder is not whole
     if not samples and not refused:
         raise ValueError(f"vLLM takes none of the rows. The first: {left_out[0]}")
-    notes = [f"vLLM does not take {count(len(left_out), 'row')}. The first: {left_out[0]}"] if left_out else []
+    if left_out:
+        notes = [*notes, f"vLLM does not take {count(len(left_out), 'row')}. {'; '.join(left_out)}"]
     dtype = str(llm.model_config.dtype).removeprefix("torch.")
     about = {"model": job["generator_model"], "vllm": version("vllm"), "dtype": dtype, "family": engine.family.name}
     trace.finish(about | {"layers": engine.layers, "samples": samples, "refused": refused, "notes": notes})

@@ -1,7 +1,9 @@
 """The learner's half of `parity`: scores a trace's samples, and measures each stage's gap and its rounding noise."""
 
+import importlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,34 +18,55 @@ from .prompts import Prompter
 from .samples import Sample, Scoring
 
 
+def main(job: Mapping[str, Any], progress: Progress) -> dict[str, Any] | None:
+    apply()
+    if job.get("rehearsal"):
+        rehearse(job, progress)
+        return None
+    return score(job, progress)
+
+
+def rehearse(job: Mapping[str, Any], progress: Progress) -> None:
+    """Raises what would stop `score`, as far as that shows without a trace. An engine takes minutes to start."""
+    dtype = getattr(torch, job["engine_args"]["dtype"], torch.bfloat16)  # vLLM also takes "auto"
+    scoring = _scoring(job, [], dtype, progress)
+    with torch.no_grad():
+        _comparer(scoring).rehearse(scoring)
+
+
 def score(job: Mapping[str, Any], progress: Progress) -> dict[str, Any]:
     """Returns the gaps between `job["model"]` and the trace, and each token's log-prob difference, as plain data."""
-    apply()
-    trace, trust = Trace(job["trace"]), job["trust_remote_code"]
-    engine, rows, folder = trace.engine(), trace.rows(), Path(job["model"])
-    if not folder.is_dir():
-        folder = hub.download(job["model"], ["*.safetensors", *companions.PATTERNS], local_files_only=job["offline"])
-    family = families.of_folder(folder)
-    if family.name != engine["family"]:
-        raise ValueError(f"the generator is a model of the family {engine['family']}, and the learner of {family.name}")
-
+    trace = Trace(job["trace"])
+    engine, rows = trace.engine(), trace.rows()
     samples = [Sample(trace, each, rows[each["row"]]) for each in engine["samples"]]
-    dtypes = list(dict.fromkeys([getattr(torch, engine["dtype"]), torch.float32]))
-    device = torch.device(job["device"] or ("cuda" if torch.cuda.is_available() else "cpu"))
-    scoring = Scoring(folder, Prompter(str(folder), family, trust), samples, dtypes, device, trust, progress)
+    scoring = _scoring(job, samples, getattr(torch, engine["dtype"]), progress)
+    families.require_same(engine["family"], scoring.prompter.family.name)
     scoring.gaps += [Gap("encoder", "item", UNLIKE, row=each["row"], detail=each["why"]) for each in engine["refused"]]
-    if family.strict:
-        from .omni import compare
-    else:
-        from .checked import compare
     with torch.no_grad():
-        name = compare(scoring, engine)
+        name = _comparer(scoring).compare(scoring, engine)
+    if samples and not any(each.own for each in samples) and not any(gap.differs for gap in scoring.gaps):
+        raise ValueError(f"the learner can score none of the rows. {scoring.notes[-1]}")
     return {
-        "learner": {"model": job["model"], "class": name, "device": str(device)},
+        "learner": {"model": job["model"], "class": name, "device": str(scoring.device)},
         "gaps": [*scoring.gaps, *_logprob_gaps([each for each in samples if each.own])],
         "differences": [_differences(each) for each in samples if each.own],
         "notes": scoring.notes,
     }
+
+
+def _scoring(job: Mapping[str, Any], samples: Sequence[Sample], dtype: torch.dtype, progress: Progress) -> Scoring:
+    folder, trust = Path(job["model"]), job["trust_remote_code"]
+    if not folder.is_dir():
+        folder = hub.download(job["model"], ["*.safetensors", *companions.PATTERNS], local_files_only=job["offline"])
+    prompter = Prompter(str(folder), families.of_folder(folder), trust)
+    dtypes = list(dict.fromkeys([dtype, torch.float32]))
+    device = torch.device(job["device"] or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return Scoring(folder, prompter, samples, dtypes, device, trust, progress)
+
+
+def _comparer(scoring: Scoring) -> ModuleType:
+    """The module with this family's `rehearse` and `compare`. Only Omni's needs AutoModel."""
+    return importlib.import_module(".omni" if scoring.prompter.family.strict else ".checked", __package__)
 
 
 def _logprob_gaps(samples: Sequence[Sample]) -> Iterator[Gap]:
@@ -70,4 +93,4 @@ def _differences(sample: Sample) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    serve(score)
+    serve(main)

@@ -46,6 +46,10 @@ def reproduced(scoring: Scoring, sample: Sample) -> dict[str, Any] | None:
         counts = [each for entry in entries for each in entry.token_counts]
         try:
             made = reproduce(files, counts, entries[0].settings, Record.of(entries))
+        except ImportError as error:  # the engine's environment may have a decoder that this one lacks
+            skipped = f"Only the layers and the head were compared on {sample.row.name}"
+            scoring.notes.append(f"{skipped}, since the learner cannot decode its {kind} ({error}).")
+            return None
         except ValueError as error:
             scoring.gaps.append(Gap("media", kind, UNLIKE, row=sample.number, detail=" ".join(str(error).split())))
             return None

@@ -4,6 +4,7 @@ Each layer runs on the engine's input, so that errors do not add up, and on the 
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from .samples import Sample, Scoring
 
 _KINDS = {"mamba": ("M", "Mamba"), "attention": ("*", "attention"), "moe": ("E", "experts"), "mlp": ("-", "MLP")}
 _LOGIT_ROWS = 64  # made at a time
+_REHEARSED_TOKENS = 16
 
 
 class _Run(NamedTuple):
@@ -46,6 +48,22 @@ def compare(scoring: Scoring, engine: Mapping[str, Any]) -> str:
     scoring.progress(steps - 1, steps)
     learner.head()
     return type(learner.model).__name__
+
+
+def rehearse(scoring: Scoring) -> None:
+    """Builds the learner, and runs a few tokens through one layer of each kind. Raises `ValueError` if that fails."""
+    hollow = Hollow(scoring.folder, scoring.dtypes[0], scoring.device, scoring.trust)
+    layers = {layer.block_type: layer for layer in hollow.model.language_model.model.layers.values()}
+    hidden = torch.randn(1, _REHEARSED_TOKENS, hollow.model.config.llm_config.hidden_size)
+    for (kind, layer), dtype in itertools.product(layers.items(), scoring.dtypes):
+        try:
+            with hollow.holding(dtype, layer):
+                layer(hidden.to(scoring.device, dtype))
+        except Exception as error:  # a kernel or a device that is missing may raise anything
+            raise ValueError(
+                f"the learner's {_KINDS[kind][1]} layers cannot run on {scoring.device} in {dtype} "
+                f"({type(error).__name__}: {error}).\nFix: run this where the job would, or give another --device."
+            ) from error
 
 
 class _Embedded(Exception):
@@ -183,7 +201,7 @@ class _Learner:
 
     def head(self) -> None:
         """Compares the final norm and the head, each on the engine's input, and ends every run with its log-probs."""
-        scoring, norm, head = self._scoring, self._backbone.norm, self.model.lm_head
+        scoring, norm, head = self._scoring, self._backbone.norm, self.model.language_model.lm_head
         stages = {"final norm": ("hidden", norm, "normed"), "head": ("normed", head, "logits")}
         found = {(sample, part): list[Tensor]() for sample in self._theirs for part in stages}
         for dtype in scoring.dtypes:
