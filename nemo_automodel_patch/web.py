@@ -8,7 +8,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import __version__
 from .errors import redacted
@@ -28,7 +28,9 @@ _OFFLINE = {
 
 
 @contextlib.contextmanager
-def request(url: str, timeout: float, body: object = None, api_key: str | None = None) -> Iterator["requests.Response"]:
+def request(
+    url: str, timeout: float, body: dict[str, Any] | None = None, api_key: str | None = None
+) -> Iterator["requests.Response"]:
     """Gets `url`, or posts `body` to it as JSON. Yields the response, whatever its status, with its content unread.
 
     Args:

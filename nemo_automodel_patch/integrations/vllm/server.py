@@ -18,7 +18,7 @@ def front_end(address: str, api_key: str | None) -> FrontEnd:
     root, mark, query = address.partition("?")
     root = root.rstrip("/").removesuffix("/chat/completions/render").removesuffix("/v1")
 
-    def ask(path: str, body: object = None) -> Any:
+    def ask(path: str, body: dict[str, Any] | None = None) -> Any:
         url = f"{root}/v1/{path}{mark}{query}"
         with web.request(url, _SECONDS, body, api_key) as reply:
             if reply.ok:
