@@ -105,6 +105,16 @@ def refit(llm, tensors, way="in place"):
     llm.reset_prefix_cache()
 
 
+def refit_sparsely(llm, old, new):
+    """Refits an `LLM` from `old` to `new` by differences. Like NeMo-RL, it first sends every tensor as "unchanged"."""
+    floats = {name: tensor for name, tensor in new.items() if tensor.is_floating_point()}
+    unchanged = {name: torch.full_like(tensor, torch.nan) for name, tensor in floats.items()}
+    changed = {name: tensor.where(tensor != old[name], torch.nan) for name, tensor in floats.items()}
+    for tensors in (unchanged, {name: tensor for name, tensor in changed.items() if not tensor.isnan().all()}):
+        llm.collective_rpc("refit_sparsely", args=(str(saved(tensors)),))
+    llm.reset_prefix_cache()
+
+
 @contextlib.contextmanager
 def server(folder, *flags, **options):
     """The address of `vllm serve`, run in a fork. It renders, unless `flags` switch that off."""

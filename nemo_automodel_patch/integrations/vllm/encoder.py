@@ -4,8 +4,6 @@ The questions are methods of the worker class, because vLLM sends a function onl
 """
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,18 +13,20 @@ from einops import rearrange
 
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
+from ...errors import CheckpointError
 from ...media.image.settings import ImageSettings
 from ...media.pixels import normalise
 from ...rollout.probe import probe_picture
-from . import taps
+from . import rust, taps
 from .engine import input_processor_class, refuse, serves, vllm_class
-from .weights import LEDGER
+from .ledger import LEDGER
 
 _REPORT, _ENCODE = "nemo_automodel_patch_report_encoders", "nemo_automodel_patch_encode_probe"
 START_TAPS, FINISH_TAPS = "nemo_automodel_patch_start_taps", "nemo_automodel_patch_finish_taps"
 _KNOWN = "_nemo_automodel_patch_encoders"  # on the input processor
 
-Report = tuple[bool, dict[str, str]]  # one worker's: whether cached features are outdated, and `Ledger.faults`
+# One worker's: whether cached features are outdated, `Ledger.faults`, and `Ledger.take_error()`.
+Report = tuple[bool, dict[str, str], str | None]
 
 
 @dataclasses.dataclass
@@ -35,65 +35,83 @@ class _Known:
 
     version: int = 0  # counts their changes
     faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    admitted: set[str] = dataclasses.field(default_factory=set)  # the modalities that requests have had
     current: bool = False
 
-    def learn(self, engine: Any, reports: list[Report]) -> bool:
-        """Takes in the workers' reports. Returns whether the engine's cache of features is to be reset now.
+    def learn(self, engine: Any, reports: list[Report]) -> tuple[bool, str]:
+        """Returns whether the engine's cache of features is to be reset now, and the error of a refit that has ended.
 
         A reset would take their features from running requests, so later requests also name their media anew.
         """
-        outdated = any(report[0] for report in reports)
-        self.version += outdated
-        self.faults = {modality: why for report in reports for modality, why in report[1].items()}
+        outdated, faults, errors = zip(*reports, strict=True)
+        self.version += any(outdated)
+        self.faults = {modality: why for worker in faults for modality, why in worker.items()}
         self.current = True
-        return outdated and not engine.output_processor.has_unfinished_requests()
+        reasons = [error for error in errors if error is not None]
+        is_busy = engine.output_processor.has_unfinished_requests()
+        if reasons and is_busy:  # it is too late to refuse the requests that have waited through this refit
+            reasons += [why for modality, why in self.faults.items() if modality in self.admitted]
+        return any(outdated) and not is_busy, next(filter(None, reasons), "")
 
 
 def install(module: ModuleType, edits: Edits) -> None:
     def may_refit(call: Call) -> bool:
-        return call["method"] not in (_REPORT, _ENCODE, START_TAPS, FINISH_TAPS) and serves(
-            call["self"].renderer, module
-        )
+        is_ours = call["method"] in (_REPORT, _ENCODE, START_TAPS, FINISH_TAPS)
+        return not is_ours and serves(call["self"].renderer, module)
 
     def must_ask(engine: Any) -> bool:
         # A model in this very process can be refitted without any call through the engine.
         is_local = hasattr(getattr(engine, "model_executor", None), "driver_worker")
         return serves(engine.renderer, module) and (is_local or not _known(engine.input_processor).current)
 
+    def ask_first(call: Call) -> Any:
+        if must_ask(call["self"]):
+            _ask(call["self"])
+        return call()
+
+    async def ask_first_async(call: Call) -> Any:
+        if must_ask(call["self"]):
+            await _ask_async(call["self"])
+        return await call()
+
+    # After a call that fails, asking could hang and hide its error. The next call or request asks first.
     def rpc(call: Call) -> Any:
         if not may_refit(call):
             return call()
-        with _outdated_on_failure(call["self"]):
-            result = call()
-        _ask(call["self"])
+        try:
+            result = ask_first(call)
+        finally:
+            _known(call["self"].input_processor).current = False
+        if error := _ask(call["self"]):
+            raise CheckpointError(error)
         return result
 
     async def rpc_async(call: Call) -> Any:
         if not may_refit(call):
             return await call()
-        with _outdated_on_failure(call["self"]):
-            result = await call()
-        await _ask_async(call["self"])
+        try:
+            result = await ask_first_async(call)
+        finally:
+            _known(call["self"].input_processor).current = False
+        if error := await _ask_async(call["self"]):
+            raise CheckpointError(error)
         return result
 
-    def add_request(call: Call) -> Any:
-        if must_ask(call["self"]):
-            _ask(call["self"])
+    def wake_up(call: Call) -> Any:
+        _known(call["self"].input_processor).current = False
         return call()
-
-    async def add_request_async(call: Call) -> Any:
-        if must_ask(call["self"]):
-            await _ask_async(call["self"])
-        return await call()
 
     watched: set[type] = set()
 
-    def report(worker: Any) -> Report:
+    def report(worker: Any, after_call: bool) -> Report:
         if type(worker) not in watched:  # only now is it known which of vLLM's classes are in use
             watched.add(type(worker))
             _watch_direct_writes(worker, edits)
-        ledger = getattr(worker.get_model(), LEDGER, None)
-        return (False, {}) if ledger is None else ledger.report()
+        if (ledger := getattr(worker.get_model(), LEDGER, None)) is None:
+            return False, {}, None
+        ledger.refresh(after_call=after_call)
+        outdated, ledger.outdated = ledger.outdated, False
+        return outdated, ledger.faults, ledger.take_error()
 
     worker = vllm_class("v1.worker.worker_base", "WorkerBase")
     edits.set(worker, _REPORT, report)
@@ -103,10 +121,13 @@ def install(module: ModuleType, edits: Edits) -> None:
     engine = vllm_class("v1.engine.llm_engine", "LLMEngine")
     async_engine = vllm_class("v1.engine.async_llm", "AsyncLLM")
     wrap(edits, engine, "collective_rpc", rpc, "self method")
-    wrap(edits, engine, "add_request", add_request, "self")
+    wrap(edits, engine, "add_request", ask_first, "self")
+    wrap(edits, engine, "wake_up", wake_up, "self")
     wrap(edits, async_engine, "collective_rpc", rpc_async, "self method")
-    wrap(edits, async_engine, "add_request", add_request_async, "self")
+    wrap(edits, async_engine, "add_request", ask_first_async, "self")
+    wrap(edits, async_engine, "wake_up", wake_up, "self")
     wrap(edits, input_processor_class(), "process_inputs", _admit, "self")
+    rust.install(module, edits)
 
 
 def probe_features(llm: Any, settings: ImageSettings) -> Any:
@@ -118,24 +139,21 @@ def _known(input_processor: Any) -> _Known:
     return vars(input_processor).setdefault(_KNOWN, _Known())
 
 
-def _ask(engine: Any) -> None:
-    if _known(engine.input_processor).learn(engine, engine.collective_rpc(_REPORT)):
+def _ask(engine: Any) -> str:
+    """Brings what is known up to date, and returns the error of a refit that has ended since the last time."""
+    known = _known(engine.input_processor)
+    must_reset, error = known.learn(engine, engine.collective_rpc(_REPORT, args=(not known.current,)))
+    if must_reset:
         engine.reset_encoder_cache()
+    return error
 
 
-async def _ask_async(engine: Any) -> None:
-    if _known(engine.input_processor).learn(engine, await engine.collective_rpc(_REPORT)):
+async def _ask_async(engine: Any) -> str:
+    known = _known(engine.input_processor)
+    must_reset, error = known.learn(engine, await engine.collective_rpc(_REPORT, args=(not known.current,)))
+    if must_reset:
         await engine.reset_encoder_cache()
-
-
-@contextmanager
-def _outdated_on_failure(engine: Any) -> Iterator[None]:
-    """Has the next request ask the workers if a call fails. Asking at once could hang, and hide that call's error."""
-    try:
-        yield
-    except BaseException:
-        _known(engine.input_processor).current = False
-        raise
+    return error
 
 
 def _admit(call: Call) -> Any:
@@ -144,6 +162,7 @@ def _admit(call: Call) -> Any:
     for feature in request.mm_features or ():
         if feature.modality in known.faults:
             refuse(request, call["self"].renderer, known.faults[feature.modality])
+        known.admitted.add(feature.modality)
         if known.version:
             feature.identifier += f":encoder-{known.version}"
     return request

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ...insertion.digests import row_sums
 from ...readback import read
@@ -43,10 +42,15 @@ def pieces(name: str, tensor: Tensor, sent_as: str = "") -> dict[str, Tensor]:
     return {f"{name} ({letter})": part for letter, part in zip("qkv", tensor.tensor_split(3), strict=True)}
 
 
+def has_values(sent: Tensor) -> bool:
+    """Some transports trace a load with empty tensors, and write the values later."""
+    return not sent.is_meta and type(sent) in (Tensor, torch.nn.Parameter)
+
+
 def own_share(sent: Tensor, own: Tensor) -> Tensor | None:
     """The values that this rank's tensor `own` must hold once it has loaded `sent`, or None if that cannot be told."""
-    if is_in_torch_dispatch_mode() or sent.is_meta or type(sent) not in (Tensor, torch.nn.Parameter):
-        return None  # a sparse refit sends differences, and some transports trace a load with empty tensors
+    if not has_values(sent):
+        return None
     if sent.shape == own.shape:
         return sent.to(own.dtype)
     parallel = importlib.import_module("vllm.distributed")

@@ -7,13 +7,14 @@ import requests
 import torch
 
 from nemo_automodel_patch import rollout
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm import read_render_reply
 from tests.support import media_files, rollouts, vllm_images
 from tests.support.cpu_engine import release
 from tests.support.omni import stock
 from tests.support.rollouts import EXACT, Learner
 from tests.support.vllm_checkpoints import toy
-from tests.support.vllm_engine import server
+from tests.support.vllm_engine import server, start
 
 pytestmark = pytest.mark.vllm
 
@@ -82,3 +83,30 @@ def test_data_that_do_not_fit_their_range_are_refused_and_the_engine_goes_on(add
     refusal = generate(address, mixed)
     assert refusal.status_code == 400 and "placeholders, but its data give" in refusal.text
     assert gap(address, reply) < EXACT
+
+
+@pytest.fixture
+def rust_is_set(monkeypatch):
+    from vllm import envs
+
+    envs.disable_envs_cache()  # an engine in this process has frozen them
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    yield
+    envs.disable_envs_cache()
+
+
+@pytest.mark.skipif("release() < (0, 36)", reason="the Rust front end takes no pictures for this model")
+def test_the_rust_front_end_gets_its_text_answered_and_its_pictures_refused(rust_is_set):
+    picture, text = message("image", A), message("image") | {"messages": [{"role": "user", "content": "q"}]}
+    with serve() as address:
+        replies = [requests.post(f"{address}/v1/chat/completions", json=body, timeout=60) for body in (picture, text)]
+    assert [reply.status_code for reply in replies] == [500, 200]
+
+
+def test_an_llm_keeps_its_python_front_end_when_the_rust_one_is_set(rust_is_set):
+    llm, core = start(toy("nano"), max_model_len=rollouts.CONTEXT)
+    assert Learner("nano").worst(llm, rollouts.Request(image=(vllm_images.photo(96, 160),)), max_tokens=1) < EXACT
+    (request,) = core.requests
+    request.mm_features[0].identifier = request.mm_features[0].mm_hash  # as a front end without this package names it
+    with pytest.raises(UnsupportedUpstreamError, match="Fix: start the server with VLLM_USE_RUST_FRONTEND=0"):
+        llm.llm_engine.engine_core.add_request(request)
