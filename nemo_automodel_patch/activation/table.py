@@ -49,6 +49,7 @@ _TWICE = "placeholders that vLLM expands twice in a later turn"
 _CACHES = "stale features in vLLM's caches"
 _SOUND = "running the sound encoder as vLLM does"
 _SERVED = "fine-tuning on the pictures and sounds that vLLM will serve"
+_AXES = "Qwen's 3-D positions"
 _NAMES = "the names of the tower's and a LoRA's saved weights"
 
 PATCHES = [
@@ -98,11 +99,15 @@ PATCHES = [
     _checked("qwen3-vl-moe", "qwen-vl", "qwen3_vl_moe", "Qwen3VLMoeForConditionalGeneration"),
     _checked("qwen3.5", "qwen-vl", "qwen3_5", "Qwen3_5ForConditionalGeneration"),
     _checked("qwen3.5-moe", "qwen-vl", "qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration",
-          installer="integrations.automodel.positions:install", corrects="Qwen3.5 MoE's 3-D positions",
+          corrects=_AXES,
           reason="The model never compares an image with its own placeholders, and gives it the positions of text.",
           retire="The model compares them, and computes the positions that transformers does."),
     _checked("qwen2.5-omni", "qwen-vl", "qwen2_5_omni", "Qwen2_5OmniThinkerForConditionalGeneration"),
     _checked("qwen3-omni", "qwen-vl", "qwen3_omni_moe", "Qwen3OmniMoeThinkerForConditionalGeneration"),
+    Patch("qwen-pipeline", target="nemo_automodel.components.datasets.vlm.pp_media", lenient=True, optional=True,
+          installer="integrations.automodel.pipeline:install", corrects=_AXES,
+          reason="A pipeline's later stages never see the ids, so they give Qwen's images the positions of text.",
+          retire="AutoModel computes the positions before it splits a batch."),
     _checked("gemma4", "gemma4", "gemma4_moe", "Gemma4ForConditionalGeneration"),
     _checked("gemma4-unified", "gemma4", "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
     _checked("mistral3", "mistral", "mistral3_vlm", "Mistral3FP8VLMForConditionalGeneration"),
@@ -207,9 +212,10 @@ PATCHES = [
           reason="GRPO groups samples by their prompt ids, so a repair that changes those ids could split a group.",
           retire="nemo-rl-generation is retired."),
     Patch("nemo-rl-refit", target="nemo_rl.algorithms.grpo",
-          installer="integrations.nemo_rl.refit:install",
-          reason="Nothing shows that vLLM's vision encoder is the learner's after a refit.",
-          retire="NeMo-RL compares the two encoders."),
+          installer="integrations.nemo_rl.refit:install", corrects="sending vLLM Megatron's newest weights",
+          reason="NeMo-RL never compares the two vision encoders and, on Megatron with overlap_param_gather, sends "
+                 "vLLM the weights from before the step.",
+          retire="NeMo-RL compares the two encoders, and gathers Megatron's weights before a refit."),
     Patch("nemo-rl-notes", target="nemo_rl.data.llm_message_utils",
           installer="integrations.nemo_rl.transport:install",
           reason="NeMo-RL carries only packed tensors from a rollout to the driver, so the reason why a sample's "

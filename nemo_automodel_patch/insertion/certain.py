@@ -19,7 +19,6 @@ from .text import IGNORE, without_text
 
 TYPES = "mm_token_type_ids"  # from the processor: 1 for an image's slots, and 0 for text and whatever was sampled
 EVIDENCE = ("attention_mask", "labels", MASK, TYPES)  # what may show that a placeholder is no slot, or trains nothing
-AXES_DIFFER = "axes_differ"  # for each token, whether its position of height is not that of width
 _PROCESSORS = {
     "resized": "the ids and the pixels were made at different sizes.",
     "transposed": "an EXIF rotation was ignored, or height and width changed places.",
@@ -89,13 +88,6 @@ def _check_types(
     if typed and ((slots != (host.get(TYPES, 0) == 1)) & live).any():
         fault = "is not 1 on the images' slots alone" if TYPES in host else "is missing"
         malformed(f"`{TYPES}` {fault}, and this model learns from it where its images lie.")
-
-
-def has_text_positions(family: Family, host: Mapping[str, np.ndarray]) -> bool:
-    """Whether the positions give no token of any image a height unlike its width. `host` has `AXES_DIFFER`."""
-    slots = host["ids"] == family.tokens["image"].placeholder
-    slots &= (host.get("attention_mask", 1) != 0) & ~_masked_rows(host, slots)[:, None]
-    return bool((slots[:, 1:] & slots[:, :-1]).any() and not host[AXES_DIFFER][slots].any())
 
 
 def _check_without_images(family: Family, host: Mapping[str, np.ndarray], other: str) -> None:

@@ -2,14 +2,12 @@
 
 import random
 import re
-from unittest import mock
 
 import pytest
 import torch
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.activation.installing import PROGRESS
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import stock
 from tests.support.vision_models import TOYS, batch_of, media_of, patch_of, run, shared, text_of
@@ -95,8 +93,8 @@ def test_healthy_batches_give_stocks_logits_and_gradients(name, warnings):
         for shape in shapes
     ]
     for batch in batches if name == "qwen3.5-moe" else ():  # its own are wrong on stock
-        steps = torch.arange(batch["input_ids"].shape[1]).expand(len(batch["input_ids"]), -1)
-        batch["position_ids"] = torch.stack([steps, steps, steps + 1])
+        described = {key: value for key, value in batch.items() if key != "pixel_values"}
+        batch["position_ids"] = shared(name).model.get_rope_index(**described)[0]
     with stock():
         expected = [outcome(name, batch) for batch in batches]
     for batch, wanted in zip(batches, expected, strict=True):
@@ -154,17 +152,18 @@ def test_token_types_that_misplace_an_image_raise_unless_the_result_is_right(nam
             assert not torch.allclose(run(model, batch), expected)
 
 
-@pytest.mark.parametrize("axes", [(), (3,)], ids=["one axis", "three equal axes"])
-def test_positions_that_number_an_image_as_text_get_a_warning(name, axes, warnings):
+@pytest.mark.parametrize("axes", [(), (3,), (4,)], ids=["one axis", "three equal axes", "four equal axes"])
+def test_positions_that_number_an_image_as_text_are_computed_again(name, axes, warnings):
     if "qwen" not in name:
         pytest.skip("its images have no positions of their own")
     skip_if_stock_takes_no_image(name)
-    batch = batch_of(name, [LARGE])
-    flat = batch | {"position_ids": torch.arange(batch["input_ids"].shape[1]).expand(*axes, 1, -1)}
-    expected = run(shared(name), batch)
-    assert not warnings()
-    with mock.patch.object(PROGRESS[patch_of(name).name], "unchecked", []):
-        assert not torch.allclose(run(shared(name), flat), expected) and "number its images as text" in warnings()
+    batch = batch_of(name, [LARGE], [SMALL, LARGE])
+    flat = batch | {"position_ids": torch.arange(batch["input_ids"].shape[1]).expand(*axes, 2, -1)}
+    real = batch["attention_mask"] == 1
+    expected = run(shared(name), batch)[real]
+    assert torch.equal(run(shared(name), flat)[real], expected) and not warnings()
+    with stock():
+        assert not torch.allclose(run(shared(name), flat)[real], expected, atol=1e-3)
 
 
 def test_generate_with_a_negative_prompt_runs_as_on_stock(name):

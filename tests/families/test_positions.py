@@ -1,4 +1,4 @@
-"""Qwen3.5 MoE's 3-D positions, against transformers' own model and vLLM."""
+"""Qwen's 3-D positions, against transformers' own model and vLLM."""
 
 import copy
 import itertools
@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from nemo_automodel_patch import AlignmentError
 from tests.support import vision_processors
 from tests.support.omni import stock
 from tests.support.vision_models import (
@@ -151,12 +152,100 @@ def test_they_hold_while_multi_token_prediction_trains():
     assert torch.equal(model(**batch).mtp_per_depth_h[0], expected)
 
 
+def packed_by_automodel(documents):
+    """As its recipe packs them when it finds no `get_rope_index`, which 0.5 never does."""
+    from nemo_automodel.components.datasets.vlm import collate_fns, neat_packing_vlm
+
+    samples = []
+    for document in documents:
+        rows = {key: value[0] for key, value in text_of(document).items()}
+        samples.append(media_of(document) | rows | {"labels": rows["input_ids"]})
+    pack = neat_packing_vlm._build_packed_vlm_sample(samples, 512, 0)
+    batch = collate_fns.neat_packed_vlm_collater([pack])
+    return {key: value for key, value in batch.items() if key not in ("labels", "n_images_per_sample")}
+
+
+@pytest.mark.each_release
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl-hf"])
+def test_a_pack_that_automodel_numbered_as_text_gives_each_documents_own_logits(name):
+    documents = [batch_of(name, row) for row in ROWS]
+    for document in documents[::2]:  # as the collator rounds them
+        document["pixel_values"] = document["pixel_values"].bfloat16()
+    batch, model = packed_by_automodel(documents) | {"use_cache": False}, shared(name)
+    with stock():
+        alone = torch.cat([run(model, each) for each in documents], dim=1)
+        assert (run(model, batch) - alone).abs().max() > 0.01
+    torch.testing.assert_close(run(model, batch), alone)
+    batch = {key: value for key, value in batch.items() if key not in ("attention_mask", "_packed_seq_ids")}
+    torch.testing.assert_close(run(model, batch), alone)  # only the positions now tell the documents apart
+
+
 @pytest.mark.automodel
-def test_where_they_cannot_be_given_the_job_is_warned(warnings):
-    model, batch = build(NAME), batch_of(NAME, ROWS[0])
+def test_positions_that_are_not_the_texts_keep_their_values():
+    batch = batch_of(NAME, *ROWS)
+    own, dummy = reference(batch) + 7, reference(batch) * (batch["input_ids"] != ID["<|image_pad|>"])
+    for given in (own, dummy):  # AutoModel's packing puts all of a dummy image at 0
+        assert positions_used(shared(NAME), batch | {"position_ids": given}) is given
+
+
+def with_video(processor):
+    text = "a <|vision_start|><|video_pad|><|vision_end|> b"
+    options = {"do_sample_frames": False, "do_rescale": False, "return_tensors": "pt"}
+    made = vision_processors.qwen_processor(processor)(text=[text], videos=[torch.rand(4, 3, 16, 24)], **options)
+    return dict(made), torch.arange(made["input_ids"].shape[1])[None]
+
+
+@pytest.mark.automodel
+def test_a_video_that_is_numbered_as_text_is_repaired_or_stops():
+    batch, as_text = with_video("Qwen3VLProcessor")
+    assert torch.equal(positions_used(shared("qwen3.5"), batch | {"position_ids": as_text})[1:], reference(batch))
+    batch, as_text = with_video("Qwen2_5_VLProcessor")
+    run(shared("qwen2.5-vl"), batch)
+    with pytest.raises(AlignmentError, match="frames by their times"):
+        run(shared("qwen2.5-vl"), batch | {"position_ids": as_text})
+
+
+@pytest.mark.automodel
+def test_qwen_omni_gets_them_without_an_attention_mask():
+    name = "qwen2.5-omni"
+    batch = batch_of(name, ROWS[2])
+    bare = {key: value for key, value in batch.items() if key != "attention_mask"}
+    with stock():
+        expected = run(shared(name), batch)
+        assert (run(shared(name), bare) - expected).abs().max() > 0.01
+    assert torch.equal(run(shared(name), bare), expected)
+
+
+@pytest.mark.automodel
+@pytest.mark.parametrize("name", ["qwen3.5", NAME])
+def test_where_they_cannot_be_given_the_job_stops(name, monkeypatch):
+    model, batch = build(name), batch_of(name, ROWS[0])
+    with monkeypatch.context() as patched:
+        patched.setattr(model, "cp_mesh", SimpleNamespace(size=lambda: 2))
+        with pytest.raises(AlignmentError, match="holds only a shard"):
+            run(model, batch)
     model._vlm_pixel_values_chunks, model._vlm_image_grid_hws_chunks = ([each] for each in media_of(batch).values())
-    run(model, text_of(batch))
-    assert "its images get the positions of text; pass `position_ids`" in warnings()
+    with pytest.raises(AlignmentError, match="later stages never see the ids") as raised:
+        run(model, text_of(batch))
+    assert raised.value.code == "text-positions"
+
+
+@pytest.mark.automodel
+def test_generate_stops_if_it_would_go_on_from_the_positions_of_text():
+    model, batch = shared("qwen2.5-vl"), batch_of("qwen2.5-vl", ROWS[0])
+    model.generate(**batch, max_new_tokens=1)
+    del batch["mm_token_type_ids"]
+    with pytest.raises(AlignmentError, match="the processor's `mm_token_type_ids`"):
+        model.generate(**batch, max_new_tokens=1)
+
+
+@pytest.mark.automodel
+def test_report_mode_counts_positions_and_leaves_them(report_mode):
+    batch = batch_of("qwen2.5-vl", ROWS[0])
+    flat = batch | {"position_ids": torch.arange(batch["input_ids"].shape[1])[None]}
+    run(shared("qwen2.5-vl"), batch)
+    assert positions_used(shared("qwen2.5-vl"), flat) is flat["position_ids"]
+    assert report_mode == {("repair", "forward", "positions"): 1}
 
 
 @pytest.mark.each_release

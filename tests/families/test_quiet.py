@@ -113,7 +113,7 @@ def test_automodels_dummy_image_runs_without_a_word(name, warnings):
     assert not batch["attention_mask"][0][batch["input_ids"][0] == ID[TOYS[name].placeholder]].any()
     assert run(shared(name), batch).isfinite().all() and warnings() == ""
     if name == "qwen3.5-moe":  # we mend its positions, which test_positions.py covers
-        batch["position_ids"] = torch.arange(batch["input_ids"].shape[1]).expand(3, 2, -1)
+        batch["position_ids"] = torch.zeros(3, *batch["input_ids"].shape, dtype=torch.long)
     with stock():
         expected = run(shared(name), batch)
     assert torch.equal(run(shared(name), batch), expected)

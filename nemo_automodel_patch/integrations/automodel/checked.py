@@ -5,7 +5,8 @@ transformers' classes without changing them, and outlives the `forward` that Lig
 """
 
 import inspect
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -24,6 +25,8 @@ from ...families.registry import family_named, family_of_class
 from ...insertion import certain
 from ...insertion.check import MASK
 from ...readback import Reading
+from . import positions
+from .arguments import are_token_ids, is_like, is_plain
 
 SAMPLED_IDS = "_sampled_ids"  # an argument for the check alone: even a whole framed run may be a policy's own text
 _WRAPPED = "_nemo_automodel_patch_edits"  # on our wrapper, and so on any that is made of it with `functools.wraps`
@@ -33,9 +36,6 @@ _NO_IMAGES = {
     *("pixel_values_videos", "second_per_grid_ts", "video_second_per_grid", "input_features", "position_ids"),
 }
 
-# Given the model, its arguments and the one reading of the device, returns a step to take once the check has passed.
-Amendment = Callable[[Any, MutableMapping[str, Any], Reading], Callable[[], None] | None]
-
 
 def is_checked(model: Any) -> bool:
     """Whether a call of this model passes through the check, which takes `SAMPLED_IDS` out of its arguments."""
@@ -44,13 +44,13 @@ def is_checked(model: Any) -> bool:
     return _is_wrapped(model) or (watched and control.is_live(LOADED_MODELS))
 
 
-def install(module: ModuleType, edits: Edits, amend: Amendment | None = None) -> None:
-    """Wraps the `forward` of a checked family's class in `module`. `amend` may also change its arguments."""
+def install(module: ModuleType, edits: Edits) -> None:
+    """Wraps the `forward` of a checked family's class in `module`."""
     patch = forward_patch(module.__name__)
     cls, family = required(module, patch.model), family_of_class(patch.model)
 
     def forward(call: Call) -> Any:
-        _before_forward(patch.name, family, call["self"], call, amend)
+        _before_forward(patch.name, family, call["self"], call)
         return call()
 
     signature = inspect.signature(required(cls, "forward"))
@@ -95,14 +95,16 @@ def _is_wrapped(model: Any) -> bool:
 def _hook(family: type[Family], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if _is_wrapped(model) or not control.is_live(LOADED_MODELS):
         return None
-    arguments = Call(model.forward, inspect.signature(model.forward), args, kwargs)
+    arguments = Call(lambda *args, **kwargs: (args, kwargs), inspect.signature(model.forward), args, kwargs)
     with reporting.guard("forward"):
         _before_forward(LOADED_MODELS, family, model, arguments)
-    return args, {name: value for name, value in kwargs.items() if name in arguments}
+    return arguments()
 
 
 @torch.compiler.disable  # host work on values: nothing to compile, and tracing numpy fails
-def _before_forward(patch: str, family: type[Family], model: Any, call: Call, amend: Amendment | None = None) -> None:
+def _before_forward(patch: str, family: type[Family], model: Any, call: Call) -> None:
+    if positions.BY_ROW in call:
+        call["position_ids"] = call.pop(positions.BY_ROW).movedim(0, 1).contiguous()
     arguments, reports = dict(call), settings.reporting()
     call.pop(SAMPLED_IDS, None)
     if MASK not in call.parameters and not reports:
@@ -111,23 +113,32 @@ def _before_forward(patch: str, family: type[Family], model: Any, call: Call, am
         return
     installing.announce(patch)
     reading = Reading()
-    finish = amend(model, call, reading) if amend else None
-    if reports and finish:
-        reporting.would("repair", "forward", "positions", f"{type(model).__name__} gives images the positions of text")
-    if reports and settings.job():  # NeMo-RL's driver counts, since only it has the loss masks
-        return
-    # The model does not go by the types if its `forward` takes none, or if `amend` works the positions out.
-    takes_types = amend is None and (certain.TYPES in call.parameters or arguments.get(certain.TYPES) is not None)
-    check = partial(_check, family, model, arguments, reading, takes_types)
-    for step in filter(None, [check, None if reports else finish]):
-        try:
-            step()
-        except UnknownForm as form:
-            installing.note_unchecked(patch, f"A batch of {type(model).__name__} ran as on stock, NOT checked: {form}")
+    repair = positions.repair_of(model, arguments, reading) if family.has_axes else dict
+    if not (reports and settings.job()):  # else NeMo-RL's driver counts, since only it has the loss masks
+        # The model does not go by the types if its `forward` takes none, or if we work its positions out.
+        has_types = certain.TYPES in call.parameters or arguments.get(certain.TYPES) is not None
+        with reporting.guard("forward"), _noting(patch, model):
+            _check(family, model, arguments, reading, has_types and not positions.loses_positions(model))
+    with _noting(patch, model):
+        repaired = repair()
+        if not reports:
+            call.update(repaired)
+        elif repaired:
+            why = f"{type(model).__name__} gives images the positions of text"
+            reporting.would("repair", "forward", "positions", why)
+
+
+@contextmanager
+def _noting(patch: str, model: Any) -> Iterator[None]:
+    """Lets a batch that we cannot read run as on stock, and says so once."""
+    try:
+        yield
+    except UnknownForm as form:
+        installing.note_unchecked(patch, f"A batch of {type(model).__name__} ran as on stock, NOT checked: {form}")
 
 
 def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], reading: Reading, takes_types: bool) -> None:
-    ids: Any = arguments.get("input_ids")
+    ids = arguments.get("input_ids")
     given = _not_empty({name: arguments.get(name) for name in family.media_arguments})
     if not are_token_ids(ids):  # embeddings, or what a pipeline's earlier stage made
         if "pixel_values" in given:
@@ -141,7 +152,6 @@ def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], readi
     wanted = {name: _as_tensor(name, given[name]) for name in family.small_arguments if name in given}
     evidence = {name: arguments[name] for name in certain.EVIDENCE if is_like(arguments.get(name), ids)}
     instance = family.of_model(model)
-    evidence |= _axes(arguments.get("position_ids"), ids) if instance.has_axes else {}
     made = arguments.get(instance.made_from_types)  # a mask of the ids' shape says nothing of the images
     needs_types = made is None or (instance.made_from_types == "attention_mask" and is_like(made, ids))
     readable = certain.TYPES in evidence or arguments.get(certain.TYPES) is None
@@ -157,34 +167,6 @@ def _check(family: type[Family], model: Any, arguments: Mapping[str, Any], readi
             raise UnknownForm("its placeholders came without pixels, and the policy may have sampled them") from None
         raise
     reporting.performed[reporting.INSERTION] += "pixel_values" in given
-    if "pixel_values" in given and certain.AXES_DIFFER in host and certain.has_text_positions(instance, host):
-        raise UnknownForm(
-            "its `position_ids` number its images as text, where vLLM gives them a height and a width. "
-            "Pass none, or the three axes; AutoModel 0.5 packs rows without them"
-        )
-
-
-def _axes(positions: Any, ids: Tensor) -> dict[str, Tensor]:
-    """`AXES_DIFFER` for positions of one axis, of three, or of the text's and those three. Nothing for any other."""
-    if is_like(positions, ids):
-        return {certain.AXES_DIFFER: torch.zeros_like(ids, dtype=torch.bool)}
-    if is_plain(positions) and positions.shape[:1] in ((3,), (4,)) and is_like(positions[-1], ids):
-        return {certain.AXES_DIFFER: positions[-1] != positions[-2]}
-    return {}
-
-
-def are_token_ids(ids: Any) -> bool:
-    """Whether these are ids with values, as [rows, length] or [length]."""
-    return is_plain(ids) and ids.dim() in (1, 2) and ids.numel() > 0 and not ids.is_floating_point()
-
-
-def is_plain(value: Any) -> bool:
-    return type(value) is Tensor and not value.is_meta
-
-
-def is_like(value: Any, ids: Tensor) -> bool:
-    """Whether `value` is a tensor with one element for each of the `ids`. Packing may have flattened either."""
-    return is_plain(value) and value.dim() <= 2 and value.numel() == ids.numel()
 
 
 def _not_empty(media: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,86 +1,158 @@
-"""Computes Qwen3.5 MoE's 3-D positions, which AutoModel's class loses by dropping the ids too early."""
+"""Gives Qwen's images and video their positions of time, height and width, where they would get those of text.
 
-from collections.abc import Callable, Mapping, MutableMapping
-from types import ModuleType
-from typing import Any
+AutoModel's Qwen3.5 MoE drops the ids before it has computed them, a pipeline's later stages never see the ids, and
+AutoModel 0.5's packing numbers every token as text.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from ...activation.edits import Edits
-from ...families.family import UnknownForm, number, shaped
+from ...core.causes import TEXT_POSITIONS
+from ...errors import AlignmentError
+from ...families.family import UnknownForm, number, shaped, value_at
 from ...insertion import packing
 from ...readback import Reading, upload
-from . import checked
+from .arguments import are_token_ids, is_like, is_plain
 
-_KINDS = {"image": "pixel_values", "video": "pixel_values_videos"}
+# `position_ids` as [rows, axes, length]. A pipeline cuts every argument into microbatches along its first dimension.
+BY_ROW = "_position_ids_by_row"
+GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 _NUMBERED = ("_packed_seq_ids", "attention_mask")  # each token's document, counted from 1, and 0 for padding
 
+# Returns the arguments of `forward` to replace. It is called late, so that the device is read only once.
+Repair = Callable[[], dict[str, Tensor]]
 
-def install(module: ModuleType, edits: Edits) -> None:
-    checked.install(module, edits, _give_positions)
+
+def loses_positions(model: nn.Module) -> bool:
+    """Whether the model numbers images as text unless it is given `position_ids`."""
+    return any(
+        cls.__module__.startswith("nemo_automodel.components.models.qwen3_5_moe.") for cls in type(model).__mro__
+    )
 
 
-def _give_positions(model: Any, arguments: MutableMapping[str, Any], reading: Reading) -> Callable[[], None] | None:
-    """The `checked.Amendment` that sets `position_ids` for a batch that has media and no positions."""
-    ids: Any = arguments.get("input_ids")
+def repair_of(model: nn.Module, arguments: Mapping[str, Any], reading: Reading) -> Repair:
+    """Plans the repair of one `forward`'s positions. It raises `AlignmentError` if they are wrong beyond repair."""
+    ids, given = arguments.get("input_ids"), arguments.get("position_ids")
     # 0.5 computes them itself when it only embeds, for context parallelism.
-    if arguments.get("position_ids") is not None or arguments.get("_pre_embed_only") or not checked.are_token_ids(ids):
-        return None
-    if getattr(model, "_vlm_pixel_values_chunks", None) or getattr(model, "_vlm_pixel_values_videos_chunks", None):
-        return _split_up
-    names = [f"{kind}_grid_thw" for kind, pixels in _KINDS.items() if arguments.get(pixels) is not None]
-    if not names:
-        return None  # text alone has the same positions on all three axes, which is what the model falls back on
-    if getattr(model, "cp_mesh", None) is not None and model.cp_mesh.size() > 1:
-        return _split_up
+    if not are_token_ids(ids) or (given is None and arguments.get("_pre_embed_only")):
+        return dict
+    lacks_axes = given is None or (is_plain(given) and given.dim() < 3)
+    if any(getattr(model, f"_vlm_{pixels}_chunks", None) for pixels in GRIDS):
+        return partial(_refuse, "a pipeline's later stages never see the ids") if lacks_axes else dict
+    grids = {name: arguments.get(name) for pixels, name in GRIDS.items() if arguments.get(pixels) is not None}
+    if not grids:
+        return dict  # text alone has the same positions on all three axes, which is what the models fall back on
+    mesh = getattr(model, "cp_mesh", None)
+    if mesh is not None and mesh.size() > 1 and not arguments.get("_pre_embed_only"):
+        return partial(_refuse, "a context-parallel rank holds only a shard of them") if lacks_axes else dict
+    if given is None and not loses_positions(model):
+        if value_at(model, "config.audio_config") and arguments.get("attention_mask") is None:
+            return lambda: {"attention_mask": torch.ones_like(ids)}  # the Omni models compute them only beside a mask
+        return dict
+    return from_grids(model.config, ids, grids, arguments, reading)
 
-    grids = {name: arguments[name] for name in names if checked.is_plain(arguments.get(name))}
-    numbered = {name: arguments[name] for name in _NUMBERED if checked.is_like(arguments.get(name), ids)}
-    others = {name: value for name, value in arguments.items() if name not in _NUMBERED}
-    answer = reading.ask({"ids": ids, **grids, **packing.describe_documents(others, ids.numel())})
-    documents = reading.ask(numbered)
 
-    def finish() -> None:
+def from_grids(
+    config: object, ids: Tensor, grids: Mapping[str, object], arguments: Mapping[str, Any], reading: Reading
+) -> Repair:
+    """Plans new `position_ids`, if the `arguments` have none or if theirs number an image or a frame as text."""
+    config = value_at(config, "thinker_config") or config
+    given = arguments.get("position_ids")
+    axes = None if given is None else _as_axes(given, ids)
+    if given is not None and axes is None:
+        return dict
+    wanted = {name: grid for name, grid in grids.items() if is_plain(grid)} | {"ids": ids}
+    wanted |= {name: arguments[name] for name in _NUMBERED if is_like(arguments.get(name), ids)}
+    wanted |= {} if axes is None else {"axes": axes}
+    offsets = {name: value for name, value in arguments.items() if name not in (*_NUMBERED, "position_ids")}
+    answer, described = reading.ask(wanted), reading.ask(packing.describe_documents(offsets, ids.numel()))
+
+    def repair() -> dict[str, Tensor]:
         host = answer()
         rows = host["ids"].reshape(-1, ids.shape[-1])
-        merge = number(model.config, "vision_config.spatial_merge_size")
-        pictures = [each for name in names for each in _pictures(model.config, name, rows, host, merge)]
-        kept, starts = _documents(documents(), packing.document_starts(host, rows.shape), rows.shape)
-        arguments["position_ids"] = upload(positions(pictures, kept, starts).reshape(3, *rows.shape), ids.device)
+        kept, starts = _documents(host, packing.document_starts(described(), rows.shape), rows.shape)
+        slots = {name: rows.reshape(-1) == _placeholder(config, name) for name in grids}
+        if axes is not None and not _counts_as_text(host["axes"], np.any(list(slots.values()), axis=0) & kept):
+            return {}
+        if axes is not None and arguments.get("past_key_values") is not None:
+            _refuse("the tokens generated after them would go on from the old numbers")
+        pictures = []
+        for name, found in slots.items():
+            pictures += _pictures(config, name, np.flatnonzero(found), host)
+        made = positions(pictures, kept, starts)
+        if axes is not None and len(axes) != 3:  # transformers tells packed documents apart by the text's own axis
+            made = np.concatenate([host["axes"][:1], made])
+        return {"position_ids": upload(made.reshape(-1, *rows.shape), ids.device)}
 
-    return finish
+    return repair
 
 
-def _split_up() -> None:
-    """Raises `UnknownForm`: a pipeline's later stages lack the ids, and a context-parallel rank has only a shard."""
-    raise UnknownForm("its images get the positions of text; pass `position_ids` to a pipeline or a sharded context")
+def _refuse(why: str) -> NoReturn:
+    summary = f"This batch's images or video have the positions of text, which cannot be repaired here: {why}."
+    raise AlignmentError(summary, cause=TEXT_POSITIONS)
+
+
+def _as_axes(given: object, ids: Tensor) -> Tensor | None:
+    """Positions of one axis, of three, or of the text's and those three, as [axes, tokens]. None for any other."""
+    if not is_plain(given):
+        return None
+    if is_like(given, ids):
+        return given.reshape(1, -1)
+    if given.shape == (1, ids.shape[-1]):  # one numbering for all rows
+        return given.expand(ids.shape).reshape(1, -1)
+    if given.shape[:1] in ((3,), (4,)) and is_like(given[-1], ids):
+        return given.reshape(len(given), -1)
+    return None
+
+
+def _counts_as_text(axes: np.ndarray, slots: np.ndarray) -> bool:
+    """Whether all axes step on by one from some slot to the next. Within a picture they never do."""
+    return bool(((np.diff(axes[-3:]) == 1).all(axis=0) & slots[1:] & slots[:-1]).any())
+
+
+def _placeholder(config: object, grid: str) -> int:
+    kind = grid.partition("_")[0]
+    return number(config, f"{kind}_token_id", f"{kind}_token_index")
 
 
 def _pictures(
-    config: Any, name: str, ids: np.ndarray, host: Mapping[str, np.ndarray], merge: int
+    config: object, name: str, slots: np.ndarray, host: Mapping[str, np.ndarray]
 ) -> list[tuple[np.ndarray, tuple[int, int]]]:
-    """For each image or frame, the flat indices of its tokens, and its features down and across."""
-    kind, grids = name.partition("_")[0], shaped(host, name, None, 3).tolist()
+    """For each image or frame of the grid `name`, the flat indices of its tokens, and its features down and across."""
+    if not len(slots):  # a dummy image
+        return []
+    timed = value_at(config, "vision_config.tokens_per_second") or value_at(config, "audio_config")
+    if name == GRIDS["pixel_values_videos"] and timed:
+        _refuse("this model numbers a video's frames by their times")
+    merge, grids = number(config, "vision_config.spatial_merge_size"), shaped(host, name, None, 3).tolist()
     shapes = [(height // merge, width // merge) for frames, height, width in grids for _ in range(frames)]
     ends = np.cumsum([height * width for height, width in shapes], dtype=np.int64)
-    slots = np.flatnonzero(ids == number(config, f"{kind}_token_id"))
-    if len(slots) != ends.max(initial=0):
+    if len(slots) != ends.max(initial=0):  # the model compares these totals too, and raises
         raise UnknownForm(f"its placeholders are not those of `{name}`, so it has no 3-D positions")
-    return list(zip(np.split(slots, ends[:-1]), shapes, strict=False))
+    return list(zip(np.split(slots, ends[:-1]), shapes, strict=True))
 
 
 def _documents(
-    numbered: Mapping[str, np.ndarray], starts: np.ndarray, shape: tuple[int, ...]
+    host: Mapping[str, np.ndarray], starts: np.ndarray, shape: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Which of the flattened tokens are not padding, and where rows and documents start."""
+    numbered = [host[name].reshape(-1) for name in _NUMBERED if name in host]
     kept = np.ones(np.prod(shape), dtype=bool)
     found = [np.arange(0, kept.size, shape[-1])]
-    if all((numbers == 1).all() for numbers in numbered.values()):
+    if all((numbers == 1).all() for numbers in numbered):
         found.append(starts)  # beside a mask that says more, offsets count only the tokens that are not padding
-    for numbers in numbered.values():
+    for numbers in numbered:
         real = np.flatnonzero(numbers)
-        found.append(real[1:][np.diff(numbers.reshape(-1)[real]) != 0])
-        kept &= numbers.reshape(-1) != 0
+        found.append(real[1:][np.diff(numbers[real]) != 0])
+        kept &= numbers != 0
+    if "axes" in host:
+        real = np.flatnonzero(kept)
+        found.append(real[1:][np.diff(host["axes"][0, real]) < 0])
     return kept, np.unique(np.concatenate(found))
 
 
