@@ -95,6 +95,25 @@ def _qwen_omni():
     )
 
 
+def _qwen3_omni():
+    names = ("image", "vision_bos", "vision_eos", "video", "audio", "audio_bos", "audio_eos")
+    special = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"]
+    special += ["<|audio_pad|>", "<|audio_start|>", "<|audio_end|>"]
+    ids = _QWEN_IDS | {"audio_token_id": 22, "audio_start_token_id": 23, "audio_end_token_id": 24}
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=ids | {"text_config": rope})
+    config.architectures = ["Qwen3OmniMoeForConditionalGeneration"]
+    part = "{{ part.text or '<|audio_start|><|audio_pad|><|audio_end|>' }}"
+    return config, transformers.Qwen3OmniMoeProcessor(
+        image_processor=transformers.Qwen2VLImageProcessor(patch_size=16),
+        video_processor=transformers.Qwen2VLVideoProcessor(patch_size=16),
+        feature_extractor=transformers.WhisperFeatureExtractor(feature_size=128, return_attention_mask=True),
+        tokenizer=_tokenizer(special, **{f"{name}_token": word for name, word in zip(names, special, strict=True)}),
+        chat_template="w2 {% for part in messages[0].content %}" + part + "{% endfor %}",
+    )
+
+
+_HEARING = {"qwen2.5-omni": _qwen_omni, "qwen3-omni": _qwen3_omni}
 KINDS = {"qwen2.5-vl": _qwen2_5, "qwen3.5": _qwen3_5, "gemma4": _gemma4}
 
 
@@ -102,7 +121,7 @@ class Checkpoint:
     """A folder with a config and a processor, and no weights."""
 
     def __init__(self, kind, folder):
-        self.folder, (self.config, processor) = folder, (KINDS | {"qwen2.5-omni": _qwen_omni})[kind]()
+        self.folder, (self.config, processor) = folder, (KINDS | _HEARING)[kind]()
         self.config.save_pretrained(folder)
         processor.save_pretrained(folder)
         self.processor = transformers.AutoProcessor.from_pretrained(folder)

@@ -9,6 +9,7 @@ from PIL import Image
 from nemo_automodel_patch import AlignmentError
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_engine
+from tests.support.media_files import waveform
 from tests.support.nemo_rl_checked import IMAGE, KINDS, Checkpoint
 from tests.support.omni import stock
 from tests.support.vllm_images import awkward_files, data_url, encoded, photo
@@ -124,3 +125,30 @@ def test_an_engine_with_other_size_limits_stops_the_job(engine):
     with pytest.raises(AlignmentError, match=r"sample 0, turn 0, image 0: 8 placeholders, but 24") as caught:
         job.step(policy, two_turns(checkpoint, llm))
     assert caught.value.code == "sized-differently"
+
+
+def test_qwen3_omni_hears_a_sound_as_vllm_pads_it(tmp_path, monkeypatch):
+    from vllm.config import ModelConfig
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect())
+    checkpoint = Checkpoint("qwen3-omni", tmp_path)
+    config = ModelConfig(model=str(tmp_path), max_model_len=1024, dtype="float32", mm_processor_cache_gb=0)
+    processor = MULTIMODAL_REGISTRY.create_processor(config)
+    checkpoint.policy(job.MEGATRON)
+
+    def agreement(samples):
+        """Whether the learner has vLLM's ids, and whether it has its features."""
+        datum = checkpoint.prompt([], others=[{"type": "audio", "audio": waveform(samples)}])
+        text = checkpoint.processor.tokenizer.encode(datum["vllm_content"])
+        sent = processor(text, processor.info.parse_mm_data({"audio": datum["vllm_audios"]}))
+        (message,), theirs = datum["message_log"], sent["mm_kwargs"].get_data()["input_audio_features"]
+        ours = message["input_features"].as_tensor()[0]
+        return message["token_ids"].tolist() == sent["prompt_token_ids"], torch.equal(ours, theirs)
+
+    whole, one_more_frame, one_more_token = 16000, 16000 + 160 + 80, 16001
+    with stock():
+        found = [agreement(samples) for samples in (whole, one_more_frame, one_more_token)]
+    assert found == [(True, True), (True, False), (False, False)]
+    for samples in (whole, one_more_frame, one_more_token, 16000 * 7 + 8 * 160 + 159, 16000 * 45 + 1):
+        assert agreement(samples) == (True, True), samples

@@ -1,7 +1,7 @@
 """Gives the learner's processor each picture as vLLM takes it: upright, and over white where it is transparent.
 
 NeMo-RL decodes a dataset's image for vLLM, which then turns and flattens it. The processor gets the dataset's own
-value, decodes that again with another library, and does neither.
+value, decodes that again with another library, and does neither. vLLM also pads Qwen3-Omni's sound.
 """
 
 import copy
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .... import reporting, settings
 from ....activation.wrapping import Call
+from ....core import causes
 from ....errors import warn_once
 from ....media.image import sources
 from ..transport import NOTES, note_of
@@ -62,6 +63,8 @@ class _Pictures:
         return {**message, "content": list(map(self._part, message["content"]))}
 
     def _part(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+        if part.get("type") == "audio":
+            return self._padded(part)
         given = part.get("image")
         if not isinstance(given, str | Image.Image):
             return part
@@ -75,6 +78,18 @@ class _Pictures:
         agrees = np.array_equal(_values(own), np.asarray(picture))
         self.repaired += not agrees
         return {**part, "image": own if agrees else picture}
+
+    def _padded(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Fills Qwen3-Omni's sound up to a whole frame, as vLLM does. The processor drops a partial one."""
+        if type(self._processor).__name__ != "Qwen3OmniMoeProcessor" or isinstance(part["audio"], str):
+            return part
+        samples = np.asarray(part["audio"])
+        missing = -len(samples) % self._processor.feature_extractor.hop_length
+        if samples.ndim != 1 or not missing:
+            return part
+        if settings.reporting():
+            reporting.would("repair", "sound", causes.SOUND.code, "vLLM pads it to a whole frame")
+        return {**part, "audio": np.pad(samples, (0, missing))}
 
 
 def _values(decoded: Image.Image | Tensor) -> np.ndarray:
