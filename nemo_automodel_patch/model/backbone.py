@@ -16,7 +16,7 @@ from torch import Tensor
 from ..insertion.packing import describe_documents
 from ..insertion.text import IGNORE
 from ..readback import upload
-from . import logprobs, replay
+from . import experts, logprobs, replay
 from .mamba import PortableMamba
 from .packing import DocumentAttention, Documents
 
@@ -28,6 +28,8 @@ OPTIONS = (
     "moe_overrides",
 )
 _REFINEMENTS = {layers.NemotronV3Mamba2Mixer: PortableMamba, layers.NemotronV3Attention: DocumentAttention}
+if experts.DETACHES_ROUTERS:
+    _REFINEMENTS[experts.GroupedExperts] = experts.ExpertsThatTrainRouters
 
 
 @dataclass

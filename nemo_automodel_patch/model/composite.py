@@ -25,7 +25,7 @@ from ..insertion.check import GLOBAL_IDS, check
 from ..insertion.scatter import insert
 from ..insertion.text import IGNORE
 from ..readback import Reading
-from . import backbone, pretrained, sound
+from . import backbone, logprobs, pretrained, sound
 from .config import NemotronHOmniConfig
 from .encoder import VisionProjector, encode
 from .state_dict_adapter import NemotronHOmniStateDictAdapter
@@ -223,6 +223,8 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             embeds = self._embed(input_ids, inputs_embeds, arguments, reading)
             return backbone.run_shard(self.language_model, embeds, arguments, self.cp_mesh if whole else None)
 
+        if return_logprobs:
+            logprobs.refuse_rounding(self, self.language_model, self.language_model.lm_head)
         given_labels = labels
         if return_logprobs and labels is None:
             if input_ids is None:

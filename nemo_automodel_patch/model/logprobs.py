@@ -59,6 +59,18 @@ def tokens_to_score(
     return ScoredTokens(positions, upload(targets[places], device), scale, allowed.long())
 
 
+def refuse_rounding(*path: nn.Module) -> None:
+    """Raises `ValueError` if FSDP would round the log-probs as they leave one of the modules on their `path`."""
+    for module in path:
+        state = getattr(module, "_get_fsdp_state", None)
+        dtype = state()._mp_policy.output_dtype if state else None
+        if dtype is not None and dtype.itemsize < torch.float32.itemsize:
+            raise ValueError(
+                f"FSDP would round the log-probs to {dtype}. With `return_logprobs`, set `output_dtype` in its "
+                "mixed-precision policy to float32 or None."
+            )
+
+
 @contextmanager
 def scoring(head: nn.Module, asked: ScoredTokens) -> Iterator[None]:
     """Makes `head` return log-probs, [..., 1], in place of logits.

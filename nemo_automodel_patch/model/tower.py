@@ -54,6 +54,8 @@ class PatchGenerator(nn.Module):
         super().__init__()
         self.patch_size = config.patch_size
         self.table_side = config.max_img_size // config.patch_size
+        # As in vLLM, a table that was made for the preferred resolution itself is cropped as it stands.
+        self.stretches = (getattr(config, "preferred_resolution", None) or [None])[0] != config.max_img_size
         self.frames = getattr(config, "video_temporal_patch_size", None)
         width, pixels = config.hidden_size, CHANNELS * config.patch_size**2
         self.embedder = nn.Linear(pixels, width, bias=False)
@@ -75,11 +77,13 @@ class PatchGenerator(nn.Module):
         for image in images:
             patches = rearrange(image.to(self.pos_embed), "c (h y) (w x) -> h w (c y x)", y=size, x=size)
             rows, columns = patches.shape[:2]
-            # The table is stretched to a square on the image's longer side, and then cropped.
-            if (side := max(rows, columns)) not in squares:
-                square = F.interpolate(table, size=(side, side), mode="bilinear", align_corners=False)
-                squares[side] = rearrange(square, "1 c h w -> h w c").to(patches.dtype)
-            positioned = self._embedder(len(image))(patches) + squares[side][:rows, :columns]
+            if self.stretches:  # to a square on the image's longer side, which is then cropped
+                if (side := max(rows, columns)) not in squares:
+                    squares[side] = _resized(table, side, side).to(patches.dtype)
+                positions = squares[side][:rows, :columns]
+            else:
+                positions = _resized(table[..., :rows, :columns], rows, columns).to(patches.dtype)
+            positioned = self._embedder(len(image))(patches) + positions
             tokens += [self.cls_token.token, positioned.flatten(end_dim=1)]
         return torch.cat(tokens)
 
@@ -89,6 +93,12 @@ class PatchGenerator(nn.Module):
         if self.video_embedder is None or channels != CHANNELS * (self.frames or 1):
             raise ValueError(f"Pixels must have {CHANNELS} channels, first of their three axes, but have {channels}.")
         return self.video_embedder
+
+
+def _resized(table: Tensor, rows: int, columns: int) -> Tensor:
+    """Interpolates a position table, [1, width, down, across], to [rows, columns, width]."""
+    resized = F.interpolate(table, size=(rows, columns), mode="bilinear", align_corners=False)
+    return rearrange(resized, "1 c h w -> h w c")
 
 
 class TowerBlock(nn.Module):

@@ -18,8 +18,8 @@ ARGS = {
 }
 
 
-@pytest.fixture
-def towers(monkeypatch):
+@pytest.fixture(params=[224, 128], ids=["stretched table", "cropped table"])
+def towers(monkeypatch, request):
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import parallel_state
     from vllm.model_executor.models import radio
@@ -29,18 +29,19 @@ def towers(monkeypatch):
 
     torch.manual_seed(0)
     dimensions = {"hidden_size": WIDTH, "num_hidden_layers": DEPTH, "num_attention_heads": HEADS}
+    dimensions["preferred_resolution"] = [request.param] * 2
     ours = RadioTower(TowerConfig(args=ARGS, video_temporal_patch_size=2, **dimensions)).requires_grad_(False)
     for parameter in ours.parameters():
         parameter.add_(0.1 * torch.randn_like(parameter))
 
     if hasattr(radio, "radio_config_from_args"):
         monkeypatch.setitem(radio.VIT_TIMM_DIM_BY_NAME, "toy", (WIDTH, DEPTH, HEADS, 4 * WIDTH))
-        config = radio.radio_config_from_args(ARGS, video_temporal_patch_size=2)
+        config = radio.radio_config_from_args(ARGS, image_size=request.param, video_temporal_patch_size=2)
     else:
         from vllm.transformers_utils.configs import radio as configs
 
         monkeypatch.setitem(configs.VIT_TIMM_DIM_BY_NAME, "toy", (WIDTH, DEPTH, HEADS, 4 * WIDTH))
-        config = configs.RadioConfig("toy", video_temporal_patch_size=2, **ARGS)
+        config = configs.RadioConfig("toy", image_size=request.param, video_temporal_patch_size=2, **ARGS)
     monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(world_size=1, rank_in_group=0))
     monkeypatch.setattr("vllm.utils.torch_utils.PIN_MEMORY", False, raising=False)
     with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))), torch.no_grad():

@@ -19,7 +19,7 @@ from tests.support.composite import (
     random_routes,
     slots,
 )
-from tests.support.ranks import on_ranks
+from tests.support.ranks import RanksFailed, on_ranks
 
 pytestmark = [pytest.mark.each_release, pytest.mark.ranks]
 
@@ -40,10 +40,6 @@ def test_sharded_logprobs_and_gradients_equal_one_process(tmp_path, experts_apar
     ranks = on_ranks(rl_step, folder=folder, batches=batches, experts_apart=experts_apart, out=out)
 
     model = load().train()
-    if experts_apart and not has_replay():  # 0.5's own "torch" dispatcher cuts the routers out of the graph
-        for layer in "13":
-            gate = model.language_model.model.layers[layer].mixer.gate
-            gate.register_forward_hook(lambda gate, args, output: (output[0].detach(), *output[1:]))
     expected = [model(**batch, return_logprobs=True).logprobs for batch in batches]
     torch.testing.assert_close([scores for scores, _ in ranks], expected, atol=2e-5, rtol=0)
     # FSDP averages over ranks. Experts that are apart get the sum, which AutoModel's recipes scale afterwards.
@@ -90,3 +86,11 @@ def test_packed_context_parallel_ranks_get_their_own_features():
         assert torch.equal(backbone_input(model, **local)["inputs_embeds"], whole[held])
         with pytest.raises(AlignmentError):
             model(**local | padded(images[::-1]))
+
+
+def test_a_policy_that_would_round_the_logprobs_is_refused(tmp_path):
+    from tests.support.composite_jobs import rl_step
+
+    job = {"folder": str(reference.toy_checkpoint("super")), "batches": [{"input_ids": prompt([], 12)[None]}] * 2}
+    with pytest.raises(RanksFailed, match=r"would round the log-probs to torch\.bfloat16"):
+        on_ranks(rl_step, **job, experts_apart=False, out=str(tmp_path / "saved"), output_dtype=torch.bfloat16)

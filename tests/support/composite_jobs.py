@@ -9,7 +9,7 @@ from nemo_automodel_patch import NemotronHOmniForCausalLM
 from tests.support.composite import backbone_input, gradients
 
 
-def rl_step(device, folder, batches, experts_apart, out):
+def rl_step(device, folder, batches, experts_apart, out, output_dtype=None):
     """One backward pass under AutoModel's MoE parallelizer, which makes the head an FSDP unit of its own."""
     from nemo_automodel.components.moe.parallelizer import parallelize_model
 
@@ -26,7 +26,7 @@ def rl_step(device, folder, batches, experts_apart, out):
         ep_axis_name="ep" if experts_apart else None,
         activation_checkpointing=True,
         reshard_after_forward=True,
-        mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32),
+        mp_policy=MixedPrecisionPolicy(param_dtype=torch.float32, output_dtype=output_dtype),
     )
     batch = {name: value.to(device) for name, value in batches[dist.get_rank()].items()}
     scores = model(**batch, return_logprobs=True).logprobs
