@@ -55,7 +55,8 @@ _NAMES = "the names of the tower's and a LoRA's saved weights"
 PATCHES = [
     Patch("strict-insertion", target="nemo_automodel.components.models.nemotron_omni.model",
           family="nemotron-omni", model="NemotronOmniForConditionalGeneration", announced=True,
-          corrects="placing each item's features at its own placeholders, with the opt-ins for FSDP and speed",
+          corrects="placing each item's features at its own placeholders, a LoRA on Mamba's output, and the "
+                   "opt-ins for FSDP and speed",
           reason="AutoModel cuts image and sound features to fit the placeholders, and trains on the wrong picture.",
           retire="AutoModel checks each item against its own placeholders and raises."),
     Patch("sound-encoder", target="nemo_automodel.components.models.nemotron_omni.model",

@@ -1,4 +1,4 @@
-"""Mamba-2 in plain PyTorch, for the CPU, where the kernels cannot run."""
+"""AutoModel's Mamba-2 mixer, with a LoRA on its output, and in plain PyTorch where the kernels cannot run."""
 
 from typing import Any
 
@@ -11,12 +11,32 @@ from torch import Tensor
 CHUNK = 32  # tokens; the result does not depend on it. Work within a chunk grows with it, and between chunks shrinks.
 
 
+class _NoProjection:
+    """Stands in for `out_proj`. Given no weight, the fused kernel returns what it would have projected."""
+
+    weight = bias = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+
+def forward_calling_out_proj(mixer: NemotronV3Mamba2Mixer, *args: Any, **kwargs: Any) -> Tensor:
+    """AutoModel's `forward`, but `out_proj` is called. AutoModel hands its weight to the kernel, which skips a LoRA."""
+    vars(mixer)["out_proj"] = _NoProjection()  # hides the submodule, and leaves it registered
+    try:
+        inner = NemotronV3Mamba2Mixer.forward(mixer, *args, **kwargs)
+    finally:
+        del vars(mixer)["out_proj"]
+    return mixer.out_proj(inner)
+
+
 class PortableMamba(NemotronV3Mamba2Mixer):
     """AutoModel's Mamba mixer with a CPU path. On any other device it runs AutoModel's own code."""
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
         if hidden_states.device.type != "cpu":
-            return super().forward(hidden_states, attention_mask=attention_mask, **kwargs)
+            forward = forward_calling_out_proj if hasattr(self.out_proj, "lora_A") else NemotronV3Mamba2Mixer.forward
+            return forward(self, hidden_states, attention_mask=attention_mask, **kwargs)
         if kwargs.get("past_key_values") is not None or self.cp is not None or self.activation not in ("silu", "swish"):
             raise NotImplementedError("On a CPU, Mamba runs with SiLU only, with no cache and no context parallelism.")
 

@@ -1,5 +1,7 @@
 """A fine-tuning example's pictures, files and sounds, through AutoModel's real dataset and collator."""
 
+import base64
+import copy
 import json
 from functools import partial
 from types import SimpleNamespace
@@ -12,9 +14,10 @@ from PIL import Image
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
-from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered
+from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered, _collates_as_omni
 from nemo_automodel_patch.integrations.automodel.examples import ServingCollator
 from nemo_automodel_patch.rollout import SoundSettings, reproduce
+from tests.support import file_server, vision_processors
 from tests.support.checkpoints import bits
 from tests.support.fine_tuning import Processor, awkward_pictures
 from tests.support.media_files import waveform
@@ -46,18 +49,75 @@ def test_the_collator_gets_the_picture_that_vllm_will_serve(form, tmp_path):
         assert (bits(collator()([given])) == bits(expected)) == is_healthy
 
 
-def test_a_dataset_that_loads_its_own_pictures_keeps_their_transparency(tmp_path):
+def ways_to_name(file, server):
+    """Each part by which transformers finds a picture."""
+    url, encoded = f"{server.url}/{file.name}", base64.b64encode(file.read_bytes()).decode()
+    sources = [("path", str(file)), ("url", str(file)), ("url", url), ("image", url), ("base64", encoded)]
+    sources += [("image", encoded), ("url", f"data:image/png;base64,{encoded}")]
+    return [{"type": "image", key: value} for key, value in sources] + [
+        {"type": "image_url", "image_url": {"url": url}}
+    ]
+
+
+def test_a_picture_is_served_however_the_row_names_it(tmp_path):
+    processor = vision_processors.qwen_processor("Qwen3VLProcessor")
+
+    def collate(rows):
+        options = {"chat_template": vision_processors.QWEN_IMAGE, "tokenize": True, "return_dict": True}
+        return processor.apply_chat_template(copy.deepcopy(rows[0]["conversation"]), return_tensors="pt", **options)
+
+    with file_server.serving(tmp_path) as server:
+        for name, served in awkward_pictures(tmp_path).items():
+            expected = collate([example({"type": "image", "image": served})])["pixel_values"]
+            for part in ways_to_name(tmp_path / name, server):
+                assert torch.equal(ServingCollator(collate, None)([example(part)])["pixel_values"], expected), part
+                assert torch.equal(collate([example(part)])["pixel_values"], expected) == (name == "plain.png")
+
+
+def test_what_needs_no_repair_or_cannot_be_read_reaches_the_collator_as_it_is(tmp_path):
+    awkward_pictures(tmp_path)
+    with file_server.serving(tmp_path) as server:
+        parts = [*ways_to_name(tmp_path / "plain.png", server), {"type": "video", "path": str(tmp_path / "clear.png")}]
+        parts += [{"type": "image", "url": f"{server.url}/lost.png"}, {"type": "image", "path": "lost.png"}]
+        row = example(*parts)
+        assert ServingCollator(list, None)([row])[0] is row
+
+
+def test_omnis_collator_gets_a_picture_that_it_would_overlook(tmp_path):
+    from nemo_automodel.components.config.loader import ConfigNode
+
+    def is_omnis(target):
+        config = {"collate_fn": {"_target_": f"nemo_automodel.components.datasets.vlm.collate_fns.{target}"}}
+        return _collates_as_omni(SimpleNamespace(cfg=ConfigNode({"dataloader": config}), processor=None))
+
+    assert is_omnis("nemotron_omni_collate_fn") and not is_omnis("default_collate_fn")
+    for name, served in awkward_pictures(tmp_path).items():
+        row = example({"type": "image", "path": str(tmp_path / name)})
+        assert "pixel_values" not in collator()([row])
+        expected = collator()([example({"type": "image", "image": served})])
+        assert bits(ServingCollator(collator(), None, reads_only_image=True)([row])) == bits(expected)
+
+
+@pytest.mark.parametrize("store", ["files", "lmdb"])
+def test_a_dataset_that_loads_its_own_pictures_loads_them_as_vllm_will(tmp_path, store):
     from nemo_automodel.components.datasets.vlm.datasets import RobustDatasetWrapper
 
-    def loaded():
-        rows = RobustDatasetWrapper([example({"type": "image", "image": str(tmp_path / "clear.png")})])
+    pictures, prefix = awkward_pictures(tmp_path), f"{tmp_path}/"
+    if store == "lmdb":
+        prefix = f"{tmp_path}/store::"
+        with pytest.importorskip("lmdb").open(f"{tmp_path}/store") as opened, opened.begin(write=True) as writing:
+            for name in pictures:
+                writing.put(name.encode(), (tmp_path / name).read_bytes())
+
+    def loaded(name):
+        rows = RobustDatasetWrapper([example({"type": "image", "image": prefix + name})])
         rows.preload_media, rows.processor = True, type("Qwen3VLProcessor", (), {})()
         return rows[0]["conversation"][0]["content"][0]["image"]
 
-    served = awkward_pictures(tmp_path)["clear.png"]
-    with stock():
-        assert not np.array_equal(loaded(), served)
-    assert np.array_equal(loaded(), served)
+    for name, served in pictures.items():
+        assert np.array_equal(loaded(name), served)
+        with stock():
+            assert np.array_equal(loaded(name), served) == (name == "plain.png")
 
 
 def files_by_turn(tmp_path, roles, files):
@@ -72,7 +132,13 @@ def files_by_turn(tmp_path, roles, files):
 
 @pytest.mark.parametrize(
     ("roles", "files", "on_stock", "right"),
-    [("user tool user", "abc", "ab", "ac"), ("system user", "ab", "a", "b"), ("user tool user", "ab", "ab", "ab")],
+    [
+        ("user tool user", "abc", "ab", "ac"),
+        ("system user", "ab", "a", "b"),
+        ("user tool user", "ab", "ab", "ab"),
+        ("user tool tool", "ab", "a", "a"),
+        ("user", "", "", ""),
+    ],
 )
 def test_a_rows_files_stay_with_their_turns(tmp_path, roles, files, on_stock, right, warnings):
     with stock():
@@ -80,8 +146,17 @@ def test_a_rows_files_stay_with_their_turns(tmp_path, roles, files, on_stock, ri
     assert files_by_turn(tmp_path, roles, files) == right and not warnings()
 
 
-def test_files_that_fit_no_count_of_tags_get_a_warning(tmp_path, warnings):
-    assert files_by_turn(tmp_path, "user tool tool user", "abc") == "ab" and "may get another's file" in warnings()
+@pytest.mark.parametrize(
+    ("roles", "files", "on_stock"), [("user tool tool user", "abc", "ab"), ("user user", "a", "a"), ("user", "ab", "a")]
+)
+def test_files_that_fit_no_count_of_tags_stop_the_job(tmp_path, roles, files, on_stock, request):
+    with stock():
+        assert files_by_turn(tmp_path, roles, files) == on_stock
+    with pytest.raises(AlignmentError, match=f"row whose first image is a has {len(files)} image") as raised:
+        files_by_turn(tmp_path, roles, files)
+    assert raised.value.code == "unpaired-files"
+    counted = request.getfixturevalue("report_mode")
+    assert files_by_turn(tmp_path, roles, files) == on_stock and counted == {("refuse", "image", "unpaired-files"): 1}
 
 
 class Hearing(Processor):
@@ -114,6 +189,20 @@ def test_a_long_sound_is_cut_as_vllm_cuts_it_and_a_short_one_keeps_its_bits():
     assert torch.equal(batch["sound_features"][1:], reproduce(sounds[1:], [388], settings).sound_features)
     torch.testing.assert_close(batch["sound_features"][0, :51], alone["sound_features"][0])
     assert model(**{name: each for name, each in batch.items() if name != "labels"}).logits.shape[0] == 2
+
+
+@pytest.mark.parametrize("clips", [[(0, 30), (30, 45)], [(0, 30)], [(5, 15)]], ids=["cuts", "truncates", "crops"])
+def test_a_collator_that_shortens_a_long_sound_itself_keeps_its_batch(clips):
+    settings = SoundSettings(mel_bins=16)
+
+    def collate(rows):
+        sound = rows[0].pop("audio")
+        pieces = [sound[start * 16000 : end * 16000] for start, end in clips]
+        made = reproduce(pieces, [-(-len(piece) // 1280) for piece in pieces], settings)
+        return {"sound_features": made.sound_features, "sound_attention_mask": made.sound_attention_mask}
+
+    row = example(audio=waveform(45 * 16000))
+    assert bits(ServingCollator(collate, settings)([dict(row)])) == bits(collate([dict(row)]))
 
 
 def test_in_report_mode_a_picture_is_counted_and_left(tmp_path, report_mode):

@@ -1,5 +1,6 @@
 """Checks each batch of AutoModel's fine-tuning recipe as it is collated, where its rows' indices are still known."""
 
+import importlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from ...insertion.text import IGNORE
 from ...media.registry import MODALITIES
 from ...media.sound.geometry import SoundSettings
 from ..served import is_served
+from . import dead_lora
 from .examples import ServingCollator
 
 Batch = dict[str, Any]
@@ -165,9 +167,14 @@ def _guard(call: Call) -> Any:
     family = family_of_model(getattr(model, "module", model))
     if not hasattr(recipe, "processor"):  # only the VLM recipe has one
         return call()
-    if is_served(family or family_named("", {"model_type": value_at(model, "config.model_type")})):
+    known = family or family_named("", {"model_type": value_at(model, "config.model_type")})
+    if known is not None and known.name not in settings.families_off():
+        with reporting.guard("load_checkpoint"):
+            for part in recipe.model_parts:
+                dead_lora.refuse_under_loss(part, getattr(recipe, "loss_fn", None))
+    if is_served(known):
         for attribute in _LOADERS:
-            _serve(getattr(recipe, attribute, None), family)
+            _serve(getattr(recipe, attribute, None), family, family is not None and _collates_as_omni(recipe))
     if family is None or getattr(recipe, "pp_enabled", False):  # a pipeline's collator hides the media
         return call()
     for attribute, name in _LOADERS.items():
@@ -183,13 +190,21 @@ def _guard(call: Call) -> Any:
     return call()
 
 
-def _serve(loader: Any, family: Any) -> None:
+def _collates_as_omni(recipe: Any) -> bool:
+    """Whether the recipe uses AutoModel's Omni collator, which drops a picture that is not under `image`."""
+    collators = importlib.import_module("nemo_automodel.components.datasets.vlm.collate_fns")
+    chosen = getattr(recipe, "cfg", {}).get("dataloader.collate_fn._target_")
+    usual = collators.COLLATE_FNS.get(type(recipe.processor).__name__)
+    return (chosen or usual) is collators.nemotron_omni_collate_fn
+
+
+def _serve(loader: Any, family: Any, reads_only_image: bool) -> None:
     """Has a loader's collator take its pictures and sounds as vLLM will."""
     batches = getattr(loader, "batch_sampler", None) is not None
     if batches and not isinstance(loader.collate_fn, CheckedCollator | ServingCollator):
         config = getattr(family, "sound_config", None)
         sound = config and SoundSettings.from_config({"sound_config": config.to_dict()})
-        loader.collate_fn = ServingCollator(loader.collate_fn, sound)
+        loader.collate_fn = ServingCollator(loader.collate_fn, sound, reads_only_image)
 
 
 def _reported_step(recipe: Any, step: Any, *args: Any, **kwargs: Any) -> Any:

@@ -25,7 +25,7 @@ from ...families.registry import family_named, family_of_class
 from ...insertion import certain
 from ...insertion.check import MASK
 from ...readback import Reading
-from . import positions
+from . import dead_lora, positions
 from .arguments import are_token_ids, is_like, is_plain
 
 SAMPLED_IDS = "_sampled_ids"  # an argument for the check alone: even a whole framed run may be a policy's own text
@@ -112,6 +112,8 @@ def _before_forward(patch: str, family: type[Family], model: Any, call: Call) ->
     if family.name in settings.families_off():
         return
     installing.announce(patch)
+    with reporting.guard("forward"):
+        dead_lora.refuse_in_model(model)
     reading = Reading()
     repair = positions.repair_of(model, arguments, reading) if family.has_axes else dict
     if not (reports and settings.job()):  # else NeMo-RL's driver counts, since only it has the loss masks

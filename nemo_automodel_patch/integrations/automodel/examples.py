@@ -1,5 +1,7 @@
 """Mends the examples of AutoModel's fine-tuning on their way to the processor: their files, pictures and sounds."""
 
+import copy
+import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,8 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
-from ...core.causes import REORDERED
-from ...errors import warn_once
+from ...core.causes import REORDERED, UNPAIRED_FILES
+from ...errors import AlignmentError, count, printable, redacted
 from ...families.registry import family_named
 from ...media.sound.geometry import CLIP_SECONDS, SoundSettings
 from ...rollout.reproduction import Reproduction
@@ -26,7 +28,7 @@ _FEATURES, _MASK = "sound_features", "sound_attention_mask"
 def install(module: ModuleType, edits: Edits) -> None:
     def preload(call: Call) -> Any:
         if is_served(family_named(type(call.get("processor")).__name__, {})):
-            call["example"] = with_served_pictures(call["example"], "conversation")
+            call["example"] = with_served_pictures(call["example"], "conversation", _from_lmdb)
         return call()
 
     name = "convert_sharegpt_to_conversation"
@@ -34,8 +36,24 @@ def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, module, "_preload_media", preload, "example", report=preload)  # it drops the transparency
 
 
+def _from_lmdb(source: str) -> str | bytes:
+    """The file that AutoModel's `STORE::KEY` names, or else `source`. Its own reader drops the transparency."""
+    store, is_stored, key = source.partition("::")
+    if not is_stored:
+        return source
+    utils = importlib.import_module("nemo_automodel.components.datasets.vlm.utils")
+    if store not in utils._lmdb_env_cache:  # a process may open a store only once, so AutoModel must
+        utils._resolve_lmdb_image(source)
+    with utils._lmdb_env_cache[store].begin() as transaction:
+        return transaction.get(key.encode()) or source
+
+
 def _convert(call: Call) -> Any:
-    """Leaves out the files of the turns whose media AutoModel drops. It would hand them to the user's next turn."""
+    """Leaves out the files of the turns whose media AutoModel drops. It would hand them to the user's next turn.
+
+    Raises:
+        AlignmentError: the row does not show which tag each file belongs to.
+    """
     example, columns, tags = call["example"], call.get("columns") or {}, call.get("tags") or {}
     turns = example.get(columns.get("messages", "messages")) or ()
     for kind in ("image", "video"):
@@ -46,11 +64,18 @@ def _convert(call: Call) -> Any:
             for turn in turns
             for _ in re.findall(f"<{kind}>", str(turn.get(tags.get("content_tag", "content"))), re.IGNORECASE)
         ]
-        if len(files) <= sum(kept) or all(kept[: sum(kept)]):
-            continue  # the other turns' tags have no files, or come last
+        if len(files) in (0, sum(kept)):  # without any file, a tag may be text, such as HTML
+            continue
+        if sum(kept) < len(files) <= len(kept) and all(kept[: sum(kept)]):
+            continue  # the other turns' tags come last
         if len(files) != len(kept):
-            warn_once(f"A row's {column} fit neither the user's tags nor all tags, so a turn may get another's file.")
-        elif settings.reporting():
+            first = printable(redacted(str(files[0])))[:200]
+            raise AlignmentError(
+                f"The dataset's row whose first {kind} is {first} has {count(len(files), kind)}, but "
+                f"{count(sum(kept), f'<{kind}> tag')} in the user's turns and {len(kept)} in all.",
+                cause=UNPAIRED_FILES,
+            )
+        if settings.reporting():
             reporting.would("repair", kind, REORDERED.code, "a turn of the user gets the file of a dropped turn")
         else:
             call["example"] = {
@@ -66,16 +91,28 @@ class ServingCollator:
 
     collate: Callable[[list[Any]], Any]
     sound: SoundSettings | None
+    reads_only_image: bool = False  # the collator overlooks a picture under any other key
 
     def __call__(self, examples: Sequence[Any]) -> Any:
-        given = [with_served_pictures(example, "conversation") for example in examples]
+        given = [with_served_pictures(example, "conversation", rename=self.reads_only_image) for example in examples]
         heard = [n for n, each in enumerate(given) if isinstance(each, Mapping) and each.get("audio") is not None]
-        cut = {n: made for n in heard if (made := self._clips(given[n]["audio"]))}
+        long = {number: sound for number in heard if (sound := self._long_sound(given[number]["audio"]))}
+        if self.sound is None or not long:
+            return self.collate(given)
+        # A collator may cut sounds by itself, which only its batch shows. It may also empty its rows.
+        uncut = self.collate(list(map(copy.copy, given)))
+        if not _has_a_clip_each(uncut, heard):
+            return uncut
+        frames = dict(zip(heard, uncut[_MASK].sum(dim=1).tolist(), strict=True))
+        most = CLIP_SECONDS * self.sound.rate // self.sound.hop + 1
+        cut = {n: Reproduction([sound], None, self.sound).batch() for n, sound in long.items() if frames[n] > most}
+        if not cut:
+            return uncut
         for number, made in cut.items():
             given[number] = {**given[number], "audio": _silence(made.record.sounds[0])}
         batch = self.collate(given)
-        if not cut or len(batch.get(_FEATURES, ())) != len(heard):
-            return batch
+        if not _has_a_clip_each(batch, heard):
+            return uncut  # which the check refuses. The silence must never train.
         clips = []
         for place, number in enumerate(heard):
             own = batch[_FEATURES][place, None], batch[_MASK][place, None]
@@ -87,14 +124,18 @@ class ServingCollator:
         features, masks = (pad_sequence(list(each), batch_first=True) for each in zip(*clips, strict=True))
         return batch | {_FEATURES: features, _MASK: masks.to(torch.long)}
 
-    def _clips(self, audio: Any) -> Any:
-        """vLLM's clips of a sound that is too long for one, and otherwise None."""
+    def _long_sound(self, audio: Any) -> tuple[np.ndarray, int] | None:
+        """The samples and the rate of a sound that is too long for one clip, and otherwise None."""
         if self.sound is None or settings.reporting() or not isinstance(audio, tuple | list | np.ndarray):
             return None
         samples, rate = audio if isinstance(audio, tuple) else (audio, self.sound.rate)
         if np.ndim(samples) != 1 or len(samples) <= CLIP_SECONDS * rate:
             return None
-        return Reproduction([(np.asarray(samples, np.float32), rate)], None, self.sound).batch()
+        return np.asarray(samples, np.float32), rate
+
+
+def _has_a_clip_each(batch: object, heard: list[int]) -> bool:
+    return isinstance(batch, Mapping) and all(len(batch.get(name, ())) == len(heard) for name in (_FEATURES, _MASK))
 
 
 def _silence(sound: Any) -> np.ndarray:

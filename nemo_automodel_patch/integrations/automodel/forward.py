@@ -29,6 +29,7 @@ from ...insertion.check import GLOBAL_IDS, RECORD, check
 from ...insertion.scatter import insert
 from ...model import replay
 from ...readback import Reading
+from .dead_lora import revive_mamba
 from .tower_view import Shortcuts
 
 # Arguments of `forward` that carry no media. Any other that a release adds is refused on use, and harmless until then.
@@ -78,6 +79,7 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
         return call()
     if used := [name for name in unknown if call.get(name) is not None]:
         raise refusal(type(model).__name__, f"it was given `{used[0]}`, an argument that is new and may carry media")
+    revive_mamba(model)
     family = family_class.of_model(model)
     embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
     reading, routes = Reading(), call.pop(ROUTES, None)
@@ -107,6 +109,7 @@ def _report(family_class: type[Family], call: Call) -> None:
     """Counts the faults of one `forward`'s media, and then runs it as on stock."""
     model, arguments = call["self"], dict(call)
     call.pop(RECORD, None)
+    revive_mamba(model)
     if _inserting.get() is model or settings.job():  # NeMo-RL's driver counts, since only it has the loss masks
         return
     with reporting.guard("forward"):

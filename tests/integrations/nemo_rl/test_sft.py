@@ -9,8 +9,9 @@ import torch
 from PIL import Image, ImageOps
 
 from nemo_automodel_patch import AlignmentError
+from tests.support import file_server, nemo_rl_media
 from tests.support import nemo_rl_job as job
-from tests.support import nemo_rl_media
+from tests.support.fine_tuning import awkward_pictures
 from tests.support.media_files import waveform
 from tests.support.nemo_rl_job import message
 from tests.support.omni import framed, stock
@@ -107,6 +108,20 @@ def test_a_picture_is_trained_on_as_vllm_will_serve_it(file, monkeypatch):
     (after,) = through_sft(job.NANO, content)["pixels"]
     assert torch.allclose(after, job.NANO._pixels(served), atol=0.02)
     assert torch.equal(before, after) == (source.size == (96, 64))
+
+
+def test_so_is_a_picture_behind_a_url(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        job.rl("data.processors"),
+        "get_formatted_message_log",
+        lambda messages, *_, **__: [message([3]) | each for each in messages],
+    )
+    job.policy()
+    with file_server.serving(tmp_path) as server:
+        for name, served in awkward_pictures(tmp_path).items():
+            url = f"{server.url}/{name}"
+            (part,) = through_sft(job.NANO, [{"type": "image", "image": [url]}])["content"]
+            assert part["image"] == [url if name == "plain.png" else served]
 
 
 def test_a_long_sound_gets_vllms_clips_and_their_placeholders(monkeypatch):
