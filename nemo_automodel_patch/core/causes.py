@@ -59,7 +59,7 @@ TOO_MANY_MASKED = Cause("too-many-masked",
     "a fault that many rows share. Each is named, with its cause, in a warning from the rank that read it.",
     "mend or drop those rows, or raise NEMO_AUTOMODEL_PATCH_MAX_MASKED.")
 TEXT_POSITIONS = Cause("text-positions",
-    "`position_ids` are missing or have one axis, where Qwen and vLLM give media a time, a height and a width.",
+    "`position_ids` are missing or have one axis, where the model and vLLM give media a time, a height and a width.",
     "pass the three axes from the model's `get_rope_index`, as AutoModel's recipe does from 0.6 on; "
     "to `generate`, pass the processor's `mm_token_type_ids`.")
 UNPAIRED_FILES = Cause("unpaired-files",

@@ -122,6 +122,10 @@ class Family:
         """How a `processor` config with these `overrides` sizes one image. Optional. May raise `UnknownForm`."""
         raise NotImplementedError
 
+    def sound_padding(self, processor: Any, samples: int) -> int:
+        """How many zeros vLLM appends to a sound of so many `samples` before it gives it to this `processor`."""
+        return 0
+
     def encode(self, model: Any, media: Media, embeds: Any) -> list[Any]:
         """The features of all of `media`'s entries in order, as tensors of [..., hidden], for the text's `embeds`."""
         raise NotImplementedError

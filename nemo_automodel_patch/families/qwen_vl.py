@@ -53,6 +53,11 @@ class QwenVL(Family):
         sizes = [(height * self.patch, width * self.patch) for _, height, width in grids]
         return whole_images(counts, sizes, given["pixel_values"])
 
+    def sound_padding(self, processor: Any, samples: int) -> int:
+        if type(processor).__name__ != "Qwen3OmniMoeProcessor":
+            return 0
+        return -samples % processor.feature_extractor.hop_length  # the processor would drop a partial frame
+
     def resize_rule(self, processor: Mapping[str, Any], overrides: Mapping[str, Any]) -> ResizeRule:
         if not processor:
             raise UnknownForm("it has no preprocessor_config.json, which holds the limits of an image's size")

@@ -14,8 +14,8 @@ from PIL import Image
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
-from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered, _collates_as_omni
-from nemo_automodel_patch.integrations.automodel.examples import ServingCollator
+from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered
+from nemo_automodel_patch.integrations.automodel.examples import ServingCollator, overlooks_pictures
 from nemo_automodel_patch.rollout import SoundSettings, reproduce
 from tests.support import file_server, vision_processors
 from tests.support.checkpoints import bits
@@ -88,7 +88,7 @@ def test_omnis_collator_gets_a_picture_that_it_would_overlook(tmp_path):
 
     def is_omnis(target):
         config = {"collate_fn": {"_target_": f"nemo_automodel.components.datasets.vlm.collate_fns.{target}"}}
-        return _collates_as_omni(SimpleNamespace(cfg=ConfigNode({"dataloader": config}), processor=None))
+        return overlooks_pictures(SimpleNamespace(cfg=ConfigNode({"dataloader": config}), processor=None))
 
     assert is_omnis("nemotron_omni_collate_fn") and not is_omnis("default_collate_fn")
     for name, served in awkward_pictures(tmp_path).items():

@@ -1,6 +1,5 @@
 """Checks each batch of AutoModel's fine-tuning recipe as it is collated, where its rows' indices are still known."""
 
-import importlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from ...media.registry import MODALITIES
 from ...media.sound.geometry import SoundSettings
 from ..served import is_served
 from . import dead_lora
-from .examples import ServingCollator
+from .examples import ServingCollator, overlooks_pictures
 
 Batch = dict[str, Any]
 _VIDEOS = "pixel_values_videos"
@@ -174,7 +173,7 @@ def _guard(call: Call) -> Any:
                 dead_lora.refuse_under_loss(part, getattr(recipe, "loss_fn", None))
     if is_served(known):
         for attribute in _LOADERS:
-            _serve(getattr(recipe, attribute, None), family, family is not None and _collates_as_omni(recipe))
+            _serve(getattr(recipe, attribute, None), family, family is not None and overlooks_pictures(recipe))
     if family is None or getattr(recipe, "pp_enabled", False):  # a pipeline's collator hides the media
         return call()
     for attribute, name in _LOADERS.items():
@@ -188,14 +187,6 @@ def _guard(call: Call) -> Any:
         step = _reported_step if settings.reporting() else _counted_step
         recipe._run_train_optim_step = partial(step, recipe, recipe._run_train_optim_step)
     return call()
-
-
-def _collates_as_omni(recipe: Any) -> bool:
-    """Whether the recipe uses AutoModel's Omni collator, which drops a picture that is not under `image`."""
-    collators = importlib.import_module("nemo_automodel.components.datasets.vlm.collate_fns")
-    chosen = getattr(recipe, "cfg", {}).get("dataloader.collate_fn._target_")
-    usual = collators.COLLATE_FNS.get(type(recipe.processor).__name__)
-    return (chosen or usual) is collators.nemotron_omni_collate_fn
 
 
 def _serve(loader: Any, family: Any, reads_only_image: bool) -> None:

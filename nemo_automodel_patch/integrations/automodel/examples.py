@@ -85,6 +85,14 @@ def _convert(call: Call) -> Any:
     return call()
 
 
+def overlooks_pictures(recipe: Any) -> bool:
+    """Whether the recipe uses AutoModel's Omni collator, which drops a picture that is not under `image`."""
+    collators = importlib.import_module("nemo_automodel.components.datasets.vlm.collate_fns")
+    chosen = getattr(recipe, "cfg", {}).get("dataloader.collate_fn._target_")
+    usual = collators.COLLATE_FNS.get(type(recipe.processor).__name__)
+    return (chosen or usual) is collators.nemotron_omni_collate_fn
+
+
 @dataclass(frozen=True)
 class ServingCollator:
     """Wraps the recipe's collator, so that it gets vLLM's pictures, and a long sound is cut into vLLM's clips."""

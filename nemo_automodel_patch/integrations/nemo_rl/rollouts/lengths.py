@@ -56,7 +56,7 @@ def install(module: ModuleType, edits: Edits) -> None:
     def process(call: Call) -> Any:
         job = Job.current()
         if not job.route.strict and job.route.generator == "vllm":
-            return pictures.process(call) if job.family else call()
+            return pictures.process(call, job.family) if job.family else call()
         if job.protected_family(call["processor"]) is None:
             return call()
         call["processor"] = processor = copy.copy(call["processor"])

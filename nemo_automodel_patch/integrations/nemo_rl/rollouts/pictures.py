@@ -1,7 +1,7 @@
 """Gives the learner's processor each picture as vLLM takes it: upright, and over white where it is transparent.
 
 NeMo-RL decodes a dataset's image for vLLM, which then turns and flattens it. The processor gets the dataset's own
-value, decodes that again with another library, and does neither. vLLM also pads Qwen3-Omni's sound.
+value, decodes that again with another library, and does neither. vLLM also pads some models' sound.
 """
 
 import copy
@@ -17,13 +17,14 @@ from .... import reporting, settings
 from ....activation.wrapping import Call
 from ....core import causes
 from ....errors import warn_once
+from ....families.family import Family
 from ....media.image import sources
 from ..transport import NOTES, note_of
 
 
-def process(call: Call) -> Any:
+def process(call: Call, family: Family) -> Any:
     """Runs `vlm_hf_data_processor` so that the processor and vLLM both get upright, opaque pictures."""
-    pictures = _Pictures(call["processor"])
+    pictures = _Pictures(call["processor"], family)
     call["processor"] = copy.copy(call["processor"])  # no proxy, since NeMo-RL knows a processor by its class
     call["processor"].apply_chat_template = pictures.apply_chat_template
     datum = call()
@@ -45,8 +46,8 @@ def process(call: Call) -> Any:
 class _Pictures:
     """Replaces the images in one sample's messages as they enter the processor, and keeps them."""
 
-    def __init__(self, processor: Any) -> None:
-        self._processor = processor
+    def __init__(self, processor: Any, family: Family) -> None:
+        self._processor, self._family = processor, family
         self.seen: list[Image.Image] = []
         self.repaired = 0
 
@@ -80,12 +81,9 @@ class _Pictures:
         return {**part, "image": own if agrees else picture}
 
     def _padded(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Fills Qwen3-Omni's sound up to a whole frame, as vLLM does. The processor drops a partial one."""
-        if type(self._processor).__name__ != "Qwen3OmniMoeProcessor" or isinstance(part["audio"], str):
-            return part
-        samples = np.asarray(part["audio"])
-        missing = -len(samples) % self._processor.feature_extractor.hop_length
-        if samples.ndim != 1 or not missing:
+        samples = np.asarray(part.get("audio"))
+        missing = self._family.sound_padding(self._processor, len(samples)) if samples.ndim == 1 else 0
+        if not missing:
             return part
         if settings.reporting():
             reporting.would("repair", "sound", causes.SOUND.code, "vLLM pads it to a whole frame")
