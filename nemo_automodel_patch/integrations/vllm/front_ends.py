@@ -1,9 +1,6 @@
-"""Sends one image, video or sound through vLLM's front end, in this process or over HTTP, and generates nothing."""
+"""Sends one image, video or sound through vLLM's front end, and generates nothing."""
 
 import base64
-import json
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,8 +11,6 @@ from ...errors import UnsupportedUpstreamError
 from .engine import PIXELS
 
 _DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
-_SECONDS = 120
-_SWITCH_ON = "Fix: start vLLM with `--enable-scale-out`. From 0.35 on, it renders only with that flag."
 _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholder there itself
 
 
@@ -90,36 +85,6 @@ def of_engine(llm: Any) -> FrontEnd:
         return Rendered(item.get_data(), ids, place.get_num_embeds())
 
     return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate)
-
-
-def of_server(url: str, api_key: str | None) -> FrontEnd:
-    """The front end of the server at `url`. Raises `OSError` or `ValueError` if it does not answer."""
-    if not url.lower().startswith(("http://", "https://")):
-        raise ValueError(f"a server's address starts with http:// or https://, and {url!r} does not")
-    root = url.rstrip("/").removesuffix("/chat/completions/render").removesuffix("/v1")
-
-    def ask(path: str, body: object = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"{root}/v1/{path}", data, {"Content-Type": "application/json"})
-        if api_key:
-            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        try:
-            with urllib.request.urlopen(request, timeout=_SECONDS) as reply:
-                return json.load(reply)
-        except urllib.error.HTTPError as error:
-            answer = f"{request.full_url} answered {error.code}: {error.read(300)!r}"
-            is_off = path.endswith("/render") and error.code in (403, 404)
-            raise ValueError(f"{answer}\n{_SWITCH_ON}" if is_off else answer) from None
-
-    model = ask("models")["data"][0]
-
-    def render(modality: str, url: str) -> Rendered:
-        reply = ask("chat/completions/render", {"model": model["id"], "messages": _messages(modality, url)})
-        (item,), (place,) = (reply["features"][name][modality] for name in ("kwargs_data", "mm_placeholders"))
-        ids = reply["token_ids"][place["offset"] : place["offset"] + place["length"]]
-        return Rendered(decode_item(0, item, modality), ids, len(ids) - 2)  # the range includes the frame
-
-    return FrontEnd(render, model["max_model_len"])
 
 
 def _messages(modality: str, url: str) -> list[dict[str, Any]]:
