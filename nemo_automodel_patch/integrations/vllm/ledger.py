@@ -183,11 +183,14 @@ class Ledger:
     def _note_difference(self, name: str, tensor: Tensor, own: dict[str, Tensor]) -> None:
         """Leaves a tensor to vLLM's loader, because its values are not the ones that the model should get."""
         place = self._supplies.place_of(name)
-        if place in self._supplies.lasting and not (has_values(tensor) and tensor.isnan().all()):  # "unchanged"
-            self._supplies.forget(place)
-            if place in NORM_TENSORS and self._supplies.lends_norm:
-                self._filled.discard(place)
-                self._wrong.add(place)
+        if place is None or place not in self._supplies.lasting:
+            return
+        if has_values(tensor) and tensor.isnan().all():  # which stands for "unchanged"
+            return
+        self._supplies.forget(place)
+        if place in NORM_TENSORS and self._supplies.lends_norm:
+            self._filled.discard(place)
+            self._wrong.add(place)
 
     def _load_part(self, part: str, load: Callable[[Weights], set[str]], weights: Weights) -> set[str]:
         """Loads each name that is new in a call of its own, to see where it goes."""
