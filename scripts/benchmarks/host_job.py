@@ -206,7 +206,7 @@ def _video(run: Run, seed: int, llm: Any, meter: Meter) -> list[Any]:
 @functools.cache
 def _one_item(workload: str) -> float:
     file, times = _files(Run(workload, True, True), 0)[0], []
-    size = job.NANO._size(Image.open(io.BytesIO(file))) if workload != "video" else (384, 672)
+    size = job.NANO._pixels(Image.open(io.BytesIO(file))).shape[1:] if workload != "video" else (384, 672)
     for _ in range(5):
         start = time.process_time()
         source = torch.from_numpy(np.array(Image.open(io.BytesIO(file)))).permute(2, 0, 1)[None].float()

@@ -15,7 +15,6 @@ from nemo_automodel_patch import settings
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.integrations.nemo_rl.recipe import load
 from tests.support import nemo_rl_job as job
-from tests.support import recipe_run
 from tests.support.omni import stock
 from tests.support.processes import run_python
 
@@ -103,7 +102,7 @@ def test_the_fast_tower_is_advised_only_if_automodels_loader_leaves_attention_ea
 @pytest.mark.parametrize(
     ("override", "code", "missing"),
     [
-        ("policy.megatron_cfg.enabled=true", 0, ["encoder comparison", "strict insertion"]),
+        ("policy.megatron_cfg.enabled=true", 0, ["strict insertion"]),
         ("+policy.dtensor_cfg.automodel_kwargs.force_hf=True", 0, ["encoder comparison", "strict insertion"]),
         ("policy.dtensor_cfg._v2=false", 0, ["encoder comparison", "strict insertion"]),
         ("+data.train.dataset_name=daily-omni", 1, ["the generator's video"]),
@@ -211,11 +210,11 @@ def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
     assert "\nPREDICTED: full protection" in summary and "PROTECTED" not in summary and summary in caplog.text
 
 
-@pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")
+@pytest.mark.skipif(not job.recipes(), reason="needs NeMo-RL's checkout")
 def test_every_recipe_of_nemo_rl_reads_as_its_own_loader_reads_it():
     files = job.rl("utils.config")
     overrides = ["policy.max_total_sequence_length=4096", "++policy.new.list=[1,a]", "+added=null", "~cluster"]
-    for path in sorted(recipe_run.recipes().parent.rglob("*grpo*.yaml")):
+    for path in sorted(job.recipes().parent.rglob("*grpo*.yaml")):
         ours = OmegaConf.to_container(load(path, overrides))
         assert ours == OmegaConf.to_container(files.parse_hydra_overrides(files.load_config(path), overrides)), path
 
@@ -255,9 +254,9 @@ def test_what_a_checked_family_does_not_cover(recipe, doctor, tmp_path, monkeypa
     assert lacking(doctor(base, IMAGES)[1]) == ["any protection"]
 
 
-@pytest.mark.skipif(not recipe_run.recipes(), reason="needs NeMo-RL's checkout")
+@pytest.mark.skipif(not job.recipes(), reason="needs NeMo-RL's checkout")
 def test_nemo_rls_qwen_and_gemma_recipes_are_protected_unless_they_train_on_sound(doctor):
-    paths = [path for kind in ("qwen", "gemma") for path in recipe_run.recipes().glob(f"*{kind}*.yaml")]
+    paths = [path for kind in ("qwen", "gemma") for path in job.recipes().glob(f"*{kind}*.yaml")]
     assert len(paths) >= 11
     for path in paths:
         code, report = doctor(path)

@@ -10,8 +10,8 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
-import math
 import os
+import pickle
 import sys
 import typing
 import weakref
@@ -19,10 +19,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import torch
 import typing_extensions
 
+from tests.jobs.checkpoint_code.pixels import pixels_of
 from tests.support.vllm_checkpoints import MEAN, STD
 
 STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
@@ -43,8 +43,11 @@ CONFIG = {
 FORCE_HF = {"dtensor_cfg": CONFIG["dtensor_cfg"] | {"automodel_kwargs": {"force_hf": True}}}
 MEGATRON = {
     "dtensor_cfg": {"enabled": False},
-    "megatron_cfg": {"enabled": True}
+    "megatron_cfg": {"enabled": True, "distributed_data_parallel_config": {"overlap_param_gather": True}}
     | {f"{kind}_parallel_size": 1 for kind in ("tensor_model", "pipeline_model", "context")},
+}
+MEGATRON_WITHOUT_OVERLAP = MEGATRON | {
+    "megatron_cfg": MEGATRON["megatron_cfg"] | {"distributed_data_parallel_config": {"overlap_param_gather": False}}
 }
 LEARNERS = {"Megatron": MEGATRON, "AutoModel": {}}
 
@@ -59,6 +62,12 @@ def rl(name):
         sys.modules.setdefault(logger, mock.MagicMock(__spec__=importlib.machinery.ModuleSpec(logger, None)))
     with mock.patch.object(typing, "TypedDict", typing_extensions.TypedDict):  # pydantic insists, before Python 3.12
         return importlib.import_module(f"nemo_rl.{name}")
+
+
+def recipes():
+    """The folder of NeMo-RL's recipes for vision models, or None."""
+    folder = REAL and Path(_FOUND.origin).resolve().parents[1] / "examples/configs/recipes/vlm"
+    return folder if folder and folder.is_dir() else None
 
 
 class Tokenizer:
@@ -105,19 +114,7 @@ class Processor:
         return made | {"pixel_values": torch.stack(pixels) if alike else pixels}
 
     def _pixels(self, image):
-        source = torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)[None].float()
-        if (size := self._size(image)) != source.shape[2:]:
-            source = torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)
-        return (source[0] / 255 - torch.tensor(MEAN)[:, None, None]) / torch.tensor(STD)[:, None, None]
-
-    def _size(self, image):
-        least, most = getattr(self.image_processor, "min_num_patches", 1024), 13312
-        sides = [round(side / 16 + 0.5) for side in (image.height, image.width)]
-        sides = [math.floor(side * min(math.sqrt(most / math.prod(sides)), 1)) for side in sides]
-        sides = [math.ceil(side * max(math.sqrt(least / math.prod(sides)), 1)) for side in sides]
-        for axis in (axis for axis in (0, 1) if sides[axis] % 2):
-            sides[axis] += 1 if (sides[axis] + 1) * sides[1 - axis] <= most else -1
-        return 16 * sides[0], 16 * sides[1]
+        return pixels_of(image, getattr(self.image_processor, "min_num_patches", 1024), 13312, MEAN, STD)
 
     def apply_chat_template(self, messages, **options):
         return messages[0]["content"]
@@ -163,12 +160,17 @@ def gym_rollout(turns, *, prompt=None, requested=None):
 
 def in_gym_actor(turns, requested=None, *, deduplicated):
     if REAL:
-        return _through_gym_actor(turns, turns[0][0] if requested is None else requested, deduplicated)
+        return _sent(_through_gym_actor(turns, turns[0][0] if requested is None else requested, deduplicated))
     log = []
     for urls, ids, response in turns:
         omitted = deduplicated and requested is None and not log
         log += [message(ids, images=() if omitted else urls), message(response, "assistant")]
-    return log
+    return _sent(log)
+
+
+def _sent(value):
+    """As it arrives from another process, where nothing that goes by a tensor's identity follows it."""
+    return pickle.loads(pickle.dumps(value))
 
 
 def with_prompt(log, prompt):
@@ -332,6 +334,7 @@ class LocalWorker:
     """A Ray actor and its handle in one, with the name `str(id(self))`."""
 
     named, running = weakref.WeakValueDictionary(), None
+    should_disable_forward_pre_hook, gathers = True, 0  # Megatron's worker has this with `overlap_param_gather`
 
     def __init__(self, **fields):
         vars(self).update(fields, __ray_call__=SimpleNamespace(remote=self._call))
@@ -341,6 +344,12 @@ class LocalWorker:
         """Keywords only, as Ray's handle takes where the driver cannot import the actor's class."""
         LocalWorker.running = str(id(self))
         return fn(self)
+
+    def disable_forward_pre_hook(self):
+        self.gathers += 1
+
+    def enable_forward_pre_hook(self):
+        pass
 
 
 class Group:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -75,3 +76,12 @@ class Forks:
         done = subprocess.CompletedProcess(code, *json.loads(reply.removeprefix("REPLY ")))
         assert done.returncode == 0, f"{done.stdout}\n{done.stderr}"
         return done
+
+
+def copy_of_checkout(folder):
+    """A copy of what a wheel is built from, since a build writes into its source folder."""
+    for name in ("nemo_automodel_patch", "scripts"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder

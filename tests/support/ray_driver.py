@@ -9,7 +9,6 @@ import os
 import socket
 import sys
 import tempfile
-from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,8 +23,10 @@ import torch
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.nemo_rl import liveness
+from nemo_automodel_patch.integrations.nemo_rl import liveness, megatron_workers
 from nemo_automodel_patch.integrations.nemo_rl.actors import run_in
+from nemo_automodel_patch.rollout import ImageSettings
+from nemo_automodel_patch.rollout.probe import probe_pixels
 from tests.support import nemo_rl_job as job
 from tests.support.omni import framed
 from tests.support.vllm_images import photo
@@ -47,31 +48,45 @@ def start(folder):
 
 
 @ray.remote(num_cpus=0)
-class Worker:
-    """Imports what NeMo-RL's policy worker and Gym actor import, and nothing of ours."""
+class Initializer:
+    """Starts an actor from inside the actor's environment, as NeMo-RL does. The actor lasts as long as this one."""
 
-    def __init__(self, loggers=job.LOGGERS):
-        sys.modules.update({name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in loggers})
-        import nemo_rl.models.automodel.data
-        import nemo_rl.models.automodel.train  # noqa: F401
+    def start(self, name, args):
+        import only_in_workers
 
+        self.actor = getattr(only_in_workers, name).remote(*args)
+        return self.actor
+
+
+_initializers = []
+
+
+def start_actor(name, environment, *args):
+    """Returns a handle to an actor of a class in ray_workers/only_in_workers.py."""
+    _initializers.append(Initializer.options(runtime_env=environment).remote())
+    return ray.get(_initializers[-1].start.remote(name, args))
+
+
+def takes_positional_arguments(actor):
+    try:
+        actor.__ray_call__.remote(print)
+    except TypeError:
+        return False
+    return True
+
+
+@ray.remote(num_cpus=0)
+class Rollouts:
+    """As Gym's actor and the collector of an asynchronous job, whose classes the driver does import."""
+
+    def __init__(self):
         self._processor = type("NemotronH_Omni_Reasoning_V3Processor", (), {})()
 
-    def _spinup(self):
+    async def _spinup(self):
         pass
 
     def set_tokenizer(self, tokenizer):
         pass
-
-    def train(self, data):
-        from nemo_rl.models.automodel import data as batches
-        from nemo_rl.models.automodel import train
-
-        shape = {"img_context_token_id": 18, "patch_size": 16, "downsample_ratio": 0.5, "forward": lambda *_, **__: 0}
-        model = type("NemotronOmniForConditionalGeneration", (torch.nn.Module,), shape)()
-        torch.Tensor.cuda = lambda tensor: tensor
-        config = {"dtensor_cfg": {"sequence_parallel": False}}
-        return train.model_forward(model, batches.process_microbatch(data, None, False, config, 1))
 
 
 def outcome(action):
@@ -105,20 +120,8 @@ def first_generation(workers):
     generation.prepare_for_generation()
 
 
-@ray.remote(num_cpus=0)
-class Asynchronous:
-    """As NeMo-RL's asynchronous vLLM worker, whose engine's calls must be awaited on the actor's own loop."""
-
-    async def note_loop(self):
-        self.loop = asyncio.get_running_loop()
-
-    async def later(self, value):
-        await asyncio.sleep(0.1)
-        return 1 / value
-
-
 def awaited(environment):
-    actor = Asynchronous.options(runtime_env=environment).remote()
+    actor = start_actor("Asynchronous", environment)
     ray.get(actor.note_loop.remote())
     found = run_in([actor], lambda self: self.later(4))
     found += run_in([actor], lambda self: asyncio.get_running_loop() is self.loop)
@@ -130,9 +133,21 @@ def awaited(environment):
     return found
 
 
+def on_megatron(environment):
+    """What the probe and the gather do in a worker."""
+    actor, settings = start_actor("Megatron", environment), ImageSettings()
+    policy = SimpleNamespace(worker_group=job.Group([actor]))
+    probe = megatron_workers.encode_probe(policy, settings, with_noise=True)
+    megatron_workers.gather_weights(policy)
+    exact = torch.equal(probe.features, 2 * probe_pixels(settings).float().flatten())
+    calls = ray.get(actor.calls_after_a_forward_pass.remote())
+    ray.kill(actor)
+    return {"exact": exact, "noise": probe.noise, "trains": probe.trains, "calls": calls}
+
+
 def spin_up_gym(environment):
     gym = job.rl("environments.nemo_gym")
-    actor = SimpleNamespace(remote=lambda config: Worker.options(runtime_env=environment).remote())
+    actor = SimpleNamespace(remote=lambda config: Rollouts.options(runtime_env=environment).remote())
     options = {"enable_router_replay": False, "routed_experts_dtype": "int16", "use_fastokens": False}
     with mock.patch.dict(vars(gym), NemoGym=SimpleNamespace(options=lambda **_: actor), get_actor_python_env=str):
         gym.spinup_nemo_gym_actor({"nemo_gym": {"uv_cache_dir": ""}}, [], "toy", tokenizer=None, **options)
@@ -140,14 +155,15 @@ def spin_up_gym(environment):
 
 def start_collector(environment):
     """Through the name that NeMo-RL's asynchronous loops import."""
-    module = SimpleNamespace(AsyncTrajectoryCollector=Asynchronous)
+    module = SimpleNamespace(AsyncTrajectoryCollector=Rollouts)
     liveness.install_collector(module, Edits())
     ray.kill(module.AsyncTrajectoryCollector.options(runtime_env=environment).remote())
 
 
 def main(environments):
     found = {}
-    workers = {name: Worker.options(runtime_env=environment).remote() for name, environment in environments.items()}
+    workers = {name: start_actor("Worker", environment, job.LOGGERS) for name, environment in environments.items()}
+    found["positional"] = [takes_positional_arguments(worker) for worker in workers.values()]
     for name, worker in workers.items():
         found[name] = outcome(lambda worker=worker: job.policy(workers=[worker]))
     found["megatron"] = outcome(lambda: job.policy(config=job.MEGATRON, workers=[workers["rebuilt"]]))
@@ -155,19 +171,20 @@ def main(environments):
 
     data = job.train_data([[job.message(framed(7), images=[photo(480, 640)]), job.message([6], "assistant")]])
     try:
-        ray.get(workers["folder"].train.remote(data))
+        ray.get(workers["folder"].train.remote(data=data))
     except AlignmentError as error:
         found["error"] = [error.code, error.remedy, *((m.turn, m.item, m.placeholders) for m in error.misfits)]
     for worker in workers.values():
         ray.kill(worker)
 
+    found["on megatron"] = on_megatron(environments["rebuilt"])
     found["awaited"] = awaited(environments["locked"])
     found["collectors"] = [outcome(lambda n=n: start_collector(environments[n])) for n in ("locked", "rebuilt")]
     found["gym"] = outcome(lambda: spin_up_gym(environments["rebuilt"]))
     (live, load), (bare, _) = (generation_worker(environments[name]) for name in ("locked", "rebuilt"))
     found["generation"] = outcome(lambda: first_generation([live, bare]))
     for name, worker in (("patched", live), ("bare", bare)):
-        ray.get(worker.__ray_call__.remote(load))
+        ray.get(worker.__ray_call__.remote(fn=load))
         if name == "bare":
             os.environ.pop("_NEMO_AUTOMODEL_PATCH_JOB")  # as in another model's job
         generation = job.generation(job.scripted_engine([]), None)

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,22 +19,15 @@ from ...families.family import Family
 from ...fsdp.opt_in import CHAINS, frozen
 from ...insertion.tower_state import CACHE
 from ...media.image.settings import ImageSettings
-from ...media.pixels import normalise
-from ...rollout.probe import gap, probe_picture
+from ...rollout.probe import Probe, gap, probe_pixels
 from .tower_view import Shortcuts
-
-
-class Probe(NamedTuple):
-    features: Tensor  # float32 and flat, on the CPU
-    noise: float  # the gap between bfloat16 and float32 features; 0 unless it was asked for
-    trains: bool  # whether any of the encoder's weights is trainable
 
 
 def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_noise: bool) -> Probe:
     """Encodes the probe picture in bfloat16. Every rank must call this, because sharded weights are gathered."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
     tower, projector = (getattr(model, name) for name in CHAINS["vision"])
-    pixels = normalise(torch.from_numpy(probe_picture(settings)).permute(2, 0, 1)[None].float(), settings).bfloat16()
+    pixels = probe_pixels(settings)
     sizes = {"imgs_sizes": np.array([pixels.shape[2:]])} if settings.dynamic else {}
 
     def features(dtype: torch.dtype) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ... import reporting, settings
 from ...errors import warn_once
@@ -10,6 +10,8 @@ from . import route as names
 from .job import Job, logger
 from .route import MEGATRON, Route
 from .verdicts import Verdict
+
+AskWorkers = Callable[[], Counter[str] | None]
 
 
 class Claim:
@@ -30,13 +32,13 @@ class Claim:
         level = logging.WARNING if settings.reporting() or names.lacking(protections) else logging.INFO
         logger.log(level, "%s, %s", self._title, self._route.summary(protections, advice or {}, self._seen))
 
-    def update(self, trained: Sequence[Verdict], compared: bool, ask_workers: Callable[[], Counter[str]]) -> None:
+    def update(self, trained: Sequence[Verdict], compared: bool, ask_workers: AskWorkers) -> None:
         """Takes in a step's evidence, and logs the summary anew if that changes it.
 
         Args:
             trained: the rows that reached the loss.
             compared: whether the two vision encoders have been compared.
-            ask_workers: returns what the policy's workers have `reporting.performed`.
+            ask_workers: returns what the policy's workers have `reporting.performed`, or None if they do not answer.
         """
         found = {name: "" for row in trained for name in row.shows}
         found |= {name: why for row in trained for name, why in row.lacks.items()}
@@ -51,25 +53,38 @@ class Claim:
         self._lacks = {name: why for name, why in news.items() if why} | self._lacks
         self.log()
 
-    def _of_the_processes(
-        self, news: Mapping[str, str], compared: bool, ask_workers: Callable[[], Counter[str]]
-    ) -> dict[str, str]:
+    def _of_the_processes(self, news: Mapping[str, str], compared: bool, ask_workers: AskWorkers) -> dict[str, str]:
         """For each protection that lies in another process, why it is lacking, or "". `news` is what rows show."""
-        route, sound = self._route, names.of_kind("sound")
+        due = {protection.name for protection in self._route.protections() if protection.applies}
         found = {
             names.ENGINES: "" if Job.current().observed else "vLLM's engines were not observed before the first step",
             names.ENCODERS: "" if compared else "no refit has passed where the encoders could be compared",
         }
-        unconfirmed = {}
-        megatron_hears = route.learner == MEGATRON and news.get(sound) == ""
-        if (route.learner == names.AUTOMODEL or megatron_hears) and not settings.reporting():
-            done = ask_workers()
-            unrun = "no policy worker has run this package's check in `forward`"
-            found |= dict.fromkeys((names.INSERTION, names.FORWARD), "" if done[reporting.INSERTION] else unrun)
-            found[names.REPLAY] = "" if done[reporting.REPLAY] else "no policy worker has replayed any routes"
-            if route.strict_forward and names.SEAL in news and not done[reporting.SEAL]:
-                unconfirmed[names.SEAL] = "no policy worker has checked one in `forward`"
-            if megatron_hears and not done[reporting.SOUND_ENCODER]:
-                unconfirmed[sound] = "Megatron's workers lack this package, so its encoder has dropout and batch norm"
-        due = {each.name for each in route.protections() if each.applies}
-        return {name: why for name, why in found.items() if name in due} | unconfirmed
+        found = {name: why for name, why in found.items() if name in due}
+        expected = self._expected_of_the_workers(news, due)
+        if not expected or settings.reporting():
+            return found
+        performed = ask_workers()
+        for name, (deed, why) in expected.items():
+            if performed is None:
+                found[name] = "the policy workers could not be asked"
+            elif not performed[deed]:
+                found[name] = why
+            elif name not in news:
+                found[name] = ""
+        return found
+
+    def _expected_of_the_workers(self, news: Mapping[str, str], due: Collection[str]) -> dict[str, tuple[str, str]]:
+        """For each protection that the policy workers must confirm: what they must have done, and what it is if not."""
+        route, sound, expected = self._route, names.of_kind("sound"), {}
+        for name in (names.INSERTION, names.FORWARD):
+            if name in due:
+                expected[name] = reporting.INSERTION, "no policy worker has run this package's check in `forward`"
+        if names.REPLAY in due:
+            expected[names.REPLAY] = reporting.REPLAY, "no policy worker has replayed any routes"
+        if route.strict_forward and names.SEAL in news:
+            expected[names.SEAL] = reporting.SEAL, "no policy worker has checked one in `forward`"
+        if route.learner == MEGATRON and news.get(sound) == "":
+            why = "Megatron's workers lack this package, so its encoder has dropout and batch norm"
+            expected[sound] = reporting.SOUND_ENCODER, why
+        return expected

@@ -19,7 +19,7 @@ from ...activation.wrapping import Call, required, wrap
 from ...core import causes
 from ...errors import AlignmentError
 from ...families.family import Family
-from .driver import add_metrics, gate_of
+from .driver import end_step, gate_of
 from .job import Job
 from .learners import learner_for, without_our_fields
 from .route import ROWS
@@ -140,4 +140,4 @@ def _finish(call: Call) -> Any:
     if (gate := gate_of(call["self"])) is None:
         return call()
     rows, gate.pending = gate.pending, []
-    return add_metrics(call, gate, rows)
+    return end_step(call, gate, rows)

@@ -13,7 +13,7 @@ from ...activation.wrapping import Call, required, wrap
 from ...errors import UnsupportedUpstreamError, count, warn_once
 from ...families.family import Family, UnknownForm
 from ..vllm.video import refuse_pruning
-from . import liveness
+from . import liveness, megatron_workers
 from .advice import advice
 from .gate import Gate
 from .job import Job, Vision, checkpoint_config, family_of, known_family, logger, needs, route_of
@@ -141,7 +141,7 @@ def _train(call: Call) -> Any:
         return _pass_on(call)
     rows = gate.admit(batch, final=True)
     call["data"] = gate.learner.prepare(batch, [row.index for row in rows if row.problem])
-    return add_metrics(call, gate, rows)
+    return end_step(call, gate, rows)
 
 
 def _strip(call: Call) -> None:
@@ -156,14 +156,16 @@ def _report(call: Call, *, final: bool = False) -> Any:
     if (gate := gate_of(call["self"])) is None:
         return _warn_if_unseen(call["self"], batch) if final else None
     rows = gate.admit(batch, final=final)
-    return add_metrics(call, gate, rows) if final else None
+    return end_step(call, gate, rows) if final else None
 
 
-def add_metrics(train: Call, gate: Gate, rows: Sequence[Verdict]) -> Any:
-    """Runs the call that ends a step with these `rows`, and adds our metrics to its results."""
+def end_step(train: Call, gate: Gate, rows: Sequence[Verdict]) -> Any:
+    """Runs the call that ends a step with these `rows`, readies the weights for a refit, and adds our metrics."""
     results = train()
     metrics = gate.close_step(rows, train["self"])
     if not train.get("eval_mode"):
+        if gate.route.gathers_late:  # here, since every kind of refit comes after this call
+            megatron_workers.gather_weights(train["self"])
         logger.info(", ".join(f"{name}={value}" for name, value in metrics.items()))
         results["all_mb_metrics"] |= {name: [value] for name, value in metrics.items()}  # summed, then logged
     return results

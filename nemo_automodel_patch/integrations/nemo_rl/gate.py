@@ -116,7 +116,7 @@ class Gate:
         counted.update((kind, repaired) for row in (taken if reports else trained) for kind, _ in row.repairs)
         broken = [row for row in taken if row.problem]
         for row in broken:
-            counted.update({(kind, refused): total for kind, total in (row.counts or {"image": 1}).items()})
+            counted.update({(kind, refused): total for kind, total in row.refused_items().items()})
         for row in taken if reports else ():
             _report(row)
         self._kinds |= {kind for kind, _ in +counted}
@@ -158,9 +158,8 @@ def _layout(batch: Any) -> list[tuple[str, list[int]]]:
 def _report(row: Verdict) -> None:
     """Counts a row's faults by cause, which names the first rows of each in the log."""
     where = f"sample {row.index}" + f", row {row.in_dataset} of the dataset" * (row.in_dataset is not None)
-    for kind, number in (row.counts or {"image": 1}).items() if row.problem else ():
-        reporting.would(
-            "refuse", kind, getattr(row.problem, "code", None) or "other", f"{where}: {row.problem}", number
-        )
+    if row.problem:
+        for kind, number in row.refused_items().items():
+            reporting.would("refuse", kind, row.problem.code or "other", f"{where}: {row.problem}", number)
     for (kind, cause), number in Counter(map(tuple, row.repairs)).items():
         reporting.would("repair", kind, cause, where, number)

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _FIELDS = {
     "image": ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS),
     "sound": SOUND_FIELDS,
 }
+_SPELLINGS = {"image": "`<image>`", "sound": "`<so_embedding>`"}  # of Nemotron Omni's placeholders
 
 
 class Learner(ABC):
@@ -120,7 +121,7 @@ class StockLearner(Learner):
             try:
                 for modality in ([modality_of("image")] if row.parts and row.paired else []) + slotted:
                     runs = [run for run in row.runs[modality.kind] if modality.resizable or not run.cut]
-                    _refuse_strays(row, runs, self.tokens[modality.unit], batch.get(MASK))
+                    _refuse_strays(row, runs, modality, self.tokens[modality.unit], batch.get(MASK))
                 if not row.masked:
                     _check_seals(row, batch, recorded)
             except AlignmentError as error:
@@ -224,7 +225,7 @@ def _tensors(batch: Any, row: int, modality: Modality) -> Tensors | None:
     return Tensors(torch.cat(values), torch.cat(layout).numpy() if layout else None) if values else None
 
 
-def _refuse_strays(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor | None) -> None:
+def _refuse_strays(row: Row, runs: Sequence[Run], modality: Modality, tokens: Tokens, valid: Tensor | None) -> None:
     """Raises `AlignmentError` if the row has a placeholder outside of its `runs`."""
     stray = row.ids == tokens.placeholder
     if valid is not None:  # later releases tell the model which are slots
@@ -232,6 +233,14 @@ def _refuse_strays(row: Row, runs: Sequence[Run], tokens: Tokens, valid: Tensor 
     for run in runs:
         stray[run.start : run.start + run.length] = False
     if stray.any():
-        detail = f"{count(int(stray.sum()), 'placeholder')} outside of any image, the first at {stray.argmax()}"
-        summary = "The learner would take a placeholder in the text for a slot."
-        raise AlignmentError(summary, [Misfit(detail=detail)], causes.STRAY_PLACEHOLDER)
+        token = _SPELLINGS.get(modality.kind, f"token {tokens.placeholder}")
+        detail = (
+            f"{count(int(stray.sum()), 'placeholder')} outside of any {modality.kind}, the first at {stray.argmax()}"
+        )
+        remedy = (
+            f"list {token} in `policy.generation.bad_words`, or on Gym in the model's `extra_body.bad_words`, "
+            "and take it out of the dataset's text."
+        )
+        summary = f"The learner would take {token} in the text for a slot."
+        misfit = Misfit(modality.unit, detail=detail)
+        raise AlignmentError(summary, [misfit], replace(causes.STRAY_PLACEHOLDER, remedy=remedy))

@@ -11,7 +11,7 @@ from ...activation.edits import Edits
 from ...activation.table import PATCHES
 from ...activation.wrapping import Proxy, required
 from ...errors import UnsupportedUpstreamError, count, warn_once
-from .actors import ask
+from .actors import run_in
 from .job import Job, keep_informed, known_family
 
 _IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
@@ -28,7 +28,7 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     Returns whether any actor was checked.
     """
     faults, held = defaultdict(list), False
-    for rank, report in enumerate(ask(workers, _probe())):
+    for rank, report in enumerate(run_in(workers, _probe())):
         why = _fault(report, [*patches, *_IN_VLLM * report["has_engine"]])
         matters = not by_processor or getattr(known_family(report["processor"], report["model"]), "strict", False)
         held |= matters
@@ -42,13 +42,16 @@ def require_in(role: str, workers: Sequence[Any], patches: Sequence[str], *, by_
     return held
 
 
-def performed_in(policy: Any) -> Counter[str]:
-    """Returns the sum of what the policy's workers have `reporting.performed`. One without the package adds nothing."""
+def performed_in(policy: Any) -> Counter[str] | None:
+    """Returns the sum of what the policy's workers have `reporting.performed`, or None if they cannot be asked.
+
+    A worker without the package adds nothing.
+    """
     try:
-        reports = ask(policy.worker_group.workers, _probe())
+        reports = run_in(policy.worker_group.workers, _probe())
     except Exception as error:  # the step has been trained, and a question about it must not end the job
-        warn_once(f"The policy workers could not be asked what they have checked ({type(error).__name__}).")
-        reports = []
+        warn_once(f"The policy workers could not be asked what they have checked: {type(error).__name__}: {error}")
+        return None
     return sum((Counter(report["performed"]) for report in reports), Counter[str]())
 
 

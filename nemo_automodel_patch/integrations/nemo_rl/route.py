@@ -45,6 +45,7 @@ class Route:
     resized: bool = False  # whether vLLM has `mm_processor_kwargs`, which the learner's processor lacks
     replay: bool = False  # whether the job asks for router replay, and this package must do it
     carried: bool = False  # whether NeMo-RL itself carries vLLM's pixels to the learner
+    gathers_late: bool = False  # whether Megatron's ranks get each other's new weights only in the next forward pass
 
     @classmethod
     def of(
@@ -64,8 +65,8 @@ class Route:
             known: fields that the section does not show.
         """
         dtensor, generation = learner_config(policy), policy.get("generation") or {}
-        learner = AUTOMODEL
-        if (policy.get("megatron_cfg") or {}).get("enabled"):
+        learner, megatron = AUTOMODEL, policy.get("megatron_cfg") or {}
+        if megatron.get("enabled"):
             learner = MEGATRON
         elif has_first_dtensor and policy.get("dtensor_cfg") and not dtensor.get("_v2"):
             learner = FIRST_DTENSOR
@@ -74,6 +75,7 @@ class Route:
         generator = generation.get("backend", "vllm" if generation else None)
         engine, options = generation.get("vllm_cfg") or {}, generation.get("vllm_kwargs") or {}
         limits = {**(engine.get("limit_mm_per_prompt") or {}), **(options.get("limit_mm_per_prompt") or {})}
+        overlaps = (megatron.get("distributed_data_parallel_config") or {}).get("overlap_param_gather")
         return cls(
             learner,
             generator,
@@ -84,6 +86,7 @@ class Route:
             sound=bool(limits.get("audio")),
             resized=bool(options.get("mm_processor_kwargs")),
             replay=strict and learner == AUTOMODEL and bool((policy.get("router_replay") or {}).get("enabled")),
+            gathers_late=bool(learner == MEGATRON and generator and overlaps),
             **known,
         )
 
@@ -97,6 +100,11 @@ class Route:
         """Whether the learner's media are made as vLLM makes them. With another generator that would do harm."""
         vllm = self.generator not in _OTHER_GENERATORS if self.strict else self.generator == "vllm" and not self.gym
         return vllm and not self.obstacle
+
+    @property
+    def compares_encoders(self) -> bool:
+        """Whether the probe picture can be run through the vision encoders of both sides."""
+        return self.strict and self.generator == "vllm" and self.learner in (AUTOMODEL, MEGATRON)
 
     @property
     def takes_sound(self) -> bool:
@@ -165,7 +173,7 @@ class Route:
         pixels = "remade at the size that the rollout's ids give" if self.gym else "the ids and pixels that vLLM used"
         pixels = "NeMo-RL carries vLLM's own, which are left as they are" if self.carried else pixels
         unpaired = other if not vllm else f"the probe cannot be run in {self.learner}"
-        compared = vllm and self.learner == AUTOMODEL
+        compared = self.compares_encoders
         return [
             Protection(PIXELS, vllm, pixels if vllm else other),
             Protection(ENGINES, vllm, "observed, and accounted for" if vllm else other, needed=vllm),

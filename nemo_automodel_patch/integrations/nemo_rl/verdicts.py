@@ -6,6 +6,7 @@ from typing import Self
 
 from ...errors import AlignmentError
 from ...media.entry import Entry, Level
+from ...media.registry import modality_of
 from . import route as names
 from .job import Job
 from .rows import Row
@@ -50,6 +51,13 @@ class Verdict:
         for name, why in (reasons | row.unchecked).items():
             verdict.lacks.update({name: why}) if why else verdict.shows.append(name)
         return verdict
+
+    def refused_items(self) -> dict[str, int]:
+        """How many items of each kind go with a refused row. One without media counts once, by its fault's kind."""
+        if self.counts:
+            return self.counts
+        unit = self.problem.misfits[0].kind if self.problem and self.problem.misfits else "image"
+        return {modality_of(unit).kind: 1}
 
     def to_json(self) -> str:
         """The verdict as a note. Its `index` is left out, because rows are regrouped on their way."""

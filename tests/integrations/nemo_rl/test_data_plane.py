@@ -17,7 +17,7 @@ from nemo_automodel_patch.integrations.nemo_rl.job import Job
 from tests.integrations.nemo_rl.test_lengths import images_in
 from tests.integrations.nemo_rl.test_policy import broken, healthy, shrunk
 from tests.integrations.nemo_rl.test_reports import Engine, same
-from tests.support import later_trees, recipe_run, vllm_checkpoints
+from tests.support import later_trees, vllm_checkpoints
 from tests.support import nemo_rl_job as job
 from tests.support.later_trees import edited, needs_the_real_tree
 from tests.support.nemo_rl_job import IMAGE, rl
@@ -164,7 +164,8 @@ def test_the_single_controllers_actor_learns_of_the_job_with_its_policy():
 
 def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
     config = job.MEGATRON | {"generation": {"backend": "vllm", "vllm_cfg": {"max_model_len": 1024}}}
-    tasks = {"avqa": recipe_run.Actor(SimpleNamespace(step=recipe_run._score))}
+    scores = [{"role": "environment", "content": ""}], [{}], None, torch.zeros(1), torch.ones(1), None
+    tasks = {"avqa": SimpleNamespace(step=SimpleNamespace(remote=lambda *_: scores))}
 
     async def rollouts():
         engine = Engine(vllm_checkpoints.write_checkpoint(tmp_path), asynchronous=True, max_model_len=1024)
@@ -175,7 +176,7 @@ def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
         for images in ([Image.open(io.BytesIO(phone_photo()))], [photo(768, 1024, 1), photo(768, 1024, 2)]):
             batch = job.plain_prompts([(images, "w3")], max_length=1024)
             sample = {key: values[0] for key, values in batch.items()} | {"idx": 0, "extra_env_info": {}}
-            with mock.patch.object(rl("experience.rollouts"), "ray", SimpleNamespace(get=recipe_run.get)):
+            with mock.patch.object(rl("experience.rollouts"), "ray", SimpleNamespace(get=lambda results: results)):
                 records.append(await manager.run_rollout(sample | {"task_name": "avqa"}))
         return engine, records
 

@@ -112,20 +112,25 @@ def test_a_sampled_placeholder_is_named_or_masked(monkeypatch):
 
     with stock():
         assert totals(sent(start(), data())) == (601, 600)
-    with pytest.raises(AlignmentError, match=r"(?s)sample 0: 1 placeholder outside of any image.*bad_words"):
+    with pytest.raises(AlignmentError, match=r"(?s)sample 0: 1 placeholder outside of any image.*list `<image>` in"):
         job.step(start(), data())
     monkeypatch.setenv(settings.MAX_MASKED, "0.5")
     assert totals(sent(start(), data())) == (300, 300)
 
 
 @pytest.mark.parametrize("pictured", [True, False], ids=["an image row", "a text row"])
-def test_a_sampled_sound_placeholder_is_named_and_never_reaches_the_model(pictured, tmp_path):
+def test_a_sampled_sound_placeholder_is_named_and_never_reaches_the_model(pictured, tmp_path, monkeypatch):
     def data(**options):
         prompt = healthy()[0] if pictured else message([5])
         return job.train_data([[prompt, message([6, SOUND], "assistant")], healthy()], **options)
 
-    with pytest.raises(AlignmentError, match=r"(?s)sample 0: 1 placeholder outside of any.*bad_words"):
+    with pytest.raises(AlignmentError, match="sample 0: 1 placeholder outside of any sound") as raised:
         job.step(start(), data())
+    assert "list `<so_embedding>` in" in raised.value.remedy and "<image>" not in str(raised.value)
+    with monkeypatch.context() as allowed:
+        allowed.setenv(settings.MAX_MASKED, "0.5")
+        counted = job.step(start(), data())
+    assert [name for name in counted if name.endswith("masked")] == ["masked" if pictured else "sounds/masked"]
     assert SOUND not in sent(start(), data(masked=[0]))["input_ids"]
     assert SOUND in sent(start(job.FORCE_HF), data())["input_ids"]  # it looks for them only in a batch with sound
     deaf = job.policy(renamed_processor(tmp_path, "nemotron_h_omni"), job.MEGATRON)  # Super has no `sound_config`
@@ -195,3 +200,19 @@ def test_a_policy_without_a_processor_is_said_to_be_unprotected(tmp_path, warnin
     (tmp_path / "config.json").write_text('{"model_type": "nemotron_h_omni"}')
     job.step(job.policy(None, job.MEGATRON | {"model_name": str(tmp_path)}), job.train_data([healthy()]))
     assert "without a processor, so its images are NOT protected" in warnings()
+
+
+def test_the_weights_are_gathered_after_each_step_where_megatron_would_wait(monkeypatch):
+    def gathers(config):
+        policy = job.policy(config=config | {"generation": {"backend": "vllm"}})
+        for _ in range(2):
+            job.step(policy, job.train_data([healthy()]))
+        return policy.worker_group.workers[0].gathers
+
+    assert gathers(job.MEGATRON) == 2
+    assert gathers(job.MEGATRON_WITHOUT_OVERLAP) == gathers({}) == 0
+    with stock():
+        assert gathers(job.MEGATRON) == 0
+    later = job.rl("models.policy.lm_policy").Policy  # as in the releases that gather for themselves
+    monkeypatch.setattr(later, "sync_params_before_refit", None, raising=False)
+    assert gathers(job.MEGATRON) == 0

@@ -11,13 +11,11 @@ from pathlib import Path
 import pytest
 
 from tests.support import nemo_rl_job as job
-from tests.support.processes import ROOT, run
+from tests.support.processes import ROOT, copy_of_checkout, run
 
 pytestmark = pytest.mark.ray
 
-# Nothing but loopback, and every process ends with the driver.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
-ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+ISOLATED = [ROOT / "scripts/isolated"]
 # The wheel's requirements are on the workers' path already, and there is no index to ask.
 PROJECT = """
 [project]
@@ -53,6 +51,7 @@ def found(tmp_path_factory):
 
     # On PYTHONPATH, site-packages lends its libraries but runs no .pth file, so the checkout's install is unseen.
     libraries = [os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), *[str(job.STAND_IN)] * (not job.REAL)]
+    libraries.append(str(ROOT / "tests/support/ray_workers"))
 
     def environment(name, *first):
         path = os.pathsep.join([*first, *libraries])
@@ -72,12 +71,13 @@ def found(tmp_path_factory):
 
 
 def build_wheel(folder):
-    for name in ("nemo_automodel_patch", "scripts"):
-        shutil.copytree(ROOT / name, folder / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, folder / "source")
-    run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, folder / "source"], cwd=folder)
+    source = copy_of_checkout(folder / "source")
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, source], cwd=folder)
     return next(folder.glob("*.whl"))
+
+
+def test_the_driver_cannot_import_the_workers_classes(found):
+    assert found["positional"] == [False] * 3
 
 
 @pytest.mark.parametrize("recipe", ["locked", "folder"])
@@ -101,6 +101,10 @@ def test_the_actor_that_runs_an_asynchronous_jobs_rollouts_is_asked(found):
 
 def test_a_megatron_worker_needs_no_package(found):
     assert found["megatron"] == "live"
+    done = found["on megatron"]
+    assert done["exact"] and done["trains"] and 2**-9 < done["noise"] < 2**-7  # a bfloat16's last bit
+    # The probe ran without the hooks and without dropout, and put both back.
+    assert done["calls"] == ["gathered", "hooked", "gathered in forward", True]
 
 
 def test_a_question_to_an_asynchronous_actor_is_awaited_there(found):

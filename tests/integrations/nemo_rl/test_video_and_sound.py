@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch import AlignmentError, reporting, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from tests.support import nemo_rl_job as job
 from tests.support import nemo_rl_media as media
@@ -16,6 +16,7 @@ from tests.support.omni import IMAGE, SOUND, framed, stock
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("local_actors")]
 
 VIDEO = {"generation": {"backend": "vllm", "vllm_cfg": {"video": {"num_frames": 32}}}}
+SOUNDS_ALLOWED = {"generation": {"backend": "vllm", "vllm_kwargs": {"limit_mm_per_prompt": {"audio": 1}}}}
 LEARNERS = pytest.mark.parametrize("learner", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
 
 
@@ -207,3 +208,22 @@ def test_a_sound_that_is_lost_on_the_way_to_megatron_is_refused():
     with pytest.raises(AlignmentError, match="but no clip") as raised:
         step(policy, data)
     assert raised.value.code == "media-missing"
+
+
+@pytest.mark.parametrize(
+    ("workers", "line"),
+    [
+        ("correct the encoder", "yes  the generator's sound"),
+        ("lack the package", "no   the generator's sound: Megatron's workers lack this package"),
+        ("do not answer", "no   the generator's sound: the policy workers could not be asked"),
+    ],
+)
+def test_megatrons_sound_is_protected_once_its_workers_say_so(workers, line, caplog):
+    caplog.set_level("INFO", "nemo_rl.images")
+    policy = begin(job.MEGATRON_WITHOUT_OVERLAP | SOUNDS_ALLOWED)
+    if workers == "correct the encoder":
+        reporting.performed[reporting.SOUND_ENCODER] += 1
+    if workers == "do not answer":
+        policy.worker_group.workers[0].__ray_call__ = None
+    step(policy, heard([SOUNDS[1][:1]])[0])
+    assert line in caplog.text and policy.protected == line.startswith("yes")

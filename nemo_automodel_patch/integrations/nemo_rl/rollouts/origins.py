@@ -9,9 +9,9 @@ from typing import Any, Self
 
 from PIL import Image
 
-from .... import settings
+from .... import settings, web
 from ....activation.edits import Edits
-from ....activation.wrapping import Call, Proxy, required, wrap
+from ....activation.wrapping import Call, Proxy, wrap
 from ....media.files import is_inline, is_remote
 from ....media.image import sources
 from ....media.image.sources import Source
@@ -102,9 +102,9 @@ def origin_of(module: ModuleType, image: Image.Image, *, before_rollout: bool) -
     if content is None:
         return Origin(image, seen=hasattr(image, _ORIGIN))
     if isinstance(content, str) and is_remote(content):  # NeMo-RL fetched it in another way
-        response = required(module, "requests").get(content, timeout=_DOWNLOAD_SECONDS)
-        response.raise_for_status()
-        content = response.content
+        with web.request(content, _DOWNLOAD_SECONDS) as response:
+            response.raise_for_status()
+            content = response.content
     elif isinstance(content, str) and before_rollout and not is_inline(content):
         # NeMo-RL re-encodes a prompt's local files, so the generator never sees their rotation or transparency.
         return Origin(module.image_to_data_url(image))
