@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import manual, media_files, parity, rollouts, vllm_checkpoints, vllm_engine
 from tests.support.parity import LAYERS, changed
-from tests.support.processes import ROOT, python_in, run
+from tests.support.processes import ROOT, copy_of_checkout, python_in, run
 from tests.support.reference import IMAGE, SOUND
 from tests.support.vllm_images import photo
 from tests.support.vllm_media import counts
@@ -103,10 +103,7 @@ def test_the_readmes_commands(tmp_path):
 def test_cluster(tmp_path):
     """The whole page as one script. The container's Pythons are two of our environments."""
     write_job(tmp_path, parity.model())
-    for name in ("nemo_automodel_patch", "scripts"):
-        shutil.copytree(ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path / "checkout")
+    copy_of_checkout(tmp_path / "checkout")
     job = "import nemo_automodel_patch.settings as it; print('The job has', it.__file__, it.reporting())"
     programs = {
         "python-DTensorPolicyWorkerV2": f'exec {shlex.join(python_in("automodel-0.6.0"))} "$@"',

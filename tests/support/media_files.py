@@ -34,7 +34,7 @@ class _Pipe(io.BytesIO):
         return False
 
 
-def video_file(number, container="mp4", *, size=(48, 80), rate=10, gaps=(1,), start=0, live=False, seed=0):
+def video_file(number, container="mp4", *, size=(48, 80), rate=10, gaps=(1,), start=0, live=False, seed=0, of=frames):
     """`gaps` are the ticks from frame to frame, in turn. Frames before tick 0 are hidden by an edit list."""
     import av
 
@@ -43,7 +43,7 @@ def video_file(number, container="mp4", *, size=(48, 80), rate=10, gaps=(1,), st
         stream = output.add_stream(_CODECS[container], rate=Fraction(rate))
         stream.height, stream.width = size
         tick = start
-        for index, picture in enumerate(frames(number, *size, seed)):
+        for index, picture in enumerate(of(number, *size, seed)):
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
             frame.pts, frame.time_base = tick, 1 / Fraction(rate)
             tick += gaps[index % len(gaps)]

@@ -1,0 +1,33 @@
+"""What a whole job must show, by its own results."""
+
+import re
+
+from tests.jobs.datasets import KINDS
+
+STEPS = 3
+WITHIN = 0.005  # of the healthy rows' log-prob error
+HEALTHY = 1.011  # bfloat16's rounding alone puts that error at about 1.006
+
+
+def assert_wrong(job, *kinds):
+    """In every step these kinds of row have a high error, so the package has something to repair."""
+    errors = job.errors()
+    assert len(errors) == STEPS
+    assert all(by_kind[kind] > HEALTHY for by_kind in errors.values() for kind in kinds), errors
+
+
+def assert_protected(job, steps=range(1, STEPS + 1), learns=True):
+    """The job says so from its first step on, and in every step each kind of row has the healthy rows' error."""
+    verdicts = re.findall(r"^(?:NOT )?(?:FULLY )?PROTECTED", job.log, re.MULTILINE)
+    assert set(verdicts) == {"PROTECTED"} and set(job.metric("images/protected")) == {1}
+    assert {norm > 0 for norm in job.metric("grad_norm")} == {learns}
+    errors = job.errors()
+    assert list(errors) == list(steps)
+    for by_kind in errors.values():
+        assert by_kind.keys() == set(KINDS[job.recipe.dataset]) and by_kind["healthy"] < HEALTHY, errors
+        assert all(abs(error - by_kind["healthy"]) < WITHIN for error in by_kind.values()), errors
+
+
+def encoder_gaps(job):
+    """The gap between the two vision encoders, at each refit that compared them."""
+    return [float(gap) for gap in re.findall(r"vision encoder is the learner's: a gap of ([0-9.]+),", job.log)]
