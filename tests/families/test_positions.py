@@ -265,7 +265,7 @@ def test_positions_are_vllms():
     import numpy as np
     from vllm.model_executor.models.qwen3_vl import Qwen3VLForConditionalGeneration
 
-    from nemo_automodel_patch.integrations.automodel.positions import positions
+    from nemo_automodel_patch.integrations.automodel.positions import offsets_of, positions
 
     batch = TOYS[NAME].process([[vision_processors.picture(*size) for size in [(24, 60), (50, 20), (32, 32)]]])
     ids, grids = batch["input_ids"][0].numpy(), batch["image_grid_thw"]
@@ -279,5 +279,5 @@ def test_positions_are_vllms():
         for own, grid in zip(slots, grids, strict=True)
     ]
     expected, _ = Qwen3VLForConditionalGeneration._get_mrope_input_positions(ids.tolist(), features, qwen35_moe())
-    pictures = [(own, tuple((grid[1:] // 2).tolist())) for own, grid in zip(slots, grids, strict=True)]
+    pictures = [(own, offsets_of(*(grid[1:] // 2).tolist())) for own, grid in zip(slots, grids, strict=True)]
     assert np.array_equal(positions(pictures, np.ones(len(ids), dtype=bool), np.array([0])), expected)

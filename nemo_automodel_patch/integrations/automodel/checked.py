@@ -80,6 +80,7 @@ def _watch(model: torch.nn.Module) -> None:
         return
     if not any(cls.__module__.startswith("transformers_modules") for cls in type(model).__mro__):
         model.register_forward_pre_hook(partial(_hook, family), with_kwargs=True)
+        positions.correct_times(model)
     elif family.name not in settings.families_off():
         installing.note_unchecked(
             LOADED_MODELS, f"{type(model).__name__} is the checkpoint's own code, and is NOT checked"

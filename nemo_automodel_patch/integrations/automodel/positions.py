@@ -1,20 +1,25 @@
 """Gives Qwen's images and video their positions of time, height and width, where they would get those of text.
 
 AutoModel's Qwen3.5 MoE drops the ids before it has computed them, a pipeline's later stages never see the ids, and
-AutoModel 0.5's packing numbers every token as text.
+AutoModel 0.5's packing numbers every token as text. transformers' Qwen2.5-VL gives them other times than vLLM.
 """
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import MethodType
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ... import reporting, settings
+from ...activation import hook
 from ...core.causes import TEXT_POSITIONS
 from ...errors import AlignmentError
 from ...families.family import UnknownForm, number, shaped, value_at
+from ...families.qwen_vl import QwenVL
 from ...insertion import packing
 from ...readback import Reading, upload
 from .arguments import are_token_ids, is_like, is_plain
@@ -26,6 +31,8 @@ _NUMBERED = ("_packed_seq_ids", "attention_mask")  # each token's document, coun
 
 # Returns the arguments of `forward` to replace. It is called late, so that the device is read only once.
 Repair = Callable[[], dict[str, Tensor]]
+# The flat indices of an image's or a video's tokens, and their offsets in time, height and width, as [3, tokens].
+Picture = tuple[np.ndarray, np.ndarray]
 
 
 def loses_positions(model: nn.Module) -> bool:
@@ -92,6 +99,71 @@ def from_grids(
     return repair
 
 
+def correct_times(model: nn.Module) -> None:
+    """Has this one model's `get_rope_index` give vLLM's positions, if it numbers frames by their times."""
+    base = getattr(model, "base_model", model)
+    own = getattr(base, "get_rope_index", None)
+    if inspect.ismethod(own) and {"mm_token_type_ids", "second_per_grid_ts"} <= set(inspect.signature(own).parameters):
+        vars(base)["get_rope_index"] = _TimedRopeIndex(base)
+
+
+class _TimedRopeIndex:
+    """Stands in for Qwen2.5-VL's `get_rope_index`, which `forward`, `generate` and AutoModel's packing all call.
+
+    transformers 5.5 multiplies an image's place in the row by `tokens_per_second`. Later releases round a frame's
+    seconds down, or start the text after a video before the video's last time.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.__self__ = model  # AutoModel's packing finds the config here
+
+    @property
+    def __wrapped__(self) -> MethodType:
+        """The model's own method. AutoModel's packing picks the arguments by its signature."""
+        return MethodType(inspect.getattr_static(type(self.__self__), "get_rope_index"), self.__self__)
+
+    @torch.compiler.disable
+    def __call__(self, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+        own, deltas = self.__wrapped__(*args, **kwargs)
+        if not hook.installed() or QwenVL.name in settings.families_off():
+            return own, deltas
+        with reporting.guard("forward"):
+            arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+            made = _timed_positions(self.__self__.config, arguments, own)
+            if made is not None and settings.reporting():
+                reporting.would("repair", "forward", "positions", "transformers gives images or video the wrong times")
+            elif made is not None:
+                # A row's delta is how far its last position is ahead of its length.
+                return made, deltas + (made.amax(dim=(0, 2)) - own.amax(dim=(0, 2)))[:, None]
+        return own, deltas
+
+
+def _timed_positions(config: object, arguments: Mapping[str, Any], own: Tensor) -> Tensor | None:
+    """vLLM's positions for the arguments of `get_rope_index`, or None if the model's `own` are the same."""
+    names = ("mm_token_type_ids", "attention_mask", *GRIDS.values())
+    given = {name: torch.as_tensor(arguments[name]) for name in names if arguments.get(name) is not None}
+    host = Reading().ask(given | {"own": own})()
+    types = host["mm_token_type_ids"].reshape(-1)
+    kept = host.get("attention_mask", np.ones_like(types)).reshape(-1) != 0
+    merge, rate = (
+        number(config, "vision_config.spatial_merge_size"),
+        value_at(config, "vision_config.tokens_per_second"),
+    )
+    pictures = []
+    for kind, name in enumerate(GRIDS.values(), 1):  # as `mm_token_type_ids` numbers them
+        slots, grids = np.flatnonzero((types == kind) & kept), host.get(name, np.empty(0)).tolist()
+        seconds = [1.0] * len(grids)
+        if name == "video_grid_thw" and arguments.get("second_per_grid_ts") is not None:
+            seconds = list(map(float, arguments["second_per_grid_ts"]))
+        for (frames, height, width), step in zip(grids, seconds, strict=False):
+            offsets = offsets_of(height // merge, width // merge, frames, step * rate)
+            taken, slots = np.split(slots, [offsets.shape[1]])
+            if len(taken):  # a dummy image has a grid and no slots
+                pictures.append((taken, offsets))
+    made = positions(pictures, kept, np.arange(0, kept.size, own.shape[-1])).reshape(own.shape)
+    return None if np.array_equal(made, host["own"]) else upload(made, own.device).to(own.dtype)
+
+
 def _refuse(why: str) -> NoReturn:
     summary = f"This batch's images or video have the positions of text, which cannot be repaired here: {why}."
     raise AlignmentError(summary, cause=TEXT_POSITIONS)
@@ -120,10 +192,8 @@ def _placeholder(config: object, grid: str) -> int:
     return number(config, f"{kind}_token_id", f"{kind}_token_index")
 
 
-def _pictures(
-    config: object, name: str, slots: np.ndarray, host: Mapping[str, np.ndarray]
-) -> list[tuple[np.ndarray, tuple[int, int]]]:
-    """For each image or frame of the grid `name`, the flat indices of its tokens, and its features down and across."""
+def _pictures(config: object, name: str, slots: np.ndarray, host: Mapping[str, np.ndarray]) -> list[Picture]:
+    """One for each image or frame of the grid `name`."""
     if not len(slots):  # a dummy image
         return []
     timed = value_at(config, "vision_config.tokens_per_second") or value_at(config, "audio_config")
@@ -134,7 +204,7 @@ def _pictures(
     ends = np.cumsum([height * width for height, width in shapes], dtype=np.int64)
     if len(slots) != ends.max(initial=0):  # the model compares these totals too, and raises
         raise UnknownForm(f"its placeholders are not those of `{name}`, so it has no 3-D positions")
-    return list(zip(np.split(slots, ends[:-1]), shapes, strict=True))
+    return list(zip(np.split(slots, ends[:-1]), [offsets_of(*shape) for shape in shapes], strict=True))
 
 
 def _documents(
@@ -156,17 +226,24 @@ def _documents(
     return kept, np.unique(np.concatenate(found))
 
 
-def positions(pictures: list[tuple[np.ndarray, tuple[int, int]]], kept: np.ndarray, starts: np.ndarray) -> np.ndarray:
+def offsets_of(height: int, width: int, frames: int = 1, interval: float = 1.0) -> np.ndarray:
+    """The offsets of a grid of features whose frames are `interval` positions apart."""
+    offsets = np.indices((frames, height, width)).reshape(3, -1)
+    offsets[0] = offsets[0] * interval  # rounds down
+    return offsets
+
+
+def positions(pictures: list[Picture], kept: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Time, height and width for each token, as [3, tokens].
 
-    A picture's tokens spread over height and width from where it stands, and the text goes on after its longer side.
+    A picture's tokens spread over the three axes from where it stands, and the text goes on after its longest side.
     Each document counts from 0. Tokens that are not `kept` count for nothing and get 0, as a dummy image's do.
     """
     steps, offsets = np.ones(kept.size, dtype=np.int64), np.zeros((3, kept.size), dtype=np.int64)
-    for slots, shape in pictures:
-        offsets[1:, slots] = np.indices(shape).reshape(2, -1)
+    for slots, spread in pictures:
+        offsets[:, slots] = spread
         steps[slots] = 0
-        steps[slots[-1:]] = max(shape)
+        steps[slots[-1:]] = spread.max() + 1
     steps *= kept
     counted = np.cumsum(steps) - steps
     counted -= np.repeat(counted[starts], np.diff(starts, append=kept.size))

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from ...media.image.sources import as_vllm_takes
 from ...parity.gaps import UNLIKE, Gap
+from ..automodel import positions
 from .prompts import as_stock_opens, opened
 from .samples import Sample, Scoring
 
@@ -53,10 +54,13 @@ def compare(scoring: Scoring, engine: Mapping[str, Any]) -> str:
         with tempfile.TemporaryDirectory() as spill:  # accelerate keeps on disk what the memory does not hold
             place = {"device_map": "auto", "offload_folder": spill, "max_memory": _memory(scoring.device)}
             model = AutoModelForImageTextToText.from_pretrained(scoring.folder, dtype=dtype, **place)
-            for number, (sample, (own, stock)) in enumerate(inputs.items()):
+            for sample, (_, stock) in inputs.items():
+                if stock and not step:
+                    sample.stock = _logprobs(model, sample, stock)
+            positions.correct_times(model)
+            for number, (sample, (own, _)) in enumerate(inputs.items()):
                 scoring.progress(step * len(inputs) + number, len(scoring.dtypes) * len(inputs))
                 sample.own += [_logprobs(model, sample, own)] if own else []
-                sample.stock = _logprobs(model, sample, stock) if stock and not step else sample.stock
             name = type(model).__name__
             del model
     return name
