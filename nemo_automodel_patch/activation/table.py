@@ -107,8 +107,9 @@ PATCHES = [
     _checked("qwen3-omni", "qwen-vl", "qwen3_omni_moe", "Qwen3OmniMoeThinkerForConditionalGeneration"),
     Patch("qwen-pipeline", target="nemo_automodel.components.datasets.vlm.pp_media", lenient=True, optional=True,
           installer="integrations.automodel.pipeline:install", corrects=_AXES,
-          reason="A pipeline's later stages never see the ids, so they give Qwen's images the positions of text.",
-          retire="AutoModel computes the positions before it splits a batch."),
+          reason="A pipeline's later stages never see the ids, so they give Qwen's images the positions of text. "
+                 "Its stages also attend causally within Gemma 4's images.",
+          retire="AutoModel computes the positions before it splits a batch, and builds Gemma 4's own masks."),
     _checked("gemma4", "gemma4", "gemma4_moe", "Gemma4ForConditionalGeneration"),
     _checked("gemma4-unified", "gemma4", "gemma4_unified", "Gemma4UnifiedForConditionalGeneration"),
     _checked("mistral3", "mistral", "mistral3_vlm", "Mistral3FP8VLMForConditionalGeneration"),

@@ -62,6 +62,12 @@ TEXT_POSITIONS = Cause("text-positions",
     "`position_ids` are missing or have one axis, where the model and vLLM give media a time, a height and a width.",
     "pass the three axes from the model's `get_rope_index`, as AutoModel's recipe does from 0.6 on; "
     "to `generate`, pass the processor's `mm_token_type_ids`.")
+CAUSAL_IMAGES = Cause("causal-images",
+    "AutoModel's pipeline builds causal masks, where the unsplit model and vLLM attend both ways within an image.",
+    "set `distributed.pp_size` to 1, and shard the model with FSDP and `tp_size` instead.")
+NOT_DOWNLOADED = Cause("not-downloaded",
+    "the server failed or refused. If the trainer's own download succeeded, the picture might train unlike vLLM's.",
+    "download the pictures beforehand and name their files in the dataset, or drop the row.")
 UNPAIRED_FILES = Cause("unpaired-files",
     "a tag or a file was lost when the dataset was made, so a turn would get another's file, or none.",
     "give the row one file for each tag in the user's turns, or one for each tag in all turns, or drop the row.")

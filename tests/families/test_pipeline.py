@@ -1,4 +1,4 @@
-"""Qwen under AutoModel's real pipeline on two ranks, fed as its fine-tuning recipe feeds it."""
+"""Qwen and Gemma 4 under AutoModel's real pipeline on two ranks, fed as its fine-tuning recipe feeds it."""
 
 import copy
 import os
@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from nemo_automodel_patch import AlignmentError
 from tests.support import vision_models
 from tests.support.omni import stock
 from tests.support.ranks import on_ranks
@@ -90,3 +91,42 @@ def test_the_stages_compute_what_the_unsplit_model_does_and_stocks_do_not():
     for name, found in on_ranks(gaps)[1].items():
         assert max(found[case] for case in ("text", "none", "as text", "axes")) < 1e-5, (name, found)
         assert found["report"] == found["stock"] > 0.01, (name, found)
+
+
+def gemmas_gaps(device):
+    from nemo_automodel.components.distributed.pipelining import AutoPipeline
+
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    found, seen, rows = {}, [], [[(48, 48)], [(48, 48)]]
+
+    def loss(logits, target):
+        seen.append(logits.detach())
+        return logits.sum()
+
+    for attention in (None, "vision"):
+        layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        model = vision_models.build("gemma4", vision_models.gemma(**layers, use_bidirectional_attention=attention))
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())  # a pipeline takes no tie
+        images = dict(vision_models.batch_of("gemma4", *rows))
+        dummy = images | {"attention_mask": 1 - images["mm_token_type_ids"]}
+        with torch.no_grad():
+            of_images, of_dummy = (vision_models.run(model, each | {"use_cache": False}) for each in (images, dummy))
+        options = {"pp_batch_size": 2, "dtype": torch.float32, "device": device}
+        pipeline = AutoPipeline(world_mesh=mesh, **options).build(model, loss_fn=loss)
+        if attention is None:
+            found["causal config"] = gap(pipeline, images, rows, of_images, seen)
+            continue
+        with pytest.raises(AlignmentError, match="pp_size"):
+            gap(pipeline, images, rows, of_images, seen)
+        found["dummy"] = gap(pipeline, dummy, rows, of_dummy, seen)
+        with mock.patch.dict(os.environ, NEMO_AUTOMODEL_PATCH_MODE="report"):
+            found["report"] = gap(pipeline, images, rows, of_images, seen)
+        with stock():
+            found["stock"] = gap(pipeline, images, rows, of_images, seen)
+    return found
+
+
+def test_gemmas_images_stop_every_stage_where_stock_would_attend_causally_within_them():
+    found = on_ranks(gemmas_gaps)[1]
+    assert max(found["causal config"], found["dummy"]) < 1e-5, found
+    assert found["report"] == found["stock"] > 0.01, found

@@ -1,5 +1,9 @@
-"""Sends Qwen's 3-D positions to every stage of AutoModel's pipeline. Only the first stage sees ids and media."""
+"""Sends Qwen's 3-D positions to every stage of AutoModel's pipeline. Only the first stage sees ids and media.
 
+Also stops Gemma 4's images, within which the stages would attend causally.
+"""
+
+import inspect
 from collections.abc import MutableMapping
 from types import ModuleType
 from typing import Any
@@ -9,11 +13,15 @@ import torch
 from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
+from ...core.causes import CAUSAL_IMAGES
+from ...errors import AlignmentError
 from ...families.family import UnknownForm, value_at
+from ...families.gemma import Gemma4
 from ...families.registry import family_named
+from ...insertion.certain import TYPES
 from ...readback import Reading
 from . import checked, positions
-from .arguments import are_token_ids, is_plain
+from .arguments import are_token_ids, is_like, is_plain
 
 _IDS = "input_ids"
 _CHUNKED_GRIDS = {"image_grid_thw": "image_grid_hws", "video_grid_thw": "video_grid_thw"}  # AutoModel's names
@@ -32,12 +40,35 @@ def install(module: ModuleType, edits: Edits) -> None:
 
     def stage(call: Call) -> Any:
         media = call["batch"].get(key) or {}
+        if "pixel_values" in media:
+            _refuse_causal_images(call["model_parts"][0], call["batch"])
         if _IDS in media:
             _give_positions(call["model_parts"][0], media, call["batch"])
         return call()
 
     wrap(edits, module, "prepare_vlm_media_for_pp", prepare, "batch", report=prepare)
     wrap(edits, module, "stage_vlm_media_for_pp", stage, "model_parts batch", report=stage)
+
+
+def _refuse_causal_images(model: torch.nn.Module, batch: MutableMapping[str, Any]) -> None:
+    """Raises, on every stage, if the unsplit model would attend both ways within one of this batch's images."""
+    both_ways = value_at(model, "config.text_config.use_bidirectional_attention") == "vision"
+    if not both_ways or Gemma4.name in settings.families_off():
+        return
+    forward = value_at(model, "model.language_model.forward")
+    if value_at(forward, "__name__") != "pipeline_forward_gemma4_text":
+        return
+    if TYPES in inspect.signature(forward).parameters:  # a later release that knows where the images are
+        return
+    types, mask = batch.get(TYPES), batch.get("attention_mask")
+    if not is_plain(types):  # the first stage's check refuses images without them
+        return
+    if mask is not None and not is_like(mask, types):  # a ready mask is used as it is, with or without a pipeline
+        return
+    slots = types == 1 if mask is None else (types == 1) & (mask != 0)  # the mask hides a dummy image
+    if slots.any():
+        summary = f"{type(model).__name__} is split into a pipeline, and this batch has images."
+        raise AlignmentError(summary, cause=CAUSAL_IMAGES)
 
 
 def _give_positions(model: torch.nn.Module, media: dict[str, Any], batch: MutableMapping[str, Any]) -> None:
