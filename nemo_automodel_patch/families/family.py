@@ -122,7 +122,8 @@ class Family:
         """How a `processor` config with these `overrides` sizes one image. Optional. May raise `UnknownForm`."""
         raise NotImplementedError
 
-    def sound_padding(self, processor: Any, samples: int) -> int:
+    @staticmethod
+    def sound_padding(processor: Any, samples: int) -> int:
         """How many zeros vLLM appends to a sound of so many `samples` before it gives it to this `processor`."""
         return 0
 

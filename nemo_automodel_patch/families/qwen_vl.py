@@ -53,7 +53,8 @@ class QwenVL(Family):
         sizes = [(height * self.patch, width * self.patch) for _, height, width in grids]
         return whole_images(counts, sizes, given["pixel_values"])
 
-    def sound_padding(self, processor: Any, samples: int) -> int:
+    @staticmethod
+    def sound_padding(processor: Any, samples: int) -> int:
         if type(processor).__name__ != "Qwen3OmniMoeProcessor":
             return 0
         return -samples % processor.feature_extractor.hop_length  # the processor would drop a partial frame

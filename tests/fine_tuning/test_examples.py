@@ -2,6 +2,7 @@
 
 import base64
 import copy
+import inspect
 import json
 from functools import partial
 from types import SimpleNamespace
@@ -12,8 +13,10 @@ import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.activation.wrapping import Call
 from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
+from nemo_automodel_patch.integrations.automodel import bad_rows
 from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered
 from nemo_automodel_patch.integrations.automodel.examples import ServingCollator, overlooks_pictures
 from nemo_automodel_patch.rollout import SoundSettings, reproduce
@@ -78,9 +81,36 @@ def test_what_needs_no_repair_or_cannot_be_read_reaches_the_collator_as_it_is(tm
     awkward_pictures(tmp_path)
     with file_server.serving(tmp_path) as server:
         parts = [*ways_to_name(tmp_path / "plain.png", server), {"type": "video", "path": str(tmp_path / "clear.png")}]
-        parts += [{"type": "image", "url": f"{server.url}/lost.png"}, {"type": "image", "path": "lost.png"}]
+        parts += [{"type": "image", "path": "lost.png"}]
         row = example(*parts)
         assert ServingCollator(list, None)([row])[0] is row
+
+
+@pytest.mark.parametrize("failure", ["absent", "no picture"])
+def test_a_failed_download_is_tried_again_and_never_left_to_the_trainer(tmp_path, monkeypatch, failure, request):
+    served, flaky = awkward_pictures(tmp_path)["turned.png"], tmp_path / "flaky.png"
+    if failure == "no picture":
+        flaky.write_text("Busy. Try again later.")
+
+    def recover(seconds):
+        if seconds:
+            flaky.write_bytes((tmp_path / "turned.png").read_bytes())
+
+    with file_server.serving(tmp_path) as server:
+        row = example({"type": "image", "url": f"{server.url}/flaky.png?token=hunter2"})
+        monkeypatch.setattr("nemo_automodel_patch.integrations.served.time", SimpleNamespace(sleep=lambda _: None))
+        with pytest.raises(AlignmentError, match=r"3 downloads of \S+flaky.png") as raised:
+            ServingCollator(list, None)([row])
+        assert raised.value.code == "not-downloaded" and "hunter2" not in str(raised.value)
+
+        with monkeypatch.context() as patched:
+            patched.setattr("nemo_automodel_patch.integrations.served.time", SimpleNamespace(sleep=recover))
+            (made,) = ServingCollator(list, None)([row])
+        assert np.array_equal(made["conversation"][0]["content"][0]["image"], served)
+
+        flaky.unlink()
+        counted = request.getfixturevalue("report_mode")
+        assert ServingCollator(list, None)([row])[0] is row and counted == {("refuse", "image", "not-downloaded"): 1}
 
 
 def test_omnis_collator_gets_a_picture_that_it_would_overlook(tmp_path):
@@ -189,6 +219,46 @@ def test_a_long_sound_is_cut_as_vllm_cuts_it_and_a_short_one_keeps_its_bits():
     assert torch.equal(batch["sound_features"][1:], reproduce(sounds[1:], [388], settings).sound_features)
     torch.testing.assert_close(batch["sound_features"][0, :51], alone["sound_features"][0])
     assert model(**{name: each for name, each in batch.items() if name != "labels"}).logits.shape[0] == 2
+
+
+@pytest.mark.parametrize("rate", [8000, 44100])
+def test_a_short_sound_is_resampled_as_vllm_resamples_it(rate, request):
+    av = pytest.importorskip("av")
+    collate, samples = collator(Hearing()), waveform(rate)
+    frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
+    frame.sample_rate, resampler = rate, av.AudioResampler(format="fltp", layout="mono", rate=16000)
+    blocks = [*resampler.resample(frame), *resampler.resample(None)]
+    heard = np.concatenate([block.to_ndarray()[0] for block in blocks])[:16000]
+
+    def row(audio):
+        return [example({"type": "text", "text": "<so_embedding>"}, audio=audio)]
+
+    serving, on_stock = ServingCollator(collate, SoundSettings(mel_bins=16)), bits(collate(row((samples, rate))))
+    assert bits(serving(row((samples, rate)))) == bits(collate(row(heard))) != on_stock
+    counted = request.getfixturevalue("report_mode")
+    assert bits(serving(row((samples, rate)))) == on_stock and counted == {("repair", "sound", "sound"): 1}
+
+
+def test_qwen3_omnis_sound_is_padded_to_a_whole_frame_by_the_recipes_loaders(request):
+    from torch.utils.data import DataLoader
+
+    processor = vision_processors.qwen_processor("Qwen3OmniMoeProcessor")
+
+    def collate(rows):
+        sounds = [row["conversation"][0]["content"][0]["audio"] for row in rows]
+        made = processor(text=["<|audio|>"] * len(rows), audio=sounds, padding=True, return_tensors="pt")
+        return {name: tensor.contiguous() for name, tensor in made.items()}
+
+    rows = [example({"type": "audio", "audio": waveform(samples)}) for samples in (16001, 8000)]
+    padded = [example({"type": "audio", "audio": np.pad(waveform(16001), (0, 159))}), rows[1]]
+    model = torch.nn.Module()
+    model.config = SimpleNamespace(model_type="qwen3_omni_moe")
+    loader = DataLoader(rows, batch_size=2, collate_fn=collate)
+    recipe = SimpleNamespace(model_parts=[model], processor=copy.copy(processor), dataloader=loader)
+    bad_rows._guard(Call(lambda self: None, inspect.signature(lambda self: None), (recipe,), {}))
+    assert bits(next(iter(loader))) == bits(collate(padded)) != bits(collate(rows))
+    counted = request.getfixturevalue("report_mode")
+    assert bits(next(iter(loader))) == bits(collate(rows)) and counted == {("repair", "sound", "sound"): 1}
 
 
 @pytest.mark.parametrize("clips", [[(0, 30), (30, 45)], [(0, 30)], [(5, 15)]], ids=["cuts", "truncates", "crops"])

@@ -23,9 +23,9 @@ from ...insertion.packing import describe_documents
 from ...insertion.text import IGNORE
 from ...media.registry import MODALITIES
 from ...media.sound.geometry import SoundSettings
-from ..served import is_served
+from ..served import is_served, padded_sounds
 from . import dead_lora
-from .examples import ServingCollator, overlooks_pictures
+from .examples import Padding, ServingCollator, overlooks_pictures
 
 Batch = dict[str, Any]
 _VIDEOS = "pixel_values_videos"
@@ -172,8 +172,10 @@ def _guard(call: Call) -> Any:
             for part in recipe.model_parts:
                 dead_lora.refuse_under_loss(part, getattr(recipe, "loss_fn", None))
     if is_served(known):
+        reads_only_image = family is not None and overlooks_pictures(recipe)
+        padding = partial(padded_sounds, type(family) if family else known, recipe.processor)
         for attribute in _LOADERS:
-            _serve(getattr(recipe, attribute, None), family, family is not None and overlooks_pictures(recipe))
+            _serve(getattr(recipe, attribute, None), family, reads_only_image, padding)
     if family is None or getattr(recipe, "pp_enabled", False):  # a pipeline's collator hides the media
         return call()
     for attribute, name in _LOADERS.items():
@@ -189,13 +191,13 @@ def _guard(call: Call) -> Any:
     return call()
 
 
-def _serve(loader: Any, family: Any, reads_only_image: bool) -> None:
+def _serve(loader: Any, family: Any, reads_only_image: bool, padding: Padding) -> None:
     """Has a loader's collator take its pictures and sounds as vLLM will."""
     batches = getattr(loader, "batch_sampler", None) is not None
     if batches and not isinstance(loader.collate_fn, CheckedCollator | ServingCollator):
         config = getattr(family, "sound_config", None)
         sound = config and SoundSettings.from_config({"sound_config": config.to_dict()})
-        loader.collate_fn = ServingCollator(loader.collate_fn, sound, reads_only_image)
+        loader.collate_fn = ServingCollator(loader.collate_fn, sound, reads_only_image, padding)
 
 
 def _reported_step(recipe: Any, step: Any, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -15,14 +16,18 @@ from torch.nn.utils.rnn import pad_sequence
 from ... import reporting, settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
-from ...core.causes import REORDERED, UNPAIRED_FILES
+from ...core.causes import REORDERED, SOUND, UNPAIRED_FILES
 from ...errors import AlignmentError, count, printable, redacted
 from ...families.registry import family_named
+from ...media.sound import sources
 from ...media.sound.geometry import CLIP_SECONDS, SoundSettings
 from ...rollout.reproduction import Reproduction
 from ..served import is_served, with_served_pictures
 
 _FEATURES, _MASK = "sound_features", "sound_attention_mask"
+
+# Opens a block in which sounds are padded as vLLM pads them.
+Padding = Callable[[], AbstractContextManager[None]]
 
 
 def install(module: ModuleType, edits: Edits) -> None:
@@ -95,15 +100,22 @@ def overlooks_pictures(recipe: Any) -> bool:
 
 @dataclass(frozen=True)
 class ServingCollator:
-    """Wraps the recipe's collator, so that it gets vLLM's pictures, and a long sound is cut into vLLM's clips."""
+    """Wraps the recipe's collator, so that it gets vLLM's pictures, and resamples, pads and cuts sounds as vLLM."""
 
     collate: Callable[[list[Any]], Any]
     sound: SoundSettings | None
     reads_only_image: bool = False  # the collator overlooks a picture under any other key
+    padding: Padding = nullcontext
 
     def __call__(self, examples: Sequence[Any]) -> Any:
+        with self.padding():
+            return self._batch(examples)
+
+    def _batch(self, examples: Sequence[Any]) -> Any:
         given = [with_served_pictures(example, "conversation", rename=self.reads_only_image) for example in examples]
         heard = [n for n, each in enumerate(given) if isinstance(each, Mapping) and each.get("audio") is not None]
+        for number in heard:
+            given[number] = self._resampled(number, given[number])
         long = {number: sound for number in heard if (sound := self._long_sound(given[number]["audio"]))}
         if self.sound is None or not long:
             return self.collate(given)
@@ -131,6 +143,17 @@ class ServingCollator:
             ]
         features, masks = (pad_sequence(list(each), batch_first=True) for each in zip(*clips, strict=True))
         return batch | {_FEATURES: features, _MASK: masks.to(torch.long)}
+
+    def _resampled(self, number: int, example: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The example, with its sound at the model's rate. AutoModel's collator would interpolate linearly."""
+        audio = example["audio"]
+        if self.sound is None or not isinstance(audio, tuple) or len(audio) != 2 or audio[1] == self.sound.rate:
+            return example
+        if settings.reporting():
+            reporting.would("repair", "sound", SOUND.code, "the collator does not resample it as vLLM will")
+            return example
+        samples = sources.load(number, (np.asarray(audio[0], np.float32), audio[1]), self.sound)
+        return {**example, "audio": (samples, self.sound.rate)}
 
     def _long_sound(self, audio: Any) -> tuple[np.ndarray, int] | None:
         """The samples and the rate of a sound that is too long for one clip, and otherwise None."""

@@ -7,7 +7,7 @@ from ... import settings
 from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call
 from ...families.registry import family_named
-from ..served import is_served, with_served_pictures
+from ..served import is_served, padded_sounds, with_served_pictures
 from .job import Job, family_of
 from .processors import wrap_processor
 from .rollouts.prompts import add_clips
@@ -24,9 +24,11 @@ def _sft(call: Call) -> Any:
     """Makes a fine-tuning row's media as vLLM will, and sends its index along, so that the driver can name the row."""
     job, processor = Job.current(), call["tokenizer"]
     family = family_of(processor)
-    if is_served(family or family_named(type(processor).__name__, {})):
+    known = family or family_named(type(processor).__name__, {})
+    if is_served(known):
         call["datum_dict"] = with_served_pictures(call["datum_dict"], "messages")
-    datum = call()
+    with padded_sounds(known, processor):
+        datum = call()
     if family and family.hears and job.route.takes_sound and datum["loss_multiplier"] and not settings.reporting():
         for message in datum["message_log"]:
             add_clips(message, family.tokens["clip"], job.route.learner)

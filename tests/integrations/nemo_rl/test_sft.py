@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from nemo_automodel_patch import AlignmentError
-from tests.support import file_server, nemo_rl_media
+from tests.support import file_server, nemo_rl_media, vision_processors
 from tests.support import nemo_rl_job as job
 from tests.support.fine_tuning import awkward_pictures
 from tests.support.media_files import waveform
@@ -130,3 +130,17 @@ def test_a_long_sound_gets_vllms_clips_and_their_placeholders(monkeypatch):
     made = through_sft(processor, [{"type": "audio", "audio": waveform(31 * 16000 + 640)}])
     assert made["sound_attention_mask"].as_tensor().sum(1).tolist() == [3000, 104]
     assert (made["token_ids"] == 27).sum() == 375 + 13  # the processor counts one more
+
+
+def test_qwen3_omnis_sound_is_padded_to_a_whole_frame(monkeypatch):
+    def heard(messages, processor, *args, **options):
+        made = processor(text=["<|audio|>"], audio=[messages[0]["content"][0]["audio"]], return_tensors="pt")
+        return [message([3]) | {"frames": made["feature_attention_mask"].sum()}]
+
+    monkeypatch.setattr(job.rl("data.processors"), "get_formatted_message_log", heard)
+    job.policy()
+    processor = vision_processors.qwen_processor("Qwen3OmniMoeProcessor")
+    content = [{"type": "audio", "audio": waveform(16001)}]
+    with stock():
+        assert through_sft(processor, content)["frames"] == 100
+    assert through_sft(processor, content)["frames"] == 101

@@ -15,19 +15,20 @@ from torch import Tensor
 
 from .... import reporting, settings
 from ....activation.wrapping import Call
-from ....core import causes
 from ....errors import warn_once
 from ....families.family import Family
 from ....media.image import sources
+from ...served import padded_sounds
 from ..transport import NOTES, note_of
 
 
 def process(call: Call, family: Family) -> Any:
     """Runs `vlm_hf_data_processor` so that the processor and vLLM both get upright, opaque pictures."""
-    pictures = _Pictures(call["processor"], family)
+    pictures = _Pictures(call["processor"])
     call["processor"] = copy.copy(call["processor"])  # no proxy, since NeMo-RL knows a processor by its class
     call["processor"].apply_chat_template = pictures.apply_chat_template
-    datum = call()
+    with padded_sounds(family, call["processor"]):
+        datum = call()
     media = datum.get("vllm_multi_modal_data")  # later releases
     holder, key = (datum, "vllm_images") if media is None else (media, "image")
     given = holder.get(key) or []
@@ -46,8 +47,8 @@ def process(call: Call, family: Family) -> Any:
 class _Pictures:
     """Replaces the images in one sample's messages as they enter the processor, and keeps them."""
 
-    def __init__(self, processor: Any, family: Family) -> None:
-        self._processor, self._family = processor, family
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
         self.seen: list[Image.Image] = []
         self.repaired = 0
 
@@ -64,8 +65,6 @@ class _Pictures:
         return {**message, "content": list(map(self._part, message["content"]))}
 
     def _part(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
-        if part.get("type") == "audio":
-            return self._padded(part)
         given = part.get("image")
         if not isinstance(given, str | Image.Image):
             return part
@@ -79,15 +78,6 @@ class _Pictures:
         agrees = np.array_equal(_values(own), np.asarray(picture))
         self.repaired += not agrees
         return {**part, "image": own if agrees else picture}
-
-    def _padded(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
-        samples = np.asarray(part.get("audio"))
-        missing = self._family.sound_padding(self._processor, len(samples)) if samples.ndim == 1 else 0
-        if not missing:
-            return part
-        if settings.reporting():
-            reporting.would("repair", "sound", causes.SOUND.code, "vLLM pads it to a whole frame")
-        return {**part, "audio": np.pad(samples, (0, missing))}
 
 
 def _values(decoded: Image.Image | Tensor) -> np.ndarray:
