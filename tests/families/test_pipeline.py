@@ -113,6 +113,7 @@ def gemmas_gaps(device):
             of_images, of_dummy = (vision_models.run(model, each | {"use_cache": False}) for each in (images, dummy))
         options = {"pp_batch_size": 2, "dtype": torch.float32, "device": device}
         pipeline = AutoPipeline(world_mesh=mesh, **options).build(model, loss_fn=loss)
+        gap(pipeline, dummy, rows, of_dummy, seen)  # 0.5 finds the shapes in a first step, which uses up a picture
         if attention is None:
             found["causal config"] = gap(pipeline, images, rows, of_images, seen)
             continue
