@@ -3,7 +3,7 @@
 Every interpreter in the environment imports this file at start-up, so it imports nothing itself.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _HOMES = {
     "AlignmentError": "errors",
