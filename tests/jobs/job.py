@@ -110,7 +110,8 @@ class Job:
         """The last run's rows, by step. Each value stands alone, and not in NeMo-RL's list of one."""
         found = {}
         for path in self._last_run().glob("train_data_step*.jsonl"):
-            rows = map(json.loads, path.read_text().splitlines())
+            text = re.sub(r" at 0x[0-9A-F]+>", ">", path.read_text())  # an opened picture is shown by its address
+            rows = map(json.loads, text.splitlines())
             step = int(path.stem.removeprefix("train_data_step"))
             found[step] = [{name: value[0] for name, value in row.items() if name != "idx"} for row in rows]
         return dict(sorted(found.items()))
