@@ -36,6 +36,7 @@ class Family:
         name: what settings and reports call it.
         pattern: a regular expression that matches its model types, model classes and processor classes.
         released: the placeholders of its released models.
+        spellings: for a strict family, the text of each kind of item's placeholder, for messages.
         media_arguments: the arguments of `forward` that carry media, with the pixels first.
         small_arguments: those of them that hold a few integers, which `items` gets on the host.
         in_nemo_rl: whether NeMo-RL's batches for it are known, so that the driver checks them.
@@ -56,6 +57,7 @@ class Family:
     name: ClassVar[str]
     pattern: ClassVar[str]
     released: ClassVar[tuple[Placeholder, ...]] = ()
+    spellings: ClassVar[Mapping[str, str]] = {}
     media_arguments: ClassVar[tuple[str, ...]]
     small_arguments: ClassVar[tuple[str, ...]] = ()
     in_nemo_rl: ClassVar[bool] = False

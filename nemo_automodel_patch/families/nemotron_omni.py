@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -51,6 +51,7 @@ class NemotronOmni(Family):
     strict = in_nemo_rl = True
     model_classes = ("NemotronOmniForConditionalGeneration", "NemotronHOmniForCausalLM")
     architectures = (NANO, SUPER)
+    spellings: ClassVar[Mapping[str, str]] = {"image": "<image>", "clip": "<so_embedding>"}
     media_arguments = (*_NAMED, "num_patches", "num_frames")
     small_arguments = ("imgs_sizes", "image_flags", "num_patches", "num_frames", "sound_attention_mask")
     tower = "vision_model"

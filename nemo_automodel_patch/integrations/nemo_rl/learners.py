@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -31,7 +31,6 @@ _FIELDS = {
     "image": ("pixel_values", "imgs_sizes", "num_frames", "num_patches", "image_flags", COUNTS),
     "sound": SOUND_FIELDS,
 }
-_SPELLINGS = {"image": "`<image>`", "sound": "`<so_embedding>`"}  # of Nemotron Omni's placeholders
 
 
 class Learner(ABC):
@@ -62,7 +61,7 @@ def learner_for(family: Family, route: Route) -> Learner:
         return CheckedLearner(family, by_type=family.fills_by_type and route.learner == AUTOMODEL)
     if route.strict_forward:
         return StrictLearner(family.tokens)
-    return StockLearner(family.tokens, hears=family.hears and route.learner == MEGATRON)
+    return StockLearner(family.tokens, hears=family.hears and route.learner == MEGATRON, spellings=family.spellings)
 
 
 @dataclass(frozen=True)
@@ -107,12 +106,13 @@ class StockLearner(Learner):
     the totals. So the driver checks the seal in its place, and takes a broken row's media and placeholders out.
 
     Attributes:
-        tokens: as in `Family`.
+        tokens, spellings: as in `Family`.
         hears: whether it takes a sound's placeholder for a slot even in a batch without sound, as Megatron's does.
     """
 
     tokens: Mapping[str, Tokens]
     hears: bool = False
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     def check(self, rows: Sequence[Row], batch: Any) -> None:
         for row in (row for row in rows if row.problem is None and not row.left_as_stock):
@@ -121,7 +121,7 @@ class StockLearner(Learner):
             try:
                 for modality in ([modality_of("image")] if row.parts and row.paired else []) + slotted:
                     runs = [run for run in row.runs[modality.kind] if modality.resizable or not run.cut]
-                    _refuse_strays(row, runs, modality, self.tokens[modality.unit], batch.get(MASK))
+                    self._refuse_strays(row, runs, modality, batch.get(MASK))
                 if not row.masked:
                     _check_seals(row, batch, recorded)
             except AlignmentError as error:
@@ -136,6 +136,28 @@ class StockLearner(Learner):
         for modality in modalities_apart(self.tokens) if broken else ():
             take_out(batch, broken, self.tokens[modality.unit], _fields(modality))
         return batch
+
+    def _refuse_strays(self, row: Row, runs: Sequence[Run], modality: Modality, valid: Tensor | None) -> None:
+        """Raises `AlignmentError` if the row has one of the modality's placeholders outside of its `runs`."""
+        placeholder = self.tokens[modality.unit].placeholder
+        stray = row.ids == placeholder
+        if valid is not None:  # later releases tell the model which are slots
+            stray &= valid[row.index].numpy() != 0
+        for run in runs:
+            stray[run.start : run.start + run.length] = False
+        if not stray.any():
+            return
+        token = self.spellings.get(modality.unit, f"token {placeholder}")
+        detail = (
+            f"{count(int(stray.sum()), 'placeholder')} outside of any {modality.kind}, the first at {stray.argmax()}"
+        )
+        remedy = (
+            f"list `{token}` in `policy.generation.bad_words`, or on Gym in the model's `extra_body.bad_words`, "
+            "and take it out of the dataset's text."
+        )
+        summary = f"The learner would take `{token}` in the text for a slot."
+        cause = replace(causes.STRAY_PLACEHOLDER, remedy=remedy)
+        raise AlignmentError(summary, [Misfit(modality.unit, detail=detail)], cause)
 
 
 @dataclass(frozen=True)
@@ -223,24 +245,3 @@ def _tensors(batch: Any, row: int, modality: Modality) -> Tensors | None:
         values, lengths = (part_of(batch, name, row) for name in MEGATRON_SOUND)
         layout = [torch.arange(values[0].shape[1]) < each[:, None] for each in lengths if values]
     return Tensors(torch.cat(values), torch.cat(layout).numpy() if layout else None) if values else None
-
-
-def _refuse_strays(row: Row, runs: Sequence[Run], modality: Modality, tokens: Tokens, valid: Tensor | None) -> None:
-    """Raises `AlignmentError` if the row has a placeholder outside of its `runs`."""
-    stray = row.ids == tokens.placeholder
-    if valid is not None:  # later releases tell the model which are slots
-        stray &= valid[row.index].numpy() != 0
-    for run in runs:
-        stray[run.start : run.start + run.length] = False
-    if stray.any():
-        token = _SPELLINGS.get(modality.kind, f"token {tokens.placeholder}")
-        detail = (
-            f"{count(int(stray.sum()), 'placeholder')} outside of any {modality.kind}, the first at {stray.argmax()}"
-        )
-        remedy = (
-            f"list {token} in `policy.generation.bad_words`, or on Gym in the model's `extra_body.bad_words`, "
-            "and take it out of the dataset's text."
-        )
-        summary = f"The learner would take {token} in the text for a slot."
-        misfit = Misfit(modality.unit, detail=detail)
-        raise AlignmentError(summary, [misfit], replace(causes.STRAY_PLACEHOLDER, remedy=remedy))
