@@ -11,9 +11,10 @@ pytestmark = [pytest.mark.jobs, pytest.mark.timeout(0)]
 
 
 def test_vllm_gets_the_newest_weights_from_two_megatron_ranks(train):
-    stock, enforced = train(shipped.MEGATRON_MMPR, "stock", "enforce")
+    stock, reported, enforced = train(shipped.MEGATRON_MMPR, "stock", "report", "enforce")
     healthy_rows = [errors["healthy"] for errors in stock.errors().values()]
     assert healthy_rows[0] < HEALTHY and min(healthy_rows[1:]) > 1.1  # wrong from the first update on
+    assert reported.dumps() == stock.dumps() and "would repair 1 refit (stale-weights)" in reported.log
     assert_protected(enforced)
     assert len(encoder_gaps(enforced)) == STEPS
 

@@ -6,6 +6,7 @@ policy:
     vllm_cfg:
       async_engine: true
       expose_http_server: true
+      logprobs_mode: raw_logprobs # or the banned words below would shift every log-prob
       reasoning_parser_plugin: null
       http_server_serving_chat_kwargs: {enable_auto_tools: false, tool_parser: null, reasoning_parser: null}
     vllm_kwargs: {limit_mm_per_prompt: {image: 4}, moe_backend: auto, attention_backend: null}
