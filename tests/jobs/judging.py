@@ -20,7 +20,7 @@ def assert_protected(job, steps=range(1, STEPS + 1), learns=True):
     """The job says so from its first step on, and in every step each kind of row has the healthy rows' error."""
     verdicts = re.findall(r"^(?:NOT )?(?:FULLY )?PROTECTED", job.log, re.MULTILINE)
     assert set(verdicts) == {"PROTECTED"} and set(job.metric("images/protected")) == {1}
-    assert {norm > 0 for norm in job.metric("grad_norm")} == {learns}
+    assert any(job.metric("grad_norm")) == learns  # not in every step, since all rewards of a step can tie
     errors = job.errors()
     assert list(errors) == list(steps)
     for by_kind in errors.values():

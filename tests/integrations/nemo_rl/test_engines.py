@@ -137,7 +137,8 @@ class Refits:
         self.weights = self.sent = vllm_checkpoints.weights(kind, torch.bfloat16)
         self.model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint(kind))
         self.model.requires_grad_(not frozen)
-        self.policy = job.policy(workers=[job.LocalWorker(model=self.model, rank=0)])
+        workers = [job.LocalWorker(model=self.model, rank=0)]
+        self.policy = job.policy(config={"generation": {"backend": "vllm"}}, workers=workers)
         self.generation = job.vllm_generation([self.llm], lambda: vllm_engine.refit(self.llm, self.sent))
 
     def run(self, changes=None):
@@ -149,8 +150,10 @@ class Refits:
 
 
 @pytest.mark.parametrize("kind", ["nano", "super"])
-def test_after_a_healthy_refit_the_gap_is_a_metric(kind, warnings):
+def test_after_a_healthy_refit_the_gap_is_a_metric(kind, warnings, caplog):
+    caplog.set_level("INFO", "nemo_rl.images")
     assert 0 <= Refits(kind).run() < 0.02 and "encoder" not in warnings()
+    assert "vLLM's vision encoder is the learner's" in caplog.text
 
 
 def test_an_encoder_that_stock_leaves_wrong_stops_the_job():
