@@ -21,6 +21,8 @@ TRAINS_THE_TOWER_ON_TWO_RANKS = {
     "policy.dtensor_cfg.expert_parallel_size": 2,
     "policy.dtensor_cfg.automodel_kwargs.freeze_config.freeze_vision_tower": False,
 }
+# Megatron loads an optimiser's state only into the optimisers of Transformer Engine and Apex, which need a GPU.
+WITHOUT_THE_OPTIMISER = {"checkpointing.save_optimizer": False}
 CONVERT = "python-DTensorPolicyWorkerV2 -m nemo_automodel_patch convert checkpoints/step_2 served --to hf --verify"
 NEMO_RLS_CONVERTER = (
     "python-MegatronPolicyWorker examples/converters/convert_megatron_to_hf.py --config checkpoints/step_2/config.yaml "
@@ -46,7 +48,7 @@ def error_when_served(job, checkpoint, row):
     ("recipe", "convert"),
     [
         (shipped.AUTOMODEL_MMPR.but(SAVES | TRAINS_THE_TOWER_ON_TWO_RANKS, gpus=2), CONVERT),
-        (shipped.MEGATRON_CLEVR.but(SAVES), NEMO_RLS_CONVERTER),
+        (shipped.MEGATRON_CLEVR.but(SAVES | WITHOUT_THE_OPTIMISER), NEMO_RLS_CONVERTER),
     ],
     ids=["AutoModel", "Megatron"],
 )

@@ -116,6 +116,11 @@ class _TimedRopeIndex:
 
     def __init__(self, model: nn.Module) -> None:
         self.__self__ = model  # AutoModel's packing finds the config here
+        # One image between two tokens of text shows whether images need us, so most batches cost no read of the device.
+        merge = number(model.config, "vision_config.spatial_merge_size")
+        types, grid = torch.tensor([[0, 1, 0]], device="cpu"), torch.tensor([[1, merge, merge]], device="cpu")
+        own, _ = self.__wrapped__(torch.zeros_like(types), mm_token_type_ids=types, image_grid_thw=grid)
+        self._places_images = own[0, 0].tolist() == [0, 1, 2]
 
     @property
     def __wrapped__(self) -> MethodType:
@@ -129,6 +134,8 @@ class _TimedRopeIndex:
             return own, deltas
         with reporting.guard("forward"):
             arguments = inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
+            if self._places_images and arguments.get("video_grid_thw") is None:
+                return own, deltas
             made = _timed_positions(self.__self__.config, arguments, own)
             if made is not None and settings.reporting():
                 reporting.would("repair", "forward", "positions", "transformers gives images or video the wrong times")

@@ -69,7 +69,7 @@ def encode_probe(policy: Any, image_settings: ImageSettings, *, with_noise: bool
 
     try:
         answer = run_in(policy.worker_group.workers, encode)[0]
-    except (AttributeError, TypeError) as error:  # another model than Megatron-Bridge's `NemotronOmniModel`
+    except (AttributeError, TypeError) as error:  # a model of Megatron-Bridge that encodes in another way
         cause = str(error).strip().rpartition("\n")[2]
         warn_once(f"Megatron's vision encoder cannot be run alone ({cause}), so vLLM's is not compared.")
         return None

@@ -86,7 +86,7 @@ class Route:
             sound=bool(limits.get("audio")),
             resized=bool(options.get("mm_processor_kwargs")),
             replay=strict and learner == AUTOMODEL and bool((policy.get("router_replay") or {}).get("enabled")),
-            gathers_late=bool(learner == MEGATRON and generator and overlaps),
+            gathers_late=bool(learner == MEGATRON and overlaps and generator not in (None, "megatron")),
             **known,
         )
 
