@@ -28,6 +28,8 @@ OPTIONS = (
     "moe_overrides",
 )
 _REFINEMENTS = {layers.NemotronV3Mamba2Mixer: PortableMamba, layers.NemotronV3Attention: DocumentAttention}
+if experts.DETACHES_ROUTERS:
+    _REFINEMENTS[experts.GroupedExperts] = experts.ExpertsThatTrainRouters
 
 
 @dataclass
@@ -43,7 +45,6 @@ def build(config: Any, backend: Any, **options: Any) -> Any:
     for module in language_model.modules():
         if refined := _REFINEMENTS.get(type(module)):
             module.__class__ = refined
-    experts.train_routers(language_model)
     return language_model
 
 

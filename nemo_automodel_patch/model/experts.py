@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from nemo_automodel.components.moe.experts import GroupedExperts
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 DETACHES_ROUTERS = "weights.float(), differentiable=False" in inspect.getsource(GroupedExperts)
@@ -32,10 +32,3 @@ class ExpertsThatTrainRouters(GroupedExperts):
             return x, weights
         x, extra = x.tensor_split([-weights.shape[-1]], dim=-1)
         return x, weights.detach() + (extra - extra.detach())
-
-
-def train_routers(model: nn.Module) -> None:
-    """Swaps the class of the model's experts, if this AutoModel's would drop the routers' gradient."""
-    for module in model.modules():
-        if DETACHES_ROUTERS and type(module) is GroupedExperts:
-            module.__class__ = ExpertsThatTrainRouters

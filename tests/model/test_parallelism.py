@@ -49,16 +49,6 @@ def test_sharded_logprobs_and_gradients_equal_one_process(tmp_path, experts_apar
     torch.testing.assert_close(type(model).from_pretrained(out).state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
-def test_the_routers_of_automodels_own_class_get_their_gradient_when_the_experts_are_apart():
-    from nemo_automodel_patch.model.experts import DETACHES_ROUTERS
-    from tests.support.composite_jobs import router_gradients
-
-    for together, apart, on_stock in on_ranks(router_gradients):
-        assert together.abs().max() > 0.01
-        torch.testing.assert_close(apart, together)
-        assert (on_stock is None) == DETACHES_ROUTERS
-
-
 def stock_preparation():
     from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration
 

@@ -6,9 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from nemo_automodel_patch import NemotronHOmniForCausalLM
-from nemo_automodel_patch.cli import toy
 from tests.support.composite import backbone_input, gradients
-from tests.support.omni import stock
 
 
 def rl_step(device, folder, batches, experts_apart, out, output_dtype=None):
@@ -38,27 +36,6 @@ def rl_step(device, folder, batches, experts_apart, out, output_dtype=None):
     }
     model.save_pretrained(out)
     return scores.detach().cpu(), found
-
-
-def router_gradients(device):
-    """A router's gradient in AutoModel's own class: with the experts together, apart, and apart on stock."""
-    from nemo_automodel.components.moe.layers import MoE
-    from nemo_automodel.components.moe.parallelizer import ExpertParallel
-    from torch.distributed.tensor.parallel import parallelize_module
-
-    mesh = init_device_mesh(device.type, (2,), mesh_dim_names=("ep",))
-    tokens = torch.randn(1, 9, toy.WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()))
-
-    def gradient(apart):
-        (layer,) = (module for module in toy.build(layers="*E").float().modules() if isinstance(module, MoE))
-        if apart:
-            parallelize_module(layer.experts, mesh, ExpertParallel())
-        layer(tokens).square().sum().backward()
-        return layer.gate.weight.grad
-
-    found = gradient(False), gradient(True)
-    with stock():
-        return *found, gradient(True)
 
 
 def context_shard(device, folder, batch):

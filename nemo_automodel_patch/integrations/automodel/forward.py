@@ -67,11 +67,8 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _construct(call: Call) -> None:
-    from ...model import experts  # here, because it imports AutoModel
-
     settings.validate()
     call()
-    experts.train_routers(call["self"])
     register(call["self"], opted_in=False)
 
 
