@@ -125,7 +125,8 @@ def _stated_rows(config: Config) -> dict[str, TensorSpec]:
             names += [f"{mixer}.fc1_latent_proj.weight", f"{mixer}.fc2_latent_proj.weight"]
         if lm and lm.get("use_conv_bias", True):
             names.append(f"{mixer}.conv1d.bias")
-    if declares_mtp(config):  # which is how transformers and vLLM learn of this norm
+    # transformers and vLLM learn of Super 3.5's norm by its MTP head. The older Super Omni has that head and no norm.
+    if declares_mtp(config) and config.get("architectures") != ["NemotronH_Super_Omni_Reasoning_V3"]:
         names += [f"vision_projector.vision_final_layernorm.{leaf}" for leaf in ("weight", "bias")]
     if tower:
         modules = ["norm1", "norm2", "attn.proj", "mlp.fc1", "mlp.fc2"]

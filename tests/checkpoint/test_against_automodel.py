@@ -21,6 +21,7 @@ def test_output_loads_strictly_and_equals_what_the_adapter_gives(tmp_path, kind,
     tensors, config = checkpoints.as_released(kind), checkpoints.reference.toy_config(kind)
     if not checkpoints.knows_split_towers():  # nor has it Super's final norm, which is why the composite exists
         tensors = {name: tensor for name, tensor in tensors.items() if "vision_final_layernorm" not in name}
+        config["architectures"] = ["NemotronH_Super_Omni_Reasoning_V3"]  # the Super that has none
     if tower == "transformers":
         config["vision_config"]["model_type"] = "radio"
     source = checkpoints.write(tmp_path / "hf", tensors, config)

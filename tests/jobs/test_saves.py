@@ -21,12 +21,11 @@ TRAINS_THE_TOWER_ON_TWO_RANKS = {
     "policy.dtensor_cfg.expert_parallel_size": 2,
     "policy.dtensor_cfg.automodel_kwargs.freeze_config.freeze_vision_tower": False,
 }
-# Megatron loads an optimiser's state only into the optimisers of Transformer Engine and Apex, which need a GPU.
-WITHOUT_THE_OPTIMISER = {"checkpointing.save_optimizer": False}
 CONVERT = "python-DTensorPolicyWorkerV2 -m nemo_automodel_patch convert checkpoints/step_2 served --to hf --verify"
 NEMO_RLS_CONVERTER = (
     "python-MegatronPolicyWorker examples/converters/convert_megatron_to_hf.py --config checkpoints/step_2/config.yaml "
-    "--megatron-ckpt-path checkpoints/step_2/policy/weights/iter_0000000 --hf-ckpt-path served"
+    "--megatron-ckpt-path checkpoints/step_2/policy/weights/iter_0000000 --hf-ckpt-path served "
+    "--no-strict"  # Megatron-Bridge leaves out the toy's `summary_idxs`, a constant that vLLM does not load
 )
 
 
@@ -44,16 +43,20 @@ def error_when_served(job, checkpoint, row):
     return np.exp(abs(differences[np.flatnonzero(row["token_loss_mask"])])).mean()
 
 
-@pytest.mark.parametrize(
-    ("recipe", "convert"),
-    [
-        (shipped.AUTOMODEL_MMPR.but(SAVES | TRAINS_THE_TOWER_ON_TWO_RANKS, gpus=2), CONVERT),
-        (shipped.MEGATRON_CLEVR.but(SAVES | WITHOUT_THE_OPTIMISER), NEMO_RLS_CONVERTER),
-    ],
-    ids=["AutoModel", "Megatron"],
-)
-def test_a_job_with_a_trainable_tower_resumes_and_its_save_is_served(train, recipe, convert):
-    (job,) = train(recipe, "enforce")
+def assert_served(job, convert, third_step):
+    """The third step was sampled from the weights that the second had saved, and not from the base's."""
+    job.run(f"source $SHARED/patch.sh && {convert}").assert_ended_well()
+    row = max(third_step[:4], key=lambda row: sum(row["token_loss_mask"]))
+    assert error_when_served(job, "served", row) < HEALTHY
+    assert error_when_served(job, job.model, row) > 1.1
+
+
+def prompts_of(job, rows):
+    return [job.text_of(row["token_ids"]).partition("?")[0] for row in rows]
+
+
+def test_an_automodel_job_with_a_trainable_tower_resumes_and_its_save_is_served(train):
+    (job,) = train(shipped.AUTOMODEL_MMPR.but(SAVES | TRAINS_THE_TOWER_ON_TWO_RANKS, gpus=2), "enforce")
     assert_protected(job)
     assert len(encoder_gaps(job)) >= 3  # at every refit
     third_step = job.dumps()[3]
@@ -61,13 +64,12 @@ def test_a_job_with_a_trainable_tower_resumes_and_its_save_is_served(train, reci
     shutil.rmtree(job.folder / "checkpoints/step_3")  # as if the job had been stopped before its end
     job.train("enforce").assert_ended_well()
     assert_protected(job, steps=[3])
-    prompts = [
-        [job.text_of(row["token_ids"]).partition("?")[0] for row in rows] for rows in (third_step, job.dumps()[3])
-    ]
-    assert prompts[0] == prompts[1]
+    assert prompts_of(job, job.dumps()[3]) == prompts_of(job, third_step)
+    assert_served(job, CONVERT, third_step)
 
-    # The third step was sampled from the weights that the second had saved.
-    job.run(f"source $SHARED/patch.sh && {convert}").assert_ended_well()
-    row = max(third_step[:4], key=lambda row: sum(row["token_loss_mask"]))
-    assert error_when_served(job, "served", row) < HEALTHY
-    assert error_when_served(job, job.model, row) > 1.1
+
+def test_a_megatron_jobs_save_is_served(train):
+    """It is not resumed: Megatron loads an optimiser's state only with Transformer Engine or Apex."""
+    (job,) = train(shipped.MEGATRON_CLEVR.but(SAVES), "enforce")
+    assert_protected(job)
+    assert_served(job, NEMO_RLS_CONVERTER, job.dumps()[3])
