@@ -47,8 +47,7 @@ def assert_served(job, convert, third_step):
     """The third step was sampled from the weights that the second had saved, and not from the base's."""
     job.run(f"source $SHARED/patch.sh && {convert}").assert_ended_well()
     row = max(third_step[:4], key=lambda row: sum(row["token_loss_mask"]))
-    assert error_when_served(job, "served", row) < HEALTHY
-    assert error_when_served(job, job.model, row) > 1.1
+    assert error_when_served(job, "served", row) < HEALTHY < error_when_served(job, job.model, row)
 
 
 def prompts_of(job, rows):
