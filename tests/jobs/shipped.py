@@ -17,7 +17,8 @@ MEGATRON_MMPR = Recipe(
 )
 CIRCLE_CLICK = Recipe(f"{_NANO}-circle-click-2n8g-megatron-tp2ep8.v1.yaml", ("megatron", "gym"), gpus=2)
 VIDEO = Recipe(f"{_NANO}-2n8g-megatron-tp4ep4-gym-video.v1.yaml", ("megatron", "gym", "video"), dataset="videos")
-ASYNC_VIDEO = VIDEO.but(_SLOW, file=f"{_NANO}-16n8g-megatron-tp4ep4-async-gym-video.v1.yaml", gpus=2)
+VIDEO = VIDEO.but(_SLOW)  # at the large rate, the toy stops looking at the video within three steps
+ASYNC_VIDEO = VIDEO.but(file=f"{_NANO}-16n8g-megatron-tp4ep4-async-gym-video.v1.yaml", gpus=2)
 SUPER = Recipe(
     f"vlm_grpo-{_SUPER}-16n8g-megatron-tp8ep16cp2-async-gym.v1.yaml",
     ("megatron", "gym"),
