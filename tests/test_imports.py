@@ -22,14 +22,12 @@ ALLOWED = {
     "fsdp": {"activation"},
     "insertion": {"core", "media", "record", "families", "fsdp"},
     "rollout": {"core", "media", "record"},
-    "audit": {"core", "media", "families"},
-    "diagnose": {"core", "media", "families"},
-    "parity": {"media", "families", "audit", "diagnose"},
     "checkpoint": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},
 }
-ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE} - {"audit", "diagnose"}
-ALLOWED["cli"] = {*ALLOWED, "transformers"}
+ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE}
+ALLOWED["tools"] = {*ALLOWED, *OUTSIDE}
+ALLOWED["cli"] = {"checkpoint", "tools"}
 
 
 def imported(path):
@@ -52,6 +50,19 @@ def test_a_part_imports_only_what_it_may(part):
     files = list((ROOT / PACKAGE / part).rglob("*.py"))
     assert files
     assert {(path.name, name) for path in files for name in imported_parts(path) if name in forbidden} == set()
+
+
+def test_the_runtime_imports_no_tool():
+    package = ROOT / PACKAGE
+    commands = {"cli", "tools", "__main__.py"}
+    runtime = [path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in commands]
+    assert len(runtime) > 100
+    assert [path for path in runtime if imported_parts(path) & commands] == []
+
+
+@pytest.mark.parametrize("tool", ["audit", "diagnose"])
+def test_a_tool_that_reads_only_files_starts_without_torch(tool):
+    run_python(f"import sys, {PACKAGE}.tools.{tool}.command; assert 'torch' not in sys.modules")
 
 
 def test_the_core_and_the_families_start_without_torch():

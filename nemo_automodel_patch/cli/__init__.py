@@ -1,1 +1,1 @@
-"""The command line: one file for each command. Printing lives here only."""
+"""The entry point of the command line, and `convert`. The other commands are in `tools`."""

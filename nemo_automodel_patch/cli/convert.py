@@ -11,7 +11,7 @@ from ..checkpoint.folder import SIDE_FILE
 from ..checkpoint.layouts import TOWERS
 from ..checkpoint.rounding import ROUNDINGS
 from ..errors import MAX_LISTED, count, printable
-from .common import progress_bar
+from ..tools.common import progress_bar
 
 _UNITS = {"": 1, "KB": 10**3, "MB": 10**6, "GB": 10**9}
 _KINDS = {

@@ -20,6 +20,14 @@ COMMANDS = {
     "parity": "run a few rows through a real vLLM and the real learner, and name the place where they first part",
     "diagnose": "say from a NeMo-RL run's dumps whether its log-prob error is high, and whether the media are why",
 }
+_MODULES = {
+    "doctor": "..tools.doctor.command",
+    "demo": "..tools.doctor.demo",
+    "convert": ".convert",
+    "audit": "..tools.audit.command",
+    "parity": "..tools.parity.command",
+    "diagnose": "..tools.diagnose.command",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if words[:1] == [name]:  # the others are not imported, because some need torch
-            module = import_module(f"{__package__}.{name}")
+            module = import_module(_MODULES[name], __package__)
             module.configure(command)
             command.set_defaults(run=module.run)
     arguments = parser.parse_args(words)

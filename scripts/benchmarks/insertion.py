@@ -11,9 +11,9 @@ from common import parser, show, time_in_turns, verdict
 from nemo_automodel.components.models.nemotron_omni.model import NemotronOmniForConditionalGeneration as Omni
 from torch import Tensor, nn
 
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.insertion.check import check
+from nemo_automodel_patch.tools.doctor import toy
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.device_reads import DeviceReads

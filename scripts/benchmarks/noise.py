@@ -23,12 +23,12 @@ from vllm.model_executor.layers.activation import ReLUSquaredActivation
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.models import radio
 
-from nemo_automodel_patch.cli import toy
-from nemo_automodel_patch.cli.timm_tower import TimmTower
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.integrations.automodel.probe import Probe, encode_probe
 from nemo_automodel_patch.media.pixels import normalise
 from nemo_automodel_patch.rollout import ImageSettings, probe
+from nemo_automodel_patch.tools.doctor import toy
+from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
 
 WIDTH, HEADS, PROJECTOR_WIDTH, LANGUAGE_WIDTH = 1280, 16, 20480, 2688  # Nano Omni's
 ARGS = {

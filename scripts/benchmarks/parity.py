@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 
 import torch
 
-from nemo_automodel_patch.parity.gaps import TIMES_NOISE
+from nemo_automodel_patch.tools.parity.gaps import TIMES_NOISE
 from tests.support import parity, vllm_checkpoints
 
 WIDTH = 200_000  # of the MLP layer, which then has 98 MiB

@@ -27,11 +27,11 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import AutoModel
 
 from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout, settings
-from nemo_automodel_patch.cli import toy
-from nemo_automodel_patch.cli.timm_tower import TimmTower
 from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.insertion.check import check
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
+from nemo_automodel_patch.tools.doctor import toy
+from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.reference import FIRST_WORD, RELEASED

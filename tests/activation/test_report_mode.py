@@ -8,8 +8,8 @@ import torch
 from nemo_automodel_patch import AlignmentError, enable_fsdp_vision, reporting, settings
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.errors import refusal
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support import stand_in
 from tests.support.omni import SOUND, assert_same_bits, framed, logits_and_gradients, noise, padded, rows, stock
 from tests.support.processes import run_python

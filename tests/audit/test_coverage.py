@@ -11,7 +11,7 @@ import time
 import pytest
 from PIL import Image, ImageDraw
 
-from nemo_automodel_patch.audit import files
+from nemo_automodel_patch.tools.audit import files
 from tests.support.audit import chat, codes, lines, responses
 from tests.support.media_files import sound_file, video_file, voice_memo
 from tests.support.vllm_images import data_url, phone_photo

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nemo_automodel_patch.audit import json_files
+from nemo_automodel_patch.tools.audit import json_files
 from tests.support.audit import chat, codes, lines
 from tests.support.file_server import ONLY_LOOPBACK, serving
 from tests.support.processes import run_python

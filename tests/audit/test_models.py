@@ -8,7 +8,7 @@ import pytest
 import transformers
 from PIL import Image
 
-from nemo_automodel_patch.audit import models
+from nemo_automodel_patch.tools.audit import models
 from tests.support.audit import chat, codes, lines
 
 CHECKPOINTS = {

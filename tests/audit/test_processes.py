@@ -8,7 +8,7 @@ import signal
 import pytest
 from PIL import Image
 
-from nemo_automodel_patch.audit import auditor
+from nemo_automodel_patch.tools.audit import auditor
 from tests.support.audit import chat, lines
 from tests.support.processes import run_python
 

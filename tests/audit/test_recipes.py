@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import yaml
 
-from nemo_automodel_patch.cli import audit_recipe
 from nemo_automodel_patch.media.image import sources
 from nemo_automodel_patch.rollout import ImageSettings
+from nemo_automodel_patch.tools.audit.recipe import read_recipe
 from tests.support.audit import chat, codes, lines, responses
 from tests.support.vllm_images import awkward_files, data_url, logo
 
@@ -163,9 +163,9 @@ def test_every_shipped_recipe_is_read():
     paths = list((Path(nemo_rl.__file__).resolve().parents[1] / "examples/configs/recipes/vlm").glob("*.yaml"))
     assert paths
     for path in paths:
-        recipe = audit_recipe.read(path, (), "data.jsonl")
+        recipe = read_recipe(path, (), "data.jsonl")
         assert recipe.model and recipe.max_model_len and recipe.datasets[0].loader.opaque, path.name
-    recipe = audit_recipe.read(next(path for path in paths if "gemma4" in path.name), (), None)
+    recipe = read_recipe(next(path for path in paths if "gemma4" in path.name), (), None)
     assert [(each.where, each.split) for each in recipe.datasets] == [
         ("hiyouga/geometry3k", s) for s in ("train", "test")
     ]

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.diagnose import evidence
+from nemo_automodel_patch.tools.diagnose import evidence
 from tests.support.dumps import diagnose, prompt, rollout, write
 from tests.support.processes import run_python
 from tests.support.vllm_images import photo

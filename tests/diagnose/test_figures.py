@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nemo_automodel_patch.diagnose import report
+from nemo_automodel_patch.tools.diagnose import report
 from tests.support import nemo_rl_job as job
 from tests.support.dumps import NOISY, columns, diagnose, joined, prompt, rollout, simulate, write
 

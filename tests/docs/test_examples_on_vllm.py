@@ -96,7 +96,7 @@ def test_the_readmes_commands(tmp_path):
     with parity.halves_here():
         statuses, _, others = manual.commands("".join(manual.blocks("README", "bash")))
     assert statuses == [0, 0, 0, 3]  # two rows are too few for `diagnose`
-    # tests/test_install.py installs the package, and tests/cli/test_demo.py runs the demo.
+    # tests/test_install.py installs the package, and tests/doctor/test_demo.py runs the demo.
     assert others == ["pip install '.[audit,recipe]'", "scripts/demo", "scripts/test"]
 
 

@@ -48,7 +48,7 @@ def refused(result):
 
 def stock_and_patched(name, source):
     """None if the module does not work under the new name, because it is not the module's own."""
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     module = importlib.util.module_from_spec(ModuleSpec(MODULE, None))
     # What the module imports keeps its name at home.

@@ -10,10 +10,10 @@ from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.activation.edits import Edits
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
 from nemo_automodel_patch.integrations.automodel import bad_rows
 from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, NumberedDataset
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support.checkpoints import bits
 from tests.support.fine_tuning import Processor
 from tests.support.omni import count_calls, stock

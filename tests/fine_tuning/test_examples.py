@@ -14,12 +14,12 @@ from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
 from nemo_automodel_patch.activation.wrapping import Call
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.families.registry import family_of_model
 from nemo_automodel_patch.integrations.automodel import bad_rows
 from nemo_automodel_patch.integrations.automodel.bad_rows import CheckedCollator, Numbered
 from nemo_automodel_patch.integrations.automodel.examples import ServingCollator, overlooks_pictures
 from nemo_automodel_patch.rollout import SoundSettings, reproduce
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support import file_server, vision_processors
 from tests.support.checkpoints import bits
 from tests.support.fine_tuning import Processor, awkward_pictures

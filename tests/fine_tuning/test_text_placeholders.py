@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.cli import toy
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support.composite import load
 from tests.support.omni import CLOSE, IMAGE, OPEN, WORD, framed, padded, stock
 

@@ -228,7 +228,7 @@ class TestInAutoModel:
 
     @pytest.fixture
     def model(self):
-        from nemo_automodel_patch.cli import toy
+        from nemo_automodel_patch.tools.doctor import toy
 
         model = toy.build()
         model.vision_model.requires_grad_(False)

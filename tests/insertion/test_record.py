@@ -18,7 +18,7 @@ needs_automodel = pytest.mark.automodel
 
 @pytest.fixture(scope="module")
 def model():
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     return toy.build()
 

@@ -75,7 +75,7 @@ def prime(tmp_path_factory):
 
 
 def test_the_registry_returns_an_adapter_whose_output_trains(prime):
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     with stock(), pytest.raises((NotImplementedError, KeyError)):
         prime.registry.get_multimodal_adapter("nemotron_h_omni")

@@ -26,7 +26,7 @@ def packed(count):
 
 
 def automodels_own():
-    from nemo_automodel_patch.cli import timm_tower, toy
+    from nemo_automodel_patch.tools.doctor import timm_tower, toy
 
     return toy.build(tower=timm_tower.TimmTower)
 

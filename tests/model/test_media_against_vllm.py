@@ -74,7 +74,7 @@ def test_the_composites_sound_is_vllms_in_training_mode(engine, heard):
 def test_automodels_sound_is_vllms_only_with_the_patch(engine, heard, training):
     from transformers import PretrainedConfig
 
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     (inputs, items), theirs = heard, engine[2]
     config, width = PretrainedConfig(**vllm_checkpoints.TOY_SOUND), theirs.sound_encoder.config.llm_hidden_size

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.parity import halves
+from nemo_automodel_patch.tools.parity import halves
 from tests.support import parity, vllm_checkpoints
 from tests.support.vllm_images import photo
 
@@ -25,7 +25,7 @@ def old_automodel(monkeypatch):
     monkeypatch.delattr(NemotronOmniForConditionalGeneration, "lm_head")
     monkeypatch.setitem(sys.modules, "nemo_automodel_patch.model.composite", None)
     for name in ("hollow", "omni"):
-        monkeypatch.delitem(sys.modules, f"nemo_automodel_patch.integrations.parity.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"nemo_automodel_patch.tools.parity.{name}", raising=False)
 
 
 def rows(*kinds):
@@ -51,7 +51,7 @@ def test_without_the_composite_automodels_own_class_is_the_learner(label, old_au
 
 def refusal(capsys, *words):
     """The command's error. Its learner runs in this process, and its engine must not be started."""
-    from nemo_automodel_patch.integrations.parity import learner
+    from nemo_automodel_patch.tools.parity import learner
 
     def run(half, python, job, progress):
         assert half == "learner", "the engine was started"

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_automodel_patch.audit.dataset import Dataset
-from nemo_automodel_patch.audit.loaders import GYM
-from nemo_automodel_patch.parity import page, picking, verdict
-from nemo_automodel_patch.parity.gaps import Gap, between, between_logprobs, between_routes
-from nemo_automodel_patch.parity.trace import Row
+from nemo_automodel_patch.tools.audit.dataset import Dataset
+from nemo_automodel_patch.tools.audit.loaders import GYM
+from nemo_automodel_patch.tools.parity import page, picking, verdict
+from nemo_automodel_patch.tools.parity.gaps import Gap, between, between_logprobs, between_routes
+from nemo_automodel_patch.tools.parity.trace import Row
 from tests.support.vllm_images import data_url, logo, phone_photo, url
 
 SEEDS = st.integers(0, 2**16)

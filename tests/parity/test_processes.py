@@ -66,7 +66,7 @@ def test_at_ten_times_the_layers_the_learner_holds_no_more(tmp_path):
 @pytest.fixture
 def words(tmp_path, monkeypatch):
     """A command line that gets as far as starting the engine. It has no weights, so the learner is not tried first."""
-    monkeypatch.setattr("nemo_automodel_patch.cli.parity._rehearse", lambda job: None)
+    monkeypatch.setattr("nemo_automodel_patch.tools.parity.command._rehearse", lambda job: None)
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["NemotronH_Omni_Reasoning_V3"]}))
     (tmp_path / "rows.jsonl").write_text('{"prompt": "abc"}')
     return [str(tmp_path / "rows.jsonl"), "--model", str(tmp_path)]
@@ -102,10 +102,11 @@ def test_an_engine_that_fails_is_explained_and_leaves_no_process(failure, words,
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
 def test_the_engine_ends_with_the_command(sent, words, tmp_path):
-    code = "import time; from nemo_automodel_patch.parity.halves import serve; serve(lambda *_: time.sleep(600))"
+    code = "import time; from nemo_automodel_patch.tools.parity.halves import serve; serve(lambda *_: time.sleep(600))"
     lines = f"sleep 600 & echo $$ $! > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/ids"
     python = script(tmp_path, lines, f'exec {sys.executable} -c "{code}" "$3"')
-    start = "from nemo_automodel_patch.cli import main, parity; parity._rehearse = lambda job: None; main.main()"
+    start = "from nemo_automodel_patch.tools.parity import command; command._rehearse = lambda job: None; "
+    start += "from nemo_automodel_patch.cli.main import main; main()"
     with subprocess.Popen(
         [sys.executable, "-c", start, "parity", *words, "--engine-python", python],
         env=os.environ | {"TMPDIR": tmp_path},
@@ -141,4 +142,4 @@ def test_bad_arguments_are_refused(more, message, words, tmp_path, capsys):
 
 
 def test_the_command_itself_needs_no_torch():
-    run_python("import sys, nemo_automodel_patch.cli.parity; assert 'torch' not in sys.modules")
+    run_python("import sys, nemo_automodel_patch.tools.parity.command; assert 'torch' not in sys.modules")

@@ -63,7 +63,7 @@ def test_the_error_without_the_package_is_that_of_stock_automodel(tmp_path):
     """Stock's own `forward` cuts the features of the unshrunk images. It has no Mamba on a CPU, so ours is lent."""
     from PIL import Image
 
-    from nemo_automodel_patch.integrations.parity.hollow import Hollow
+    from nemo_automodel_patch.tools.parity.hollow import Hollow
     from tests.support import nemo_rl_job
 
     data, model = parity.dataset("super"), parity.with_own_code(parity.model("nano", "bfloat16"))

@@ -170,8 +170,8 @@ def test_the_traceback_of_an_unexpected_error_shows_no_secret(words, capsys):
     error = KeyError("a fault")
     error.__cause__ = OSError(f"https://host/a?{SIGNED}")
     with (
-        mock.patch("nemo_automodel_patch.cli.datasets.recipe_of", side_effect=error),
-        mock.patch("nemo_automodel_patch.diagnose.dump.find", side_effect=error),
+        mock.patch("nemo_automodel_patch.tools.audit.options.recipe_of", side_effect=error),
+        mock.patch("nemo_automodel_patch.tools.diagnose.dump.find", side_effect=error),
     ):
         assert main(words.split()) == 2
     printed = capsys.readouterr().err
@@ -231,7 +231,7 @@ def parity(folder, capsys, monkeypatch):
 
 
 FINISH = "Trace(job['trace']).finish({'notes': []})"
-FINISHES = f"""exec {sys.executable} -c "from nemo_automodel_patch.parity import halves, trace
+FINISHES = f"""exec {sys.executable} -c "from nemo_automodel_patch.tools.parity import halves, trace
 halves.serve(lambda job, _: trace.{FINISH})" "$3"
 """
 

@@ -36,7 +36,7 @@ def stored(version):
 
 @pytest.fixture(scope="module")
 def model():
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     return toy.build()
 

@@ -103,7 +103,7 @@ def train_own_class(device, out, steps, opt_in=False, frozen=False, stock=False)
     from torch.distributed.fsdp import fully_shard
 
     import nemo_automodel_patch
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     if stock:
         nemo_automodel_patch.revert()

@@ -52,7 +52,7 @@ def build(job, seed=0):
     if job.checkpoint:
         model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(job.checkpoint, dtype=torch.float32)
     else:
-        from nemo_automodel_patch.cli import timm_tower, toy
+        from nemo_automodel_patch.tools.doctor import timm_tower, toy
 
         os.environ["NEMO_AUTOMODEL_PATCH_FAST_VISION"] = str(int(job.fast))
         tower = timm_tower.TimmTower if job.fast else toy.ToyTower
@@ -320,7 +320,7 @@ def without_the_wrapping_patch(device, job, when):
 
 def context_parallel(device):
     """Logits and gradients of this rank's shard, with the patch and without, through AutoModel's own sharding."""
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
     from tests.support.omni import logits_and_gradients, stock
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("cp",))

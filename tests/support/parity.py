@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.parity import halves
+from nemo_automodel_patch.tools.parity import halves
 from tests.support import cpu_engine, vllm_checkpoints, vllm_engine
 from tests.support.media_files import sound_file, video_file
 from tests.support.rollouts import Request, sample
@@ -30,7 +30,7 @@ ENGINE_ARGS = {
 }
 _TOWER_CODE = """
 from transformers import AutoModel
-from nemo_automodel_patch.cli.timm_tower import TimmTower, TimmTowerConfig
+from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower, TimmTowerConfig
 
 AutoModel.register(TimmTowerConfig, TimmTower, exist_ok=True)
 """
@@ -154,13 +154,13 @@ def serve_engine():
     import tests.support.cpu_engine.worker  # noqa: F401
 
     cpu_engine.require_isolation()
-    runpy.run_module("nemo_automodel_patch.integrations.parity.engine", run_name="__main__")
+    runpy.run_module("nemo_automodel_patch.tools.parity.engine", run_name="__main__")
 
 
 def _here(half, python, job, progress, in_engine):
     from transformers import CONFIG_MAPPING
 
-    from nemo_automodel_patch.integrations.parity import engine, learner
+    from nemo_automodel_patch.tools.parity import engine, learner
 
     if half == "learner":
         vllms = [name for name, cls in CONFIG_MAPPING._extra_content.items() if cls.__module__.startswith("vllm.")]

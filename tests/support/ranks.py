@@ -25,7 +25,7 @@ FORKED.set_forkserver_preload(
         "nemo_automodel.components.distributed.parallelizer",
         "nemo_automodel.components.moe.parallelizer",
         "nemo_automodel.components.models.nemotron_omni.model",
-        "nemo_automodel_patch.cli.toy",
+        "nemo_automodel_patch.tools.doctor.toy",
         "nemo_automodel_patch.model.composite",
         "peft",
         "timm",

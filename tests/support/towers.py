@@ -15,12 +15,12 @@ SIZES = [(64, 64), (32, 96), (32, 96), (96, 64)]
 
 def tower_of(kind, layers=2):
     """A tower of one of `KINDS`. "dinov2" is transformers' RADIO on DINOv2's layers, as in Super 3.5's own code."""
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 2}
     if kind == "timm":
-        from nemo_automodel_patch.cli.timm_tower import TimmTower
+        from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
 
         tower = TimmTower(TimmTower.config_class(**sizes, max_img_size=128))
     else:

@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, run_python
 def test_a_compiled_model_gets_each_batchs_own_images():
     code = """
         import torch
-        from nemo_automodel_patch.cli import toy
+        from nemo_automodel_patch.tools.doctor import toy
         from tests.support.omni import framed, noise, rows
 
         model = toy.build()

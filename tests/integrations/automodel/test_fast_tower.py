@@ -118,7 +118,7 @@ def test_the_towers_that_stand_for_stock_have_fused_attention(kind):
 class TestAutoModelsLoader:
     @pytest.fixture
     def toy_model(self, monkeypatch):
-        from nemo_automodel_patch.cli import timm_tower, toy
+        from nemo_automodel_patch.tools.doctor import timm_tower, toy
 
         for module in ("nemo_automodel._transformers.auto_model", toy.MODULE):
             monkeypatch.setattr(import_module(module), "torch", TorchOnCpu())
@@ -198,7 +198,7 @@ INPUTS = {
 class TestInAutoModel:
     @pytest.fixture(params=["timm", "transformers"])
     def model(self, request, monkeypatch):
-        from nemo_automodel_patch.cli import timm_tower, toy
+        from nemo_automodel_patch.tools.doctor import timm_tower, toy
 
         monkeypatch.setenv(SETTING, "1")
         if request.param == "timm":

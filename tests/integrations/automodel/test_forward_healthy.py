@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from nemo_automodel_patch.cli import toy
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support.device_reads import DeviceReads
 from tests.support.omni import (
     IMAGE,

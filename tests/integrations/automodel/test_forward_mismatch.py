@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.errors import Misfit, UnsupportedUpstreamError
+from nemo_automodel_patch.tools.doctor import toy
 from tests.support.omni import CLOSE, IMAGE, OPEN, SOUND, WORD, framed, noise, padded, rows, stock, tiles
 
 pytestmark = pytest.mark.each_release

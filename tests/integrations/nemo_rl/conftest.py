@@ -20,6 +20,6 @@ def local_actors():
 
 @pytest.fixture(scope="session")
 def model():
-    from nemo_automodel_patch.cli import toy
+    from nemo_automodel_patch.tools.doctor import toy
 
     return toy.build(sound=True)

@@ -6,8 +6,8 @@ import logging
 import pytest
 import torch
 
-from nemo_automodel_patch.cli import toy
 from nemo_automodel_patch.integrations.nemo_rl import job as jobs
+from nemo_automodel_patch.tools.doctor import toy
 from tests.integrations.nemo_rl.test_policy import healthy
 from tests.support import nemo_rl_job as job
 from tests.support.omni import stock

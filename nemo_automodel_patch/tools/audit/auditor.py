@@ -1,0 +1,273 @@
+"""Compares what the generator makes of each row with what the checkpoint's own processor makes of it."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...core.fit import Item, fit
+from ...core.images import Size
+from ...core.runs import find_runs
+from ...errors import AlignmentError, count
+from ...media.image.settings import WHITE, Grid
+from . import rows
+from .columns import Columns, Source, shown_kind
+from .files import Files, ImageHeader, decode, finding_code, label, read_header
+from .findings import Finding, RowFindings, Summary, View
+from .loaders import Loader
+from .models import FRAME, Model, room
+from .recordings import Assessment, Recordings
+from .rows import DatasetRow, RawRow
+from .unread import needs_no_file
+
+BYTES_PER_TOKEN = 4  # about what English gets; used only where a checkpoint has no tokenizer.json
+LEAST_RESPONSE = 64  # tokens
+_LONGEST_TOKEN = 128  # characters
+FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 16, 512, 2**22  # in a batch
+
+
+@dataclass(frozen=True)
+class AuditedJob:
+    """The model and the limits of the training job that a dataset is audited for.
+
+    Attributes:
+        max_model_len: the generator's context.
+        max_prompt: the length from which on the trainer masks a prompt, if it has such a limit.
+        most: for each kind of media, how many the generator takes in one request.
+        background: the colour that the generator lays transparent images over.
+    """
+
+    checkpoint: Path
+    model: Model
+    max_model_len: int
+    max_prompt: int | None = None
+    most: Mapping[str, int] = field(default_factory=dict)
+    background: tuple[int, ...] = WHITE
+    recordings: Recordings = field(default_factory=Recordings)
+
+
+@dataclass(frozen=True)
+class Auditor:
+    """Judges the rows of one dataset. It holds no state, so each worker can have a copy.
+
+    Attributes:
+        template: text that the trainer adds to each prompt.
+        keeps_views: whether a row's findings keep its images, for the HTML page.
+        decodes: whether each file is decoded whole. Otherwise most are known by their headers.
+    """
+
+    job: AuditedJob
+    files: Files
+    columns: Columns = field(default_factory=Columns)
+    loader: Loader = field(default_factory=Loader)
+    template: str = ""
+    keeps_views: bool = False
+    decodes: bool = False
+
+    def judge(self, raw_rows: Sequence[RawRow]) -> tuple[Summary, list[RowFindings]]:
+        """Audits a batch of rows. Returns their counts, and the findings of each row that has any."""
+        summary, flagged = Summary(), []
+        for raw in raw_rows:
+            row = rows.read(raw, self.columns)
+            if not self.loader.adapt(row):
+                summary.skipped += 1
+                continue
+            findings, views = ([Finding("bad-row", row.problem)], []) if row.problem else self._findings(row)
+            summary.count_row(row)
+            if findings:
+                summary.count_findings(findings)
+                flagged.append(RowFindings(row.row, row.line, row.id, row.prompt, findings, views))
+        return summary, flagged
+
+    def _findings(self, row: DatasetRow) -> tuple[list[Finding], list[View]]:
+        has_recordings = row.frames or row.media["video"] or row.media["sound"]
+        recordings = self.job.recordings.judge(row, self.files, self.decodes) if has_recordings else Assessment([])
+        findings, read = [*self._numbers(row), *self._unread(row), *recordings.findings], []
+        for index, source in enumerate(row.images):
+            try:
+                if self.decodes and decode(source, self.files, self.job.background) and self.loader.of(source).opaque:
+                    detail = "the recipe's loader drops its transparency, which leaves one flat colour for both sides"
+                    findings.append(Finding("erased", detail, index, label(source)))
+                read.append(self._header(source))
+            except ValueError as error:
+                findings.append(Finding(finding_code(error), str(error), index, label(source)))
+            else:
+                findings += [Finding(*each, index, label(source)) for each in self._pixel_differences(read[-1])]
+        if len(read) < len(row.images):  # the images may share a budget, so all sizes are needed
+            return findings, []
+        try:
+            resized, grids = self._geometry(row, [header.size for header in read], recordings)
+        except ValueError as error:
+            return [Finding("refused", str(error)), *findings], []
+
+        findings = sorted(resized + findings, key=lambda finding: finding.image or 0)
+        if not (findings and grids and self.keeps_views):
+            return findings, []
+        stored = self.job.model.learner([header.stored_size for header in read])
+        return findings, list(map(View, row.images, grids, stored))
+
+    def _numbers(self, row: DatasetRow) -> Iterator[Finding]:
+        for kind, files in row.unplaced.items():
+            detail = f"its prompt has places for {count(row.places[kind], kind)}, and the row has {files}"
+            yield Finding("placeholders", detail)
+        refusal = self.loader.refusal(row)
+        if refusal:
+            yield Finding("refused", refusal)
+        for kind, most in self.job.most.items():
+            if len(row.media[kind]) > most:
+                detail = f"it has {count(len(row.media[kind]), kind)}, and `limit_mm_per_prompt` allows {most}"
+                yield Finding("refused", detail)
+
+    def _unread(self, row: DatasetRow) -> Iterator[Finding]:
+        for place, value in row.unread:
+            # A name that leads to no file is more likely an id or a sentence, unless the row has nothing else.
+            if needs_no_file(value) or self.files.has(value) or (shown_kind(value) and not row.has_media):
+                yield Finding("unread", f"`{place}` looks like media ({label(value)}), and was not audited")
+
+    def _header(self, source: Source) -> ImageHeader:
+        """Returns an image's header as it is after the dataset's loader."""
+        loader = self.loader.of(source)
+        header = read_header(source, self.files, None if loader.opaque else self.job.background)
+        if loader.exif == "applied":
+            return header._replace(stored_size=loader.size or header.size, orientation=1)
+        if loader.exif == "dropped":
+            return header._replace(stored_size=loader.size or header.stored_size, orientation=1, damaged_exif=False)
+        return header
+
+    def _pixel_differences(self, header: ImageHeader) -> Iterator[tuple[str, str]]:
+        if header.orientation != 1:
+            detail = f"the generator applies its EXIF orientation {header.orientation}, and the learner does not"
+            yield "rotated", detail
+        if header.damaged_exif:
+            yield "damaged-exif", "the generator ignores its EXIF block, and transformers and `datasets` fail on it"
+        if header.transparent:
+            colour = "white" if self.job.background == WHITE else f"the colour {self.job.background}"
+            yield "transparent", f"the generator lays it over {colour}, and the learner shows the colour underneath"
+        if not self.job.model.normalises_alike():
+            yield "normalisation", "the checkpoint's config and its processor give different means or deviations"
+
+    def _geometry(
+        self, row: DatasetRow, sizes: list[Size], recordings: Assessment
+    ) -> tuple[list[Finding], list[Grid | None]]:
+        """Returns the findings about image sizes and prompt length, and the generator's grids."""
+        model = self.job.model
+        wanted, predicted = model.learner(sizes), model.generator(sizes)
+        grids: list[Grid | None] = list(predicted)
+        counts = [grid.tokens for grid in predicted]
+
+        row.tokens = len(row.prompt_ids) if row.prompt_ids else None
+        if row.prompt_ids is None:
+            findings = list(self._lengths(row, predicted, wanted, recordings))
+        elif row.frames or row.media["video"]:  # a video's runs have the images' placeholder
+            findings = []
+        else:  # a dump's ids show what the generator really did
+            findings, runs = [], find_runs(row.prompt_ids, model.tokens, has_media=False)
+            try:
+                fit(runs, [Item(each.tokens, resizable=True) for each in wanted[: row.prompt_images]])
+            except AlignmentError as error:
+                return [Finding("placeholders", f"in `prompt_token_ids`, {error.misfits[0]}")], []
+            for index, run in enumerate(runs):
+                options = model.candidates(sizes[index], run.length)
+                counts[index] = run.length
+                if grids[index] not in options:
+                    grids[index] = options[0] if len(options) == 1 else None
+
+        different = [index for index, grid in enumerate(grids) if grid != wanted[index]]
+        context = model.context(sizes) if different else None
+        for index in different:
+            detail = self._resized(sizes[index], counts[index], grids[index], wanted[index])
+            numbers = counts[index], wanted[index].tokens, context
+            findings.append(Finding("resized", detail, index, label(row.images[index]), *numbers))
+        return findings, grids
+
+    def _lengths(
+        self, row: DatasetRow, predicted: Sequence[Grid], wanted: Sequence[Grid], recordings: Assessment
+    ) -> Iterator[Finding]:
+        job = self.job
+        generator = sum(grid.tokens + FRAME for grid in predicted) + recordings.generator
+        learner = sum(grid.tokens + FRAME for grid in wanted) + recordings.learner
+        needed = room(wanted) + recordings.generator
+        row.tokens = generator + sum(map(len, [self.template, *row.texts])) // BYTES_PER_TOKEN
+        response = min(LEAST_RESPONSE, job.max_model_len // 16)
+        if generator >= job.max_model_len:
+            detail = f"its media alone take {generator} tokens of a context of {job.max_model_len}"
+            yield Finding("refused", detail, context=needed)
+            return
+        if text := self._overlong_text(row, generator, job.max_model_len):
+            yield Finding(
+                "too-long",
+                f"{text[1]} fill the context of {job.max_model_len}",
+                context=needed + text[0] + LEAST_RESPONSE,
+            )
+        elif job.max_prompt and (text := self._overlong_text(row, learner, job.max_prompt)):
+            limit = f"`data.max_input_seq_length`, {job.max_prompt}"
+            yield Finding("too-long", f"{text[1]} reach {limit}, from which on NeMo-RL masks a row")
+        elif text := self._overlong_text(row, generator, job.max_model_len - response):
+            detail = f"{text[1]} leave a response no more than {response} of the context's {job.max_model_len}"
+            yield Finding("no-room", detail, context=needed + text[0] + LEAST_RESPONSE)
+
+    def _overlong_text(self, row: DatasetRow, media: int, limit: int) -> tuple[int, str] | None:
+        """If the row's text and `media` tokens reach `limit`, returns the text's tokens and a phrase for both."""
+        if (length := sum(map(len, row.texts))) > _LONGEST_TOKEN * limit:  # a tokenizer would take gigabytes
+            return length // BYTES_PER_TOKEN, f"{length:,} characters of text"
+        content = "\n".join([self.template, *row.texts] if self.template else row.texts).encode(errors="replace")
+        if len(content) + media < limit:  # no token is shorter than a byte, so most rows need no tokenizer
+            return None
+        if (tokenizer := tokenizer_in(self.job.checkpoint / "tokenizer.json")) is not None:
+            tokens = len(tokenizer.encode(content.decode(), add_special_tokens=False))
+            words = f"{count(tokens, 'token')} of text"
+        else:
+            tokens = max(len(content) // BYTES_PER_TOKEN, len(content.split()))
+            words = f"about {count(tokens, 'token')} of text (the checkpoint has no tokenizer.json)"
+        return (tokens, f"{words} and {media} of media" if media else words) if tokens + media >= limit else None
+
+    def _resized(self, size: Size, tokens: int, grid: Grid | None, wanted: Grid) -> str:
+        detail = f"{size[0]}x{size[1]} pixels (height x width) get {tokens} tokens in the generator"
+        detail += f" and {wanted.tokens} in the learner"
+        if grid and tokens == wanted.tokens:
+            detail += f", as {grid.height}x{grid.width} and {wanted.height}x{wanted.width} patches"
+        options = len(self.job.model.candidates(size, tokens))
+        if options > 1:
+            return f"{detail}; several grids fit, so only a captured record can repair it"
+        return detail if options else f"{detail}; no grid of this image has that count"
+
+
+def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
+    """Groups rows for the workers. Batches start small, so that a short dataset of large files is shared too."""
+    batch, size = [], 0
+    for raw in raw_rows:
+        batch.append(raw)
+        size += _size(raw.content)
+        if size >= MOST_BYTES or len(batch) >= min(FEWEST_ROWS + raw.row // 64, MOST_ROWS):
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _size(value: Any) -> int:
+    """Estimates how many bytes a row takes."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list | tuple) and value:
+        return 8 * len(value) if isinstance(value[0], int | float) else sum(map(_size, value))
+    return 8
+
+
+@functools.lru_cache(maxsize=1)
+def tokenizer_in(path: Path) -> Any:
+    """The tokenizer in a tokenizer.json, or None if there is no such file."""
+    if not path.is_file():
+        return None
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it has no type of its own
+        raise OSError(f"{path} cannot be read: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -1,0 +1,120 @@
+"""Renders the audit as one self-contained HTML page, with both sides' views of the worst rows."""
+
+import base64
+import bisect
+import html
+import io
+from collections.abc import Callable, Iterator
+
+from PIL import Image
+
+from ...errors import count, redacted
+from ...media.image import sources
+from ...media.image.settings import Grid
+from .auditor import Auditor
+from .files import label, opened_image
+from .findings import MISMATCHES, RowFindings, Summary, View
+
+ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
+
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<style>
+:root { color-scheme: light dark; }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
+h1, h2, h3, li, blockquote { overflow-wrap: anywhere; }
+section { border-top: 1px solid gray; margin-top: 2rem; }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem; }
+figure { margin: 0; }
+img { max-width: 100%; height: auto; outline: 1px solid gray; }
+th { text-align: left; padding-right: 2rem; }
+</style>
+"""
+
+
+Shown = tuple[str, RowFindings, Auditor]  # a row's place, such as "line 7", and what it takes to draw the row
+
+
+def keep_if_worst(worst: list[Shown], row: Shown) -> None:
+    """Inserts `row` into the sorted list of the rows that differ most. Of equals, the first is kept."""
+    bisect.insort(worst, row, key=lambda each: -_severity(each[1]))
+    del worst[ROWS:]
+
+
+def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown]) -> str:
+    parts = [
+        f"{_HEAD}<title>Audit of {_text(title)}</title>\n<h1>Audit of {_text(title)}</h1>",
+        f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
+        f"{max_model_len}. {count(summary.without_media, 'row')} had no media.</p>",
+        "<table>",
+        *(f"<tr><th>{code}<td>{count(rows, 'row')}" for code, rows in summary.rows_by_code.most_common()),
+        "</table>",
+    ]
+    if summary.context:
+        parts.append(f"<p>A context of {summary.context}, plus the text, holds these media at full size.</p>")
+    if summary.rows_with_findings > ROWS:
+        parts.append(f"<p>The {ROWS} worst rows follow.</p>")
+    for entry in worst:
+        parts += _section(*entry)
+    return "\n".join([*parts, "</html>\n"])
+
+
+def _text(text: str) -> str:
+    return html.escape(redacted(text))
+
+
+def _severity(found: RowFindings) -> float:
+    """Scores a row: different pixels count as 1, and a different size as the share of tokens that differ."""
+    total = 0.0
+    for finding in found.findings:
+        if finding.generator_tokens is not None and finding.learner_tokens:
+            total += max(0.001, min(1, abs(1 - finding.generator_tokens / finding.learner_tokens)))
+        else:
+            total += finding.code in MISMATCHES
+    return total
+
+
+def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
+    named = "" if found.id is None else f", id {found.id}"
+    yield f"<section>\n<h2>{_text(place + named)}</h2>\n<blockquote>{_text(found.prompt)}</blockquote>\n<ul>"
+    for finding in found.findings:
+        where = "" if finding.source is None else f"{finding.item} ({_text(finding.source)}): "
+        yield f"<li>{where}<b>{finding.code}</b>: {_text(finding.detail)}"
+    yield "</ul>"
+    affected = sorted({finding.image for finding in found.findings if finding.image is not None})
+    for index in affected[:IMAGES_PER_ROW] if found.views else ():
+        yield f"<h3>Image {index}: {_text(label(found.views[index].source))}</h3>"
+        try:
+            yield _pair(found.views[index], auditor)
+        except ValueError as error:  # until now, only its header was read
+            yield f"<p>It cannot be decoded: {_text(str(error))}</p>"
+    yield "</section>"
+
+
+def _pair(view: View, auditor: Auditor) -> str:
+    """Draws the generator's and the learner's image at one scale, so that a smaller grid looks smaller."""
+    scale = LONGEST_SIDE / max(max(grid[:2]) for grid in (view.generator, view.learner) if grid)
+
+    def figure(side: str, grid: Grid | None, see: Callable[[Image.Image], Image.Image]) -> str:
+        if grid is None:
+            return f"<figure><figcaption><b>{side}</b>: its token count does not tell the grid</figcaption></figure>"
+        shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
+        encoded = io.BytesIO()
+        with opened_image(view.source, auditor.files) as image:
+            picture = see(auditor.loader.of(view.source).hand_on(image))
+            picture.resize(shown, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=88)
+        return (
+            f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches (height × width), "
+            f"{grid.tokens} tokens</figcaption>"
+            f'<img alt="{side}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"></figure>'
+        )
+
+    background = auditor.job.background
+    generator = figure(
+        "Generator", view.generator, lambda each: sources.opaque(sources.upright(each), True, background)
+    )
+    learner = figure("Unpatched learner", view.learner, lambda image: image.convert("RGB"))
+    return f'<div class="pair">{generator}{learner}</div>'

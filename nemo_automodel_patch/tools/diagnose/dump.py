@@ -1,0 +1,226 @@
+"""Reads NeMo-RL's `train_data_step*.jsonl` dumps, which hold one rollout a line, and finds the media in a rollout."""
+
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.runs import NOWHERE, Tokens, find_runs
+from ...errors import redacted
+from ...families.family import Placeholder
+from ...families.registry import FAMILIES
+
+PATTERN = "train_data_step*.jsonl"
+# NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
+CEILING = 88.0
+_PARQUET = "train_data_parquet"
+_UNSURE = -0.5  # a log-prob of the generator at which the learner's is never exactly 0
+_EXCERPT = 100
+_GIVEN = "as given"
+_LONGER_THAN_PROSE = 16  # a run this long is media even without start and end tokens
+
+
+@dataclass(frozen=True)
+class DumpRow:
+    index: int  # NeMo-RL's `idx`
+    line: int
+    masked: bool  # kept out of the loss
+    ids: np.ndarray  # the whole row; empty if the dump has none
+    positions: np.ndarray  # of the sampled tokens
+    generator: np.ndarray  # each side's log-probs of those
+    learner: np.ndarray
+    agent: str | None
+    content: Any
+
+    def differences(self) -> np.ndarray:
+        """Returns the learner's log-probs minus the generator's, clipped to `CEILING`."""
+        with np.errstate(invalid="ignore"):
+            return np.nan_to_num(self.learner - self.generator, nan=CEILING).clip(-CEILING, CEILING)
+
+    def zeroed(self) -> np.ndarray:
+        """True for each token that top-p or top-k left out for the learner. NeMo-RL writes 0 as its log-prob."""
+        return (self.learner == 0) & (self.generator < _UNSURE)
+
+    def files(self) -> list[str]:
+        """The paths and URLs of the media that the conversation names."""
+        return list(_files(self.content))
+
+    def excerpt(self) -> str:
+        """Returns the start of the conversation's text. NeMo Gym's rows have none."""
+        text = " ".join(_texts(self.content))
+        text = re.sub(r"(<[^<>]{1,30}>)\1+", r"\1", text)  # an expanded placeholder would fill the excerpt
+        return redacted(" ".join(text.split()))[:_EXCERPT]
+
+
+class CutOff(Exception):
+    """A dump's last line is incomplete, as when the job was killed. All earlier rows have been yielded."""
+
+
+def find(paths: Iterable[Path]) -> list[Path]:
+    """Returns the files among `paths` and the dumps below its folders, each once, in the order of their steps."""
+    files = []
+    for path in paths:
+        found = [*path.rglob(PATTERN), *path.rglob(f"{PATTERN}.gz")] if path.is_dir() else [path]
+        found = [each for each in found if not (each.suffix == ".gz" and each.with_suffix("") in found)]
+        if not found and in_parquet([path]):
+            raise ValueError(f"{path} has its dumps as {_PARQUET}, which is not read. Have NeMo-RL write JSON.")
+        if not found:
+            raise ValueError(
+                f"{path} holds no {PATTERN}. NeMo-RL writes them below `logger.log_dir`, "
+                "unless `env.should_log_nemo_gym_responses` is true."
+            )
+        files += found
+    distinct = {file.resolve(): file for file in files}
+    return sorted(distinct.values(), key=lambda file: (file.parent, step_of(file) or 0, file.name))
+
+
+def in_parquet(paths: Iterable[Path]) -> list[Path]:
+    """The folders at or below `paths` in which a later NeMo-RL has written its dumps as Parquet."""
+    return [each for path in paths for each in [path, *path.rglob(_PARQUET)] if _PARQUET in each.absolute().parts]
+
+
+def step_of(path: Path) -> int | None:
+    found = re.search(r"step(\d+)", path.name)
+    return int(found[1]) if found else None
+
+
+def rows(path: Path) -> Iterator[DumpRow]:
+    """Yields a dump's rows. Raises `CutOff` at the end of a truncated file, and `ValueError` for other damage."""
+    broken, index = None, 0
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        for number, line in enumerate(_whole(file, path), 1):
+            if line.isspace():
+                continue
+            if broken:
+                raise broken
+            try:
+                fields = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                broken = ValueError(f"{path}, line {number}: not a row of JSON Lines in UTF-8 ({error})")
+                if not _may_be_cut(line):
+                    raise broken from None
+                continue
+            try:
+                yield _row(fields, index, number)
+            except ValueError as error:
+                raise ValueError(f"{path}, line {number}: {error}") from None
+            index += 1
+    if broken:
+        raise CutOff
+
+
+def _whole(file: Iterable[bytes], path: Path) -> Iterator[bytes]:
+    try:
+        yield from file
+    except EOFError:
+        raise CutOff from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def _may_be_cut(line: bytes) -> bool:
+    """True if `line` starts as a row does, or with a crashed file system's zeros, but does not end as one."""
+    return line.startswith((b"{", b"\0")) and not re.search(rb"},?[\r\n]", line[-4:])
+
+
+def _row(fields: Any, index: int, line: int) -> DumpRow:
+    if not isinstance(fields, dict):
+        raise ValueError("a row must be a JSON object")
+    mask = _numbers(fields, "token_loss_mask")
+    generator = _numbers(fields, "generation_logprobs", len(mask))
+    learner = _numbers(fields, "prev_logprobs", len(mask))
+    ids = _numbers(fields, "token_ids", len(mask)) if "token_ids" in fields else np.empty(0)
+    masked = "sample_loss_mask" in fields and not _numbers(fields, "sample_loss_mask", 1)[0]
+    positions = np.flatnonzero(mask[1:]) + 1  # as in NeMo-RL's loss: nothing predicts the first token
+    if isinstance(fields.get("idx"), int):
+        index = fields["idx"]
+    agent = _agent(fields.get("agent_ref"))
+    return DumpRow(
+        index, line, masked, ids, positions, generator[positions], learner[positions], agent, fields.get("content")
+    )
+
+
+def _numbers(fields: dict[str, Any], name: str, length: int | None = None) -> np.ndarray:
+    """Returns a field's numbers. NeMo-RL pads them to the batch, and wraps them in a list of one."""
+    if name not in fields:
+        raise ValueError(
+            f"the row has no `{name}`. The {PATTERN} of GRPO and PPO have; those of validation and distillation do not."
+        )
+    try:
+        values = np.array(fields[name], dtype=np.float64, ndmin=2)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(f"`{name}` must hold numbers only") from None
+    if values.ndim > 2 or len(values) > 1 or fields[name] is None:
+        raise ValueError(f"`{name}` must hold the numbers of one rollout")
+    if length is not None and values.size != length:
+        raise ValueError(f"`{name}` has {values.size} values, where the row needs {length}")
+    return values[0]
+
+
+def _agent(reference: Any) -> str | None:
+    if isinstance(reference, list) and reference:
+        reference = reference[0]
+    return str(reference["name"]) if isinstance(reference, dict) and "name" in reference else None
+
+
+def _texts(content: Any) -> Iterator[str]:
+    """Yields the text in a message's content, which is a string or a list of parts."""
+    if isinstance(content, str):
+        yield content
+    elif isinstance(content, dict):
+        yield from _texts(content.get("text") or content.get("content"))
+    elif isinstance(content, list):
+        for part in content:
+            yield from _texts(part)
+
+
+def _files(content: Any) -> Iterator[str]:
+    if isinstance(content, list):
+        for part in content:
+            yield from _files(part)
+    elif isinstance(content, dict):
+        for name in ("image", "video", "audio", "image_url", "url", "content"):
+            value = content.get(name)
+            # NeMo-RL writes an opened image as its description, and a sound as its samples.
+            if name != "content" and isinstance(value, str) and not value.startswith(("<", "[", "data:")):
+                yield value
+            else:
+                yield from _files(value)
+
+
+class MediaRun(NamedTuple):
+    """The consecutive placeholder tokens of one image, video or sound in a rollout."""
+
+    start: int
+    tokens: int
+    kind: str
+    family: str
+
+
+def placeholders(ids: Iterable[int]) -> Sequence[Placeholder]:
+    """Returns `ids` as image placeholders, or if there are none, the placeholders of all released models."""
+    given = [Placeholder(_GIVEN, "image", Tokens(each, NOWHERE, NOWHERE)) for each in set(ids)]
+    return given or [each for family in FAMILIES for each in family.released]
+
+
+def media_runs(row: DumpRow, known: Sequence[Placeholder]) -> list[MediaRun]:
+    """Returns a row's runs of placeholders in order. A placeholder that the policy sampled counts as text."""
+    if not row.ids.size:
+        return []
+    given = np.ones(len(row.ids), dtype=bool)
+    given[row.positions] = False
+    largest = row.ids.max()
+    found = []
+    for family, kind, tokens, vocabulary in known:
+        if vocabulary and largest >= vocabulary:
+            continue
+        for run in find_runs(row.ids, tokens, has_media=True, valid=given):
+            if family == _GIVEN or (run.opened and run.closed) or run.length >= _LONGER_THAN_PROSE:
+                found.append(MediaRun(run.start, run.length, kind, family))
+    return sorted(found)

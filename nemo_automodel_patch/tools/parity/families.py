@@ -1,0 +1,28 @@
+"""Says which family a checkpoint is, among those that `parity` can compare."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...families.family import Family
+from ...families.registry import family_named
+from ...media.settings import read_json
+
+
+def of_config(config: Mapping[str, Any], name: object) -> Family:
+    """The family of the checkpoint `name`, which has this config. Raises `ValueError` for any other model."""
+    named = family_named("", config)
+    if named is None or not named.in_nemo_rl:
+        raise ValueError(f"{name} is a {config.get('model_type')!r}; parity knows Nemotron Omni, Qwen VL and Gemma 4")
+    return named.of_config(config)
+
+
+def require_same(generator: str, learner: str) -> None:
+    if generator != learner:
+        raise ValueError(f"the generator is a model of the family {generator}, and the learner of {learner}")
+
+
+def of_folder(folder: Path) -> Family:
+    if not (config := read_json(folder / "config.json")):
+        raise ValueError(f"{folder} has no config.json. If it is a training save, `convert` it to hf first.")
+    return of_config(config, folder)

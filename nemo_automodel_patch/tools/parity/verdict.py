@@ -1,0 +1,209 @@
+"""Turns the gaps into a report: the first place where the two sides part, its likely causes, and the next step."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ...errors import count
+from ..pages import Table
+from .gaps import TIMES_NOISE, UNLIKE, Gap
+from .trace import Row
+
+Report = dict[str, Any]
+VERSION = 1
+AGREE, ROUTING, BOTH = "agree", "routing", "routing and experts"
+_WEIGHTS = "Compare that part's tensors in the two checkpoints. If they are equal, try vLLM's defaults for that part."
+_CHANGED = "a tensor that an export or a LoRA merge changed or dropped"
+# By code, in the order of the comparison: the place, the likely causes, and the next step.
+_STAGES = {
+    "prompt": (
+        "the prompt's ids",
+        "the two sides have different tokenizers or chat templates, or size an image differently",
+        "Compare the tokenizer's files, the chat template and `mm_processor_kwargs` on the two sides.",
+    ),
+    "media": (
+        "the values that are made of each {part}",
+        "different `norm_mean` or `norm_std`, or libraries that decode or resize differently",
+        "Compare the two configs, and the versions of Pillow, OpenCV and the sound decoders in the two environments.",
+    ),
+    "encoder": (
+        "the features that the encoder and its projector make of each {part}",
+        f"{_CHANGED}; an encoder that vLLM did not load, or quantised; features placed at other tokens",
+        _WEIGHTS,
+    ),
+    "embedding": ("the token embeddings", f"{_CHANGED}; a vocabulary that was resized", _WEIGHTS),
+    "layer": ("layer {layer} ({part})", f"{_CHANGED}; quantisation", _WEIGHTS),
+    "head": ("the {part}", f"{_CHANGED}; a head that is tied on one side, or quantised", _WEIGHTS),
+    "decode": (
+        "the engine's decoding, which differs from its own prefill of the same tokens",
+        "a cache in low precision (`kv_cache_dtype`, `mamba_ssm_cache_dtype`), or a fault in a kernel for decoding",
+        'The learner is not at fault. Try --engine-args \'{"mamba_ssm_cache_dtype": "float32"}\', or another vLLM.',
+    ),
+    "logprobs": (
+        "the log-probs, although no stage that was compared differs",
+        "a fault beyond the traced tokens or in a part that is not compared for this model; small gaps that add up",
+        "For Nemotron Omni, raise --trace-gb until every token is traced. Otherwise compare the two checkpoints.",
+    ),
+    "run-generator": (
+        "the run's generator: its log-probs in the dump are not what this checkpoint gives",
+        "a refit that failed or dropped a tensor; rollouts from an earlier step; features that outlived a refit",
+        "Check the refit, and in an asynchronous run how old the rollouts were.",
+    ),
+    "run-learner": (
+        "the run's learner: its log-probs in the dump are not what this checkpoint gives",
+        "it was given other media than the generator; packing, parallelism or a kernel changed its result",
+        "Run `nemo-automodel-patch doctor --config RECIPE`, and then a step without packing and context parallelism.",
+    ),
+}
+_NOT_THE_RUNS = (
+    "the dump: neither side's log-probs in it are what this checkpoint gives",
+    "the checkpoint of another step; other media than the run had; a temperature other than 1",
+    "Give --model the weights that the dump's step started from.",
+)
+_LAYERS = {
+    "Mamba": "its `D`, `A_log`, `dt_bias` or convolution was dropped or rounded; a different `time_step_limit`",
+    "attention": "a cache in low precision (`kv_cache_dtype`)",
+    ROUTING: "the router's bias was rounded to bfloat16, or its bias or its weight is stale",
+    "experts": "an expert that is stale or in another's place; a different `routed_scaling_factor`",
+    BOTH: "the layer's norm differs, or all of its weights do",
+}
+
+
+def worst_of_each(gaps: Iterable[Gap]) -> list[Gap]:
+    """For each place, the gap of the row that is furthest beyond its limit, in the order of the comparison."""
+    found: dict[tuple[int, int, str], Gap] = {}
+    for gap in sorted(gaps, key=lambda gap: gap.gap / gap.limit):
+        found[list(_STAGES).index(gap.code), gap.layer or 0, gap.part] = gap
+    return [found[place] for place in sorted(found)]
+
+
+def build(rows: Sequence[Row], engine: Mapping[str, Any], learner: Mapping[str, Any], notes: list[str]) -> Report:
+    """The report that `--json` prints, from the trace's rows and summary and the learner's result."""
+    gaps, names = worst_of_each(Gap(*each) for each in learner["gaps"]), [row.name for row in rows]
+    stages = [
+        gap._asdict() | {"row": None if gap.row is None else names[gap.row], "limit": gap.limit, "differs": gap.differs}
+        for gap in gaps
+    ]
+    samples = [
+        {"name": names[sample["row"]], "media": [kind for kind, _ in rows[sample["row"]].files]}
+        | {name: sample[name] for name in ("tokens", "scored_tokens", "traced_tokens")}
+        | _errors([each for each in learner["differences"] if each["row"] == sample["row"]])
+        for sample in engine["samples"]
+    ]
+    return {
+        "version": VERSION,
+        "verdict": _verdict(stages, samples),
+        "logprob_error": _errors(learner["differences"]),
+        "generator": {name: engine[name] for name in ("model", "vllm", "dtype")},
+        "learner": learner["learner"],
+        "rows": samples,
+        "stages": stages,
+        "notes": [*notes, *engine["notes"], *learner["notes"]],
+    }
+
+
+def _errors(differences: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """NeMo-RL's two measures of the log-prob error, with the package and without, over the rows that can be scored."""
+    found: dict[str, Any] = {}
+    for side in ("with_package", "without_package"):
+        values = [value for row in differences for value in row[side] or ()]
+        error = sum(math.exp(abs(value)) for value in values) / max(len(values), 1)
+        divergence = sum(math.expm1(value) - value for value in values) / max(len(values), 1)
+        found[side] = {"error": error, "kl": divergence} if values else None
+    return found | {"rows_that_stop_stock": sum(row["without_package"] is None for row in differences)}
+
+
+def _verdict(stages: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    differing = [each for each in stages if each["differs"]]
+    if not differing:
+        size = f"{count(len(samples), 'row')} and {sum(each['scored_tokens'] for each in samples)} scored tokens"
+        reason = f"In {size}, no place is further apart than {TIMES_NOISE} times its rounding noise."
+        found = dict.fromkeys(("layer", "part", "row", "gap", "noise", "causes"))
+        step = "If a run's error is high all the same, give its dump to --dump, with that step's checkpoint."
+        return {"code": AGREE, **found, "headline": "they agree", "reason": reason, "next": step}
+
+    first = dict(differing[0])
+    place, causes, step = _STAGES[first["code"]]
+    if first["code"] == "layer":
+        first["part"] = BOTH if sum(each["layer"] == first["layer"] for each in differing) > 1 else first["part"]
+        causes = "; ".join(filter(None, [_LAYERS.get(first["part"]), None if first["part"] == ROUTING else causes]))
+    if [each["code"] for each in differing] == ["run-generator", "run-learner"]:
+        first["code"], (place, causes, step) = "run-both", _NOT_THE_RUNS
+    layers = [{each["layer"] for each in among if each["code"] == "layer"} for among in (differing, stages)]
+    if len(layers[0]) > max(len(layers[1]) / 2, 1):
+        causes = f"most layers differ, so the two sides have other weights: another step's, or quantised ones; {causes}"
+
+    fields = {name: first[name] for name in ("code", "layer", "part", "row", "gap", "noise")}
+    headline = f"they first part at {place.format(**first)}"
+    return fields | {"headline": headline, "reason": _reason(first, differing[1:]), "causes": causes, "next": step}
+
+
+def _reason(first: Mapping[str, Any], later: Sequence[Mapping[str, Any]]) -> str:
+    how = "two sides differ"
+    if first["code"] != "prompt" and first["gap"] < UNLIKE:
+        times = first["gap"] / first["limit"] * TIMES_NOISE
+        how = f"gap is {first['gap']:.2g}, which is {times:,.0f} times the noise of {first['noise']:.2g}"
+    others = [name_of(each) for each in later if each["code"] != "logprobs"]
+    also = f"Also apart: {', '.join(others[:4])}{f' and {len(others) - 4} more' * (len(others) > 4)}." * bool(others)
+    opening = f"In {first['row']}, the {how}." if first["row"] else f"The {how}."
+    return " ".join(filter(None, [opening, first["detail"], also]))
+
+
+def name_of(stage: Mapping[str, Any]) -> str:
+    code = stage["code"] if stage["layer"] is None else f"layer {stage['layer']}"
+    return code if stage["part"] in (None, "", code) else f"{code} ({stage['part']})"
+
+
+def overview(report: Report) -> str:
+    generator, learner = report["generator"], report["learner"]
+    return (
+        f"Generator: {generator['model']} in vLLM {generator['vllm']}, {generator['dtype']}. "
+        f"Learner: {learner['model']} as {learner['class']}, on {learner['device']}."
+    )
+
+
+def gain(report: Report) -> str:
+    """One sentence on what the package gains on these rows."""
+    errors = report["logprob_error"]
+    stops = errors["rows_that_stop_stock"]
+    sides = (_error(errors[side], with_kl=True) for side in ("with_package", "without_package"))
+    text = "The log-prob error is {} with the package, and {} without.".format(*sides)
+    return text + f" The second leaves out {count(stops, 'row')} at which stock would stop." * bool(stops)
+
+
+def tables(report: Report, *, every_layer: bool) -> Iterator[Table]:
+    """The rows and the stages. Without `every_layer`, layers that agree are shown only by the worst of each kind."""
+    rows = [
+        (row["name"], _media(row["media"]), str(row["tokens"]), str(row["traced_tokens"]), *_both_errors(row))
+        for row in report["rows"]
+    ]
+    yield Table("Rows", ("row", "media", "tokens", "traced", "error", "without the package"), rows)
+
+    layers = sorted((each for each in report["stages"] if each["code"] == "layer"), key=lambda s: s["gap"] / s["limit"])
+    shown = [
+        *{each["part"]: each for each in layers}.values(),
+        *[each for each in report["stages"] if each["differs"]][:8],
+    ]
+    stages = [each for each in report["stages"] if every_layer or each["code"] != "layer" or each in shown]
+    cells = [
+        (name_of(each), _number(each["gap"]), _number(each["noise"]), "DIFFERS" if each["differs"] else "agrees")
+        for each in stages
+    ]
+    title = "Stages" if len(stages) == len(report["stages"]) else "Stages, with the worst layer of each kind"
+    yield Table(title, ("place", "gap", "noise", ""), cells, prose=True)
+
+
+def _both_errors(row: Mapping[str, Any]) -> tuple[str, str]:
+    return _error(row["with_package"]), "stops" if row["rows_that_stop_stock"] else _error(row["without_package"])
+
+
+def _error(found: Mapping[str, float] | None, *, with_kl: bool = False) -> str:
+    return "unknown" if found is None else f"{found['error']:.5g}" + f" (mismatch KL {found['kl']:.2g})" * with_kl
+
+
+def _media(kinds: Sequence[str]) -> str:
+    return ", ".join(count(kinds.count(kind), kind) for kind in dict.fromkeys(kinds)) or "none"
+
+
+def _number(value: float) -> str:
+    return "unlike" if value >= UNLIKE else f"{value:.1e}"
