@@ -37,7 +37,7 @@ def fsdp_vision() -> bool:
 
 
 def fast_vision() -> bool:
-    """Whether AutoModel's own Omni class runs all of a microbatch's images through its tower at once."""
+    """Whether AutoModel's own Omni class gets fused attention in its tower, also where the loader leaves it eager."""
     return _flag(FAST_VISION)
 
 

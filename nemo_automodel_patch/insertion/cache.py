@@ -102,7 +102,7 @@ class Lookup:
         weight, images = next(self._tower.parameters()), self._images()["images"]
         self._device = weight.device
         autocast = torch.is_autocast_enabled(self._device.type) and torch.get_autocast_dtype(self._device.type)
-        arithmetic = self._device, weight.dtype, autocast, torch.get_float32_matmul_precision(), settings.fast_vision()
+        arithmetic = self._device, weight.dtype, autocast, torch.get_float32_matmul_precision()
         context = self._description, self._weights(), arithmetic
         entries = indices if places is None else [places[index] for index in indices]
         keys: list[Hashable] = [(images[entry].tobytes(), self._forms[entry], context) for entry in entries]

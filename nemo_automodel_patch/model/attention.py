@@ -25,18 +25,6 @@ class Sequences:
 
     def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
         self.lengths, self._device = list(lengths), device
-        self._groups: dict[int, list[Sequences]] = {}
-
-    def groups(self, most: int) -> list["Sequences"]:
-        """These sequences in consecutive groups of at most `most` tokens. A longer sequence stands alone."""
-        if most not in self._groups:
-            found: list[list[int]] = []
-            for length in self.lengths:
-                if not found or sum(found[-1]) + length > most:
-                    found.append([])
-                found[-1].append(length)
-            self._groups[most] = [Sequences(lengths, self._device) for lengths in found]
-        return self._groups[most]
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -44,9 +32,7 @@ class Sequences:
         return upload(list(accumulate(self.lengths, initial=0)), self._device, torch.int32)
 
 
-def attend_within(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, *, causal: bool = False, scale: float | None = None
-) -> Tensor:
+def attend_within(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, *, causal: bool = False) -> Tensor:
     """Attends within each sequence. Takes and returns [tokens, heads, head width]; `k` and `v` may have fewer heads.
 
     It is one call of PyTorch's variable-length kernel where that takes the input. Elsewhere it is one call for each
@@ -56,13 +42,13 @@ def attend_within(
     halved = q.dtype in (torch.bfloat16, torch.float16)
     if q.device.type in _KERNEL_DEVICES and halved and kind not in _refused and util.find_spec(_VARLEN):
         try:
-            return _in_one_call(import_module(_VARLEN).varlen_attn, q, k, v, sequences, causal, scale)
+            return _in_one_call(import_module(_VARLEN).varlen_attn, q, k, v, sequences, causal)
         except (RuntimeError, ValueError, TypeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             _refused[kind] = str(error)
             warn_once(f"Attention takes a call for each length, since PyTorch's `varlen_attn` refuses: {error}")
-    return _by_length(q, k, v, sequences.lengths, causal, scale)
+    return _by_length(q, k, v, sequences.lengths, causal)
 
 
 def refusals() -> list[str]:
@@ -71,14 +57,12 @@ def refusals() -> list[str]:
 
 
 def _in_one_call(
-    kernel: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, causal: bool, scale: float | None
+    kernel: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, causal: bool
 ) -> Tensor:
     takes, longest = inspect.signature(kernel).parameters, max(sequences.lengths)
     # A window that covers everything selects the flash kernel. cuDNN's would build a plan for each new size.
     window = (-1, 0) if causal else (longest, longest)
     options: dict[str, Any] = {"window_size": window} if "window_size" in takes else {"is_causal": causal}
-    if scale not in (None, q.shape[-1] ** -0.5):
-        options["scale"] = scale
     if k.shape[1] != q.shape[1] and "enable_gqa" in takes:
         options["enable_gqa"] = True
     elif k.shape[1] != q.shape[1]:
@@ -86,7 +70,7 @@ def _in_one_call(
     return kernel(q, k, v, sequences.bounds, sequences.bounds, longest, longest, **options)
 
 
-def _by_length(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool, scale: float | None) -> Tensor:
+def _by_length(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool) -> Tensor:
     """Attends with one SDPA call for each group of consecutive sequences of equal length."""
     groups = [(length, len(list(run))) for length, run in groupby(lengths)]
     pieces = (tensor.split([length * count for length, count in groups]) for tensor in (q, k, v))
@@ -96,7 +80,7 @@ def _by_length(q: Tensor, k: Tensor, v: Tensor, lengths: list[int], causal: bool
         # The CPU's kernel reads each head many times, so a contiguous copy is faster.
         query, key, value = (tensor.contiguous() if tensor.is_cpu else tensor for tensor in heads)
         output = F.scaled_dot_product_attention(
-            query, key, value, is_causal=causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
+            query, key, value, is_causal=causal, enable_gqa=k.shape[1] != q.shape[1]
         )
         outputs.append(rearrange(output, "b h n d -> (b n) h d"))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -28,7 +28,7 @@ from nemo_automodel_patch.integrations.automodel.probe import Probe, encode_prob
 from nemo_automodel_patch.media.pixels import normalise
 from nemo_automodel_patch.rollout import ImageSettings, probe
 from nemo_automodel_patch.tools.doctor import toy
-from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
+from tests.support.timm_tower import TimmTower
 
 WIDTH, HEADS, PROJECTOR_WIDTH, LANGUAGE_WIDTH = 1280, 16, 20480, 2688  # Nano Omni's
 ARGS = {

@@ -11,10 +11,8 @@ That divides the arithmetic of the matrix products and of attention alike, so ea
 import copy
 import inspect
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,10 +29,8 @@ from nemo_automodel_patch.families.nemotron_omni import NemotronOmni
 from nemo_automodel_patch.insertion.check import check
 from nemo_automodel_patch.model.config import NemotronHOmniConfig
 from nemo_automodel_patch.tools.doctor import toy
-from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
-
-sys.path.append(str(Path(__file__).parents[2]))
 from tests.support.reference import FIRST_WORD, RELEASED
+from tests.support.timm_tower import TimmTower
 from tests.support.vllm_images import photo
 
 WORKLOADS = {  # the images, and the tokens of text
@@ -47,7 +43,7 @@ BACKBONE_WIDTHS = (
     *("hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "mamba_num_heads", "n_groups"),
     *("intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size"),
 )
-STOCK, PATCHED, CACHED, FAST = "stock", "patched", "patched, cache", "patched, cache and fast tower"
+STOCK, PATCHED, CACHED = "stock", "patched", "patched, cache"
 COMPOSITE, FLOOR = "composite, with the cache", "the same tokens, no images"
 UNPATCHED = inspect.unwrap(omni.NemotronOmniForConditionalGeneration.forward)
 
@@ -128,15 +124,13 @@ def contenders(own: Any, composite: Any) -> dict[str, Callable[[Inputs], Tensor]
         STOCK: lambda inputs: loss_of(stock, {name: inputs[name] for name in inputs.keys() - {"image_record"}}),
         PATCHED: partial(loss_of, own),
         CACHED: partial(loss_of, with_own_tower()),
-        FAST: partial(loss_of, with_own_tower()),
         COMPOSITE: lambda inputs: composite(**inputs, return_logprobs=True).loss,
         FLOOR: lambda inputs: loss_of(stock, {"input_ids": inputs["input_ids"]}),
     }
 
 
 def step(name: str, loss: Callable[[Inputs], Tensor], samples: list[Inputs], model: nn.Module) -> None:
-    os.environ[settings.FAST_VISION] = str(int(name == FAST))
-    os.environ[settings.FEATURE_CACHE_MB] = "1024" if name in (CACHED, FAST, COMPOSITE) else "0"
+    os.environ[settings.FEATURE_CACHE_MB] = "1024" if name in (CACHED, COMPOSITE) else "0"
     inputs = samples.pop()
     with torch.no_grad():
         loss(inputs)

@@ -7,7 +7,7 @@ import torch
 from nemo_automodel._transformers.infrastructure import apply_model_infrastructure
 from torch import Tensor, nn
 
-from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower
+from tests.support.timm_tower import TimmTower
 
 
 def loaded(model: nn.Module, device: str, **options: Any) -> Any:

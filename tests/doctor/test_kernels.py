@@ -7,7 +7,6 @@ import torch
 
 from nemo_automodel_patch.cli.main import main
 from tests.support.flash import flash_on_the_cpu
-from tests.support.towers import fused_calls
 
 pytestmark = pytest.mark.automodel
 
@@ -18,19 +17,10 @@ def report(capsys, device, code):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_the_fast_paths_agree_with_the_plain_ones(capsys, device):
+def test_the_packed_path_agrees_with_the_plain_one(capsys, device):
     found = report(capsys, device, 0)
-    assert found["agrees"] and not found["slow"] and len(found["gaps"]) == 4
+    assert found["agrees"] and not found["slow"] and len(found["gaps"]) == 2
     assert all(0 < gap["rounding"] < 0.1 for gap in found["gaps"])
-
-
-def test_the_plain_tower_has_fused_attention_as_automodels_loader_leaves_it(capsys, monkeypatch):
-    from nemo_automodel_patch.tools.doctor import kernels
-
-    plain = []
-    monkeypatch.setattr(kernels, "_compare", lambda name, model, *_: plain.append(model) or [])
-    report(capsys, "cpu", 0)
-    assert fused_calls(plain[0]) == len(plain[0].radio_model.model.blocks)
 
 
 def test_a_kernel_that_lets_sequences_see_each_other_is_found(capsys, monkeypatch):
@@ -40,13 +30,13 @@ def test_a_kernel_that_lets_sequences_see_each_other_is_found(capsys, monkeypatc
     monkeypatch.setattr(attention, "_by_length", lambda q, k, v, _, *rest: real(q, k, v, [len(q)], *rest))
     assert main(["doctor", "--device", "cpu"]) == 1
     output = capsys.readouterr().out
-    assert "the fast tower, outputs: DIFFER" in output and "the composite, packed, outputs: DIFFER" in output
+    assert "the composite, packed, outputs: DIFFER" in output
 
 
 def test_a_kernel_that_fails_is_a_finding(capsys):
     with flash_on_the_cpu(refusal=torch.OutOfMemoryError("no room")):
         failures = report(capsys, "cpu", 1)["failures"]
-    assert failures == [f"the {part} does not run: OutOfMemoryError: no room" for part in ("tower", "composite")]
+    assert failures == ["the composite does not run: OutOfMemoryError: no room"]
 
 
 def test_a_kernel_that_declines_is_named_and_is_no_failure(capsys):

@@ -81,11 +81,9 @@ def test_the_composite_opts_in_by_itself(wrapping, frozen):
     assert_matches_one_process(replace(job, recompute=frozen == "all trains"))
 
 
-@pytest.mark.parametrize("frozen", ["all trains", "frozen tower"])
 @pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
-def test_the_fast_tower_with_recomputation_and_the_cache(wrapping, frozen):
-    found = assert_matches_one_process(Job(wrapping, FROZEN[frozen], recompute=True, fast=True, cache_megabytes=1))
-    assert found["fast"]
+def test_the_feature_cache_with_recomputation(wrapping):
+    assert_matches_one_process(Job(wrapping, FROZEN["frozen tower"], recompute=True, cache_megabytes=1))
 
 
 @pytest.mark.parametrize("opt_in", ["call", None])

@@ -14,9 +14,9 @@ from tests.support.flash import flash_on_the_cpu
 from tests.support.omni import noise
 
 
-def one_by_one(q, k, v, sequences, causal=False, scale=None):
+def one_by_one(q, k, v, sequences, causal=False):
     heads = zip(*(each.float().transpose(0, 1).split(sequences.lengths, dim=1) for each in (q, k, v)), strict=True)
-    outputs = [F.scaled_dot_product_attention(*own, is_causal=causal, scale=scale, enable_gqa=True) for own in heads]
+    outputs = [F.scaled_dot_product_attention(*own, is_causal=causal, enable_gqa=True) for own in heads]
     return torch.cat(outputs, dim=1).transpose(0, 1).to(q.dtype)
 
 
@@ -35,9 +35,9 @@ def assert_near(found, expected):
 
 @pytest.mark.parametrize("kernel", [True, False])
 @settings(max_examples=25)
-@given(st.lists(st.integers(1, 9), min_size=1), st.sampled_from([4, 2]), st.booleans(), st.sampled_from([None, 0.1]))
-def test_each_sequence_attends_to_itself_alone(kernel, lengths, shared_heads, causal, scale):
-    run = partial(results, lengths=lengths, shared_heads=shared_heads, causal=causal, scale=scale)
+@given(st.lists(st.integers(1, 9), min_size=1), st.sampled_from([4, 2]), st.booleans())
+def test_each_sequence_attends_to_itself_alone(kernel, lengths, shared_heads, causal):
+    run = partial(results, lengths=lengths, shared_heads=shared_heads, causal=causal)
     with flash_on_the_cpu() if kernel else nullcontext([None]) as calls:
         assert_near(run(attend_within), run(one_by_one))
     assert len(calls) == 1

@@ -14,7 +14,7 @@ from tests.support.omni import framed
 
 pytestmark = pytest.mark.automodel
 
-CACHE, FAST = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB", "NEMO_AUTOMODEL_PATCH_FAST_VISION"
+CACHE = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
 
 
 def packed(count):
@@ -26,21 +26,18 @@ def packed(count):
 
 
 def automodels_own():
-    from nemo_automodel_patch.tools.doctor import timm_tower, toy
+    from nemo_automodel_patch.tools.doctor import toy
+    from tests.support import timm_tower
 
     return toy.build(tower=timm_tower.TimmTower)
 
 
 @pytest.mark.parametrize("count", [2, 40])
-def test_attention_is_one_call_a_layer(count, monkeypatch):
-    monkeypatch.setenv(FAST, "1")
+def test_attention_is_one_call_a_layer(count):
     inputs = packed(count)
     with flash_on_the_cpu() as calls:
         load(dtype=torch.bfloat16)(**inputs)
         assert [call["window_size_right"] == 0 for call in calls] == [False, False, True]  # the tower's, the backbone's
-        calls.clear()
-        automodels_own()(**inputs)
-        assert len(calls) == 2
 
 
 @pytest.mark.parametrize("cache", ["0", "64"])
@@ -58,10 +55,8 @@ def test_the_composite_waits_once_whatever_it_is_asked(count, cache, monkeypatch
         assert reads.calls == ["cpu"]
 
 
-@pytest.mark.parametrize("fast", ["0", "1"])
-def test_automodels_class_waits_once_with_the_cache(fast, monkeypatch):
+def test_automodels_class_waits_once_with_the_cache(monkeypatch):
     monkeypatch.setenv(CACHE, "64")
-    monkeypatch.setenv(FAST, fast)
     model, inputs = automodels_own(), packed(7)
     model.vision_model.requires_grad_(False)
     for _ in ("a miss", "a hit"):

@@ -45,18 +45,15 @@ class Job:
     replicas: int = 1
     compute: torch.dtype = torch.bfloat16
     cache_megabytes: int = 0
-    fast: bool = False  # the timm tower, with the fast path
 
 
 def build(job, seed=0):
     if job.checkpoint:
         model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(job.checkpoint, dtype=torch.float32)
     else:
-        from nemo_automodel_patch.tools.doctor import timm_tower, toy
+        from nemo_automodel_patch.tools.doctor import toy
 
-        os.environ["NEMO_AUTOMODEL_PATCH_FAST_VISION"] = str(int(job.fast))
-        tower = timm_tower.TimmTower if job.fast else toy.ToyTower
-        model = toy.build(layers="*E-", sound=True, seed=seed, tower=tower).float()
+        model = toy.build(layers="*E-", sound=True, seed=seed).float()
     for name in job.frozen:
         getattr(model, name).requires_grad_(False)
     return model.train()
@@ -211,7 +208,6 @@ def train_on_ranks(device, job, log=None):
     result["sharded dims"] = {
         n: p.placements[-1].dim for n, p in parameters_of(model).items() if isinstance(p, DTensor)
     }
-    result["fast"] = "forward" in vars(model.vision_model)
     return result | {"weights": snapshot(model), "collectives": collectives.calls, "replicas": replicas}
 
 

@@ -30,7 +30,7 @@ ENGINE_ARGS = {
 }
 _TOWER_CODE = """
 from transformers import AutoModel
-from nemo_automodel_patch.tools.doctor.timm_tower import TimmTower, TimmTowerConfig
+from tests.support.timm_tower import TimmTower, TimmTowerConfig
 
 AutoModel.register(TimmTowerConfig, TimmTower, exist_ok=True)
 """

@@ -25,12 +25,13 @@ from ...errors import UnsupportedUpstreamError, refusal
 from ...families.family import Family
 from ...families.registry import family_of_class
 from ...fsdp.opt_in import register
+from ...insertion.cache import Lookup
 from ...insertion.check import GLOBAL_IDS, RECORD, check
 from ...insertion.scatter import insert
 from ...model import replay
 from ...readback import Reading
 from .dead_lora import revive_mamba
-from .tower_view import Shortcuts
+from .tower_view import with_cached_tower
 
 # Arguments of `forward` that carry no media. Any other that a release adds is refused on use, and harmless until then.
 _HARMLESS = {
@@ -70,6 +71,15 @@ def _construct(call: Call) -> None:
     settings.validate()
     call()
     register(call["self"], opted_in=False)
+    if settings.fast_vision():
+        _fuse_attention(call["self"])
+
+
+def _fuse_attention(model: nn.Module) -> None:
+    """Switches on timm's fused attention, which the constructor turns off and only AutoModel 0.5 on turns on again."""
+    for module in model.modules():
+        if vars(module).get("fused_attn") is False:
+            vars(module)["fused_attn"] = True
 
 
 def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: Call) -> Any:
@@ -84,7 +94,10 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
     embedded = call.get("inputs_embeds") is not None or call.get("input_ids") is None
     reading, routes = Reading(), call.pop(ROUTES, None)
     highest = reading.ask({} if routes is None else {ROUTES: replay.highest_experts(routes)})
-    shortcuts = Shortcuts(model, None if embedded else family.tower, call, reading)
+    lookup = None
+    if family.tower and not embedded and settings.feature_cache_bytes():  # before `check` takes the pixels away
+        tower = getattr(model, family.tower)
+        lookup = Lookup(tower, call.get("pixel_values"), call.get("imgs_sizes"), reading, evaluated=True)
     placements = check(family, call.get("input_ids"), call, reading, embedded=embedded)
     replaying: Any = nullcontext()
     if routes is not None:
@@ -96,8 +109,11 @@ def _strict(family_class: type[Family], unknown: set[str], suspend: Any, call: C
 
     def fill(embeds: Tensor) -> Tensor:
         def encode(media: Media) -> Sequence[Tensor]:
+            encoder = model
+            if family.tower and lookup is not None and lookup.is_on and media.kind == "image":
+                encoder = with_cached_tower(model, family.tower, media, lookup)
             with suspend(model.cp_mesh) if suspend else nullcontext():
-                return family.encode(shortcuts.model_for(media), media, embeds)
+                return family.encode(encoder, media, embeds)
 
         return insert(model, embeds, placements, encode)
 

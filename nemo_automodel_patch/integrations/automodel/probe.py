@@ -20,7 +20,6 @@ from ...fsdp.opt_in import CHAINS, frozen
 from ...insertion.tower_state import CACHE
 from ...media.image.settings import ImageSettings
 from ...rollout.probe import Probe, gap, probe_pixels
-from .tower_view import Shortcuts
 
 
 def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_noise: bool) -> Probe:
@@ -35,8 +34,7 @@ def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_no
         with _whole(tower, device, dtype):
             if own := getattr(model, "_encode", None):  # the composite's
                 return own(media)[0].float().flatten().cpu()
-            as_trained = Shortcuts(model, family.tower, {}).model_for(media)
-            return family.encode(as_trained, media, None)[0].float().flatten().cpu()
+            return family.encode(model, media, None)[0].float().flatten().cpu()
 
     trains = not (frozen(tower) and frozen(projector))
     with (

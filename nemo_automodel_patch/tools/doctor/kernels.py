@@ -1,20 +1,16 @@
-"""`doctor --device`: compares our fast paths on the user's hardware with plain float32 paths on the CPU."""
+"""`doctor --device`: compares the composite's packed path on the user's hardware with a plain one on the CPU."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...integrations.automodel.fast_tower import fast_encoder
 from ...media.pixels import padded
 from ...model.attention import refusals
 from ...model.composite import NemotronHOmniForCausalLM
 from ...model.config import NemotronHOmniConfig
 from . import toy
-from .timm_tower import TimmTower
 
 SLACK = 3  # a path may lie this many times as far from float32 as the plain one does in bfloat16
 SIZES = [(96, 160), (224, 192), (224, 192), (32, 32)]
@@ -28,7 +24,7 @@ _BACKBONE = {
     **{"n_routed_experts": 4, "num_experts_per_tok": 4},  # all of them, so that rounding cannot change a route
 }
 
-Forward = Callable[[Any, list[Tensor]], Tensor]
+Forward = Callable[[NemotronHOmniForCausalLM, list[Tensor]], Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,20 +44,19 @@ class Gap:
         return f"{self.what}: {verdict}, {self.found:.2%} from float32; rounding alone gives {self.rounding:.2%}"
 
 
-def examine(name: str) -> tuple[dict[str, Any], str]:
+def examine(name: str) -> tuple[dict[str, object], str]:
     """Runs the comparisons on the device `name`, and returns the report as JSON values and as text."""
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:  # the latter from a PyTorch without CUDA
         raise ValueError(f"cannot use the device {name!r}: {error}") from None
     gaps, failures = list[Gap](), []
-    for check in (_tower, _composite):
-        try:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                gaps += check(device)
-        except Exception as error:  # a kernel that is missing is a finding, not a crash
-            failures.append(f"the {check.__name__[1:]} does not run: {type(error).__name__}: {error}")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            gaps = _compare(device)
+    except Exception as error:  # a kernel that is missing is a finding, not a crash
+        failures.append(f"the composite does not run: {type(error).__name__}: {error}")
     agrees = not failures and all(gap.is_close for gap in gaps)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     slow = [f"attention takes a call for each length, since the kernel says: {why}" for why in refusals()]
@@ -71,53 +66,44 @@ def examine(name: str) -> tuple[dict[str, Any], str]:
     return report, "\n".join([*lines, "ALL AGREE" if agrees else "NOT ALL AGREE: do not use what is named above."])
 
 
-def _tower(device: torch.device) -> list[Gap]:
-    def stock(tower: Any, images: list[Tensor]) -> Tensor:
-        return torch.cat([tower(image[None]).features[0] for image in images])
-
-    def fast(tower: Any, images: list[Tensor]) -> Tensor:
-        encode = fast_encoder(tower)
-        if encode is None:
-            raise ValueError("this release of timm has blocks that the fast path does not know")
-        return torch.cat(list(encode(images)))
-
-    tower = toy.as_loaded(TimmTower(TimmTower.config_class(**_TOWER)))
-    return _compare("the fast tower", tower, stock, copy.deepcopy(tower).to(device), fast)
-
-
-def _composite(device: torch.device) -> list[Gap]:
-    def build(experts: str) -> NemotronHOmniForCausalLM:
-        sizes = {"vit_hidden_size": _TOWER["hidden_size"], "projector_hidden_size": 128}
-        config = NemotronHOmniConfig(llm_config=_BACKBONE, vision_config=_TOWER, **sizes, dtype="float32")
-        backend = {"attn": "sdpa", "linear": "torch", "rms_norm": "torch_fp32", "dispatcher": "torch"}
-        return NemotronHOmniForCausalLM(config, backend | {"experts": experts})
-
-    def packed(model: Any, images: list[Tensor]) -> Tensor:
-        documents = [toy.prompt([image[0].numel() // 32**2]) for image in images]
-        positions = torch.cat([torch.arange(ids.shape[1]) for ids in documents])[None]
-        inputs = {"input_ids": torch.cat(documents, dim=1), "position_ids": positions}
-        inputs["imgs_sizes"] = torch.tensor([image.shape[1:] for image in images])
-        inputs["pixel_values"] = padded([image.cpu() for image in images])
-        return model(**{name: tensor.to(images[0].device) for name, tensor in inputs.items()}).logits[0]
-
-    def one_by_one(model: Any, images: list[Tensor]) -> Tensor:
-        return torch.cat([packed(model, [image]) for image in images])
-
-    plain, fast = build("torch"), build("torch_mm" if device.type == "cuda" else "torch")  # as NeMo-RL's recipes
+def _compare(device: torch.device) -> list[Gap]:
+    plain = _build(experts="torch")
     plain.initialize_weights(torch.device("cpu"), torch.float32)
+    fast = _build(experts="torch_mm" if device.type == "cuda" else "torch")  # as NeMo-RL's recipes
     fast.load_state_dict(plain.state_dict())
-    return _compare("the composite, packed", plain, one_by_one, fast.to(device), packed)
 
-
-def _compare(name: str, plain: nn.Module, run_plain: Forward, fast: nn.Module, run_fast: Forward) -> list[Gap]:
     images = [torch.randn(3, *size).bfloat16() for size in SIZES]
-    rounded = _results(plain.bfloat16(), run_plain, images)
-    exact = _results(plain.float(), run_plain, images)
-    found = _results(fast.bfloat16(), run_fast, images)
-    return [Gap(f"{name}, {what}", _gap(found[what], exact[what]), _gap(rounded[what], exact[what])) for what in exact]
+    rounded = _results(plain.bfloat16(), _one_by_one, images)
+    exact = _results(plain.float(), _one_by_one, images)
+    found = _results(fast.to(device).bfloat16(), _packed, images)
+    return [
+        Gap(f"the composite, packed, {what}", _gap(found[what], exact[what]), _gap(rounded[what], exact[what]))
+        for what in exact
+    ]
 
 
-def _results(model: nn.Module, run: Forward, images: Sequence[Tensor]) -> dict[str, Tensor]:
+def _build(experts: str) -> NemotronHOmniForCausalLM:
+    sizes = {"vit_hidden_size": _TOWER["hidden_size"], "projector_hidden_size": 128}
+    config = NemotronHOmniConfig(llm_config=_BACKBONE, vision_config=_TOWER, **sizes, dtype="float32")
+    backend = {"attn": "sdpa", "linear": "torch", "rms_norm": "torch_fp32", "dispatcher": "torch"}
+    return NemotronHOmniForCausalLM(config, backend | {"experts": experts})
+
+
+def _packed(model: NemotronHOmniForCausalLM, images: list[Tensor]) -> Tensor:
+    """Returns the logits of one row that holds a document for each image."""
+    documents = [toy.prompt([image[0].numel() // 32**2]) for image in images]
+    positions = torch.cat([torch.arange(ids.shape[1]) for ids in documents])[None]
+    inputs = {"input_ids": torch.cat(documents, dim=1), "position_ids": positions}
+    inputs["imgs_sizes"] = torch.tensor([image.shape[1:] for image in images])
+    inputs["pixel_values"] = padded([image.cpu() for image in images])
+    return model(**{name: tensor.to(images[0].device) for name, tensor in inputs.items()}).logits[0]
+
+
+def _one_by_one(model: NemotronHOmniForCausalLM, images: list[Tensor]) -> Tensor:
+    return torch.cat([_packed(model, [image]) for image in images])
+
+
+def _results(model: NemotronHOmniForCausalLM, run: Forward, images: list[Tensor]) -> dict[str, Tensor]:
     weights = list(model.parameters())
     output = run(model, [image.to(weights[0]) for image in images])
     direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).bfloat16()

@@ -8,8 +8,8 @@ from timm.models import checkpoint_seq
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
-from ...model.config import TowerConfig
-from ...model.tower import PatchGenerator
+from nemo_automodel_patch.model.config import TowerConfig
+from nemo_automodel_patch.model.tower import PatchGenerator
 
 
 class TimmTowerConfig(TowerConfig):
@@ -18,7 +18,7 @@ class TimmTowerConfig(TowerConfig):
 
 
 class _Patches(PatchGenerator):
-    def forward(self, pixels: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, pixels: Tensor) -> Tensor:
         return super().forward(list(pixels)).unflatten(0, (len(pixels), -1))
 
 
