@@ -136,8 +136,9 @@ PATCHES = [
           retire="vLLM checks each placeholder range against the ids that it is sent."),
     Patch("vllm-caches", target="vllm.model_executor.models.nano_nemotron_vl",
           installer="integrations.vllm.caches:install", corrects=_CACHES,
-          reason="vLLM caches an image's features by its content alone, and reuses them when it comes at another size.",
-          retire="vLLM's name for an image includes its size."),
+          reason="vLLM caches an image's features by its content alone, and reuses them when it comes at another size. "
+                 "It also has two grids of one token count for some images, which the ids cannot tell apart.",
+          retire="vLLM's name for an image includes its size, and a size and a token count give one grid."),
     Patch("vllm-video-batches", target="vllm.model_executor.models.nano_nemotron_vl",
           installer="integrations.vllm.video_batches:install", corrects="vLLM's batches of unlike videos",
           reason="vLLM pads videos of different frame sizes into one batch, and encodes the padding as picture.",

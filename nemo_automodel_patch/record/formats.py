@@ -111,6 +111,7 @@ def _fields(entry: Entry) -> dict[str, Any]:
     """The entry as plain data, in the order of its constructor's arguments."""
     values = {name: getattr(entry, name) for name in _arguments(type(entry))}
     values["settings"] = {each.name: getattr(entry.settings, each.name) for each in dataclasses.fields(entry.settings)}
+    values["settings"].pop("one_grid", None)  # an entry has its grid
     return values | ({"grid": entry.grid._asdict()} if isinstance(entry, ImageRecord) else {})
 
 

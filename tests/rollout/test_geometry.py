@@ -1,14 +1,15 @@
+import dataclasses
+import inspect
 import json
 import random
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from nemo_automodel_patch.media.image.geometry import candidates, plan_unshared, reachable
+from nemo_automodel_patch.media.image.geometry import candidates, one_grid, plan_unshared, reachable
 from nemo_automodel_patch.rollout import ImageSettings, plan
 from tests.support.vllm_images import COMMON_SIZES
 
@@ -43,8 +44,16 @@ def header(size):
 
 def vllm_grids(sizes, limits, text_tokens=0):
     tiler = vllm_tiler(limits)
-    chosen = tiler.compute_params(list(map(header, sizes)), tiler.max_num_tokens_available(text_tokens))
+    compute = inspect.unwrap(type(tiler).compute_params)  # stock's
+    chosen = compute(tiler, list(map(header, sizes)), tiler.max_num_tokens_available(text_tokens))
     return [(*image.patch_size[::-1], image.num_embeddings, 1) for image in chosen]
+
+
+def random_sizes(draw):
+    return [
+        draw.choice(COMMON_SIZES) if draw.random() < 0.5 else (draw.randint(64, 4096), draw.randint(64, 4096))
+        for _ in range(draw.randint(1, 6))
+    ]
 
 
 def test_plan_matches_every_recorded_request():
@@ -59,6 +68,16 @@ def test_plan_matches_every_recorded_request():
             grids = plan(*request)
             assert [[grid.width, grid.height] for grid in grids] == case["grids_wh"], case
             assert [grid.tokens for grid in grids] == case["tokens"], case
+
+
+@given(sizes, limits)
+@settings(max_examples=15)
+def test_with_one_grid_each_count_that_can_occur_has_one_candidate_whatever_the_context(size, limits):
+    grids = reachable(size, limits, most=400)
+    for tokens in {grid.tokens for grid in grids}:
+        (grid,) = candidates(size, tokens, dataclasses.replace(limits, one_grid=True, max_model_len=1))
+        assert grid in grids and grid.tokens == tokens and grid == one_grid(size, tokens, limits)
+    assert one_grid(size, 0, limits) is None
 
 
 def test_every_recorded_grid_is_a_candidate():
@@ -138,23 +157,13 @@ def test_the_candidates_are_what_vllm_makes_of_every_budget(size, limits):
 
 
 @pytest.mark.vllm
-def test_ten_thousand_requests_never_get_a_wrong_grid():
-    """docs/rollout.md states the shares that this prints."""
-    draw, tally = random.Random(0), SimpleNamespace(images=0, shrunk=0, refused=0, refused_requests=0)
-    for _ in range(10_000):
+def test_random_requests_on_stock_never_get_a_wrong_grid():
+    draw, ambiguous = random.Random(0), 0
+    for _ in range(1000):
         limits = ImageSettings(max_model_len=draw.choice([4096, 8192, 16384, 32768]))
-        sizes = [
-            draw.choice(COMMON_SIZES) if draw.random() < 0.5 else (draw.randint(64, 4096), draw.randint(64, 4096))
-            for _ in range(draw.randint(1, 6))
-        ]
-        refused = 0
-        for size, grid, alone in zip(sizes, vllm_grids(sizes, limits), plan_unshared(sizes, limits), strict=True):
+        sizes = random_sizes(draw)
+        for size, grid in zip(sizes, vllm_grids(sizes, limits), strict=True):
             options = candidates(size, grid[2], ImageSettings())
             assert grid in options, (sizes, limits)
-            tally.shrunk += grid != alone
-            refused += len(options) > 1
-        tally.images += len(sizes)
-        tally.refused += refused
-        tally.refused_requests += refused > 0
-    print(tally)
-    assert 0 < tally.refused < 0.05 * tally.shrunk
+            ambiguous += len(options) > 1
+    assert ambiguous

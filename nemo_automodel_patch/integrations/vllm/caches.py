@@ -14,7 +14,7 @@ from ... import reporting
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, wrap
 from ...recent import Recent
-from . import capture
+from . import capture, grids
 from .engine import forget, input_processor_class, serves
 from .offsets import was_rendered_here
 
@@ -47,6 +47,7 @@ def install(module: ModuleType, edits: Edits) -> None:
                 where = f"in request {request.request_id}, vLLM may reuse the features of an earlier size"
                 reporting.would("repair", "image", "stale-size", where)
 
+    grids.install(module, edits)
     wrap(edits, input_processor_class(), "process_inputs", process, "self prompt", report)
     # Releases that have moved this class also prefer the new pixels themselves.
     if receiver := getattr(importlib.import_module("vllm.multimodal.cache"), "MultiModalReceiverCache", None):

@@ -28,6 +28,7 @@ class FrontEnd(NamedTuple):
     render: Callable[[str, str], Rendered]
     max_model_len: int
     pruning_rate: float | None = None  # a server does not say
+    tiler: Any = None  # what sizes images at dynamic resolution; a server's is out of reach
 
 
 class Reader(NamedTuple):
@@ -84,7 +85,8 @@ def of_engine(llm: Any) -> FrontEnd:
         ids = prompt["prompt_token_ids"][place.offset : place.offset + place.length]
         return Rendered(item.get_data(), ids, place.get_num_embeds())
 
-    return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate)
+    tiler = getattr(llm.renderer.mm_processor.info.get_hf_processor(), "dynamic_tiler", None)
+    return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate, tiler)
 
 
 def _messages(modality: str, url: str) -> list[dict[str, Any]]:

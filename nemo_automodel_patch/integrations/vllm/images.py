@@ -28,6 +28,7 @@ from ...rollout.reproduction import reproduce
 from ...rollout.verification import VERIFY_SLACK, same_values
 from .engine import PIXELS, RAW_PIXELS
 from .front_ends import FrontEnd, Reader, Rendered, as_rounded, cannot_reproduce, data_url
+from .grids import gives_one_grid
 
 _SIZE = 90, 130  # of the probes for pixels: no whole number of patches, so that they are resized
 _CELL = MERGE**2  # the areas that an image can keep are multiples of this
@@ -129,7 +130,10 @@ def _observe(front: FrontEnd, stated: ImageSettings) -> ImageSettings:
                 "images", "it made {1} (tiles, height, width) of {0} pixels, where `plan` gives {2}".format(*shapes)
             )
     settings = _choose(photo, "a rotated photo", (replace(settings, resize=each) for each in RESIZES))
-    return _transparency(probes, settings)
+    settings = _transparency(probes, settings)
+    if front.tiler is None:  # to make a server shrink an image, a probe would have to fill its whole context
+        return settings
+    return replace(settings, one_grid=gives_one_grid(front.tiler, settings))
 
 
 class _Seen(NamedTuple):

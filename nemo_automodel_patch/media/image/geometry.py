@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 
 from ...core.images import Size
 from ..settings import MERGE
@@ -38,6 +39,8 @@ def plan(sizes_hw: Iterable[Sequence[int]], settings: ImageSettings, text_tokens
         grids = [_fitted(size, budget, settings) for size, budget in zip(sizes, budgets, strict=True)]
         areas = [grid.height * grid.width for grid in grids]
         if (total := sum(areas)) <= shared:
+            if settings.one_grid:
+                return [one_grid(size, grid.tokens, settings) or grid for size, grid in zip(sizes, grids, strict=True)]
             return grids
         shares = [max(least, int(area * (shared / total))) for area in areas]
         budgets = shares if any(map(operator.lt, shares, budgets)) else [least] * len(sizes)
@@ -61,8 +64,33 @@ def candidates(size: Size, tokens: int, settings: ImageSettings) -> list[Grid]:
     """Every grid of `tokens` tokens that the generator could have given this image, in any request.
 
     Neither the context nor the other images narrow it down, because the size may come from the generator's cache.
+    With `settings.one_grid` there is at most one.
     """
-    return reachable(size, settings, tokens, tokens)
+    if not settings.one_grid:
+        return reachable(size, settings, tokens, tokens)
+    grid = one_grid(size, tokens, settings)
+    return [] if grid is None else [grid]
+
+
+def one_grid(size: Size, tokens: int, settings: ImageSettings) -> Grid | None:
+    """The grid that a patched generator gives an upright image in `tokens` tokens, or None if no request does that.
+
+    An image that no context has shrunk keeps its grid. Otherwise the closest in shape wins, and then the wider.
+
+    The generator and the learner both call this, so they must agree on what it reads: `dynamic`, `patch_size`,
+    `min_num_patches` and `max_num_patches` (for tiles, the tile settings). It does not depend on `max_model_len`.
+    """
+    if settings.dynamic:
+        budget = _clamped(_UNLIMITED, settings)
+        sides = _fit(_scaled(size, budget, settings.patch_size), budget, settings.min_num_patches)
+        if sides is not None and dynamic_grid(*sides).tokens == tokens > 0:
+            return dynamic_grid(*sides)
+
+    def distortion(grid: Grid) -> tuple[Fraction, int]:
+        stretch = Fraction(grid.height * size[1], grid.width * size[0])  # exact, so every machine breaks ties alike
+        return max(stretch, 1 / stretch), grid.height
+
+    return min(reachable(size, settings, tokens, tokens), key=distortion, default=None)
 
 
 def reachable(size: Size, settings: ImageSettings, fewest: int = 1, most: int = _UNLIMITED) -> list[Grid]:

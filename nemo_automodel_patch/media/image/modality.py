@@ -1,7 +1,7 @@
 """The `Modality` of images. An image's parts are its tiles; at dynamic resolution it has one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ class ImageRecord(Entry):
     ) -> None:
         if not all(isinstance(number, int) and abs(number) < 2**62 for number in (index, *grid)) or min(grid) < 1:
             raise ValueError(f"an index is a whole number, and a grid holds positive ones: {index!r}, {grid}")
+        if settings.one_grid:  # it only says how to find a grid, and no stored form has it
+            settings = replace(settings, one_grid=False)
         for name, value in (("index", index), ("grid", grid), ("settings", settings)):
             object.__setattr__(self, name, value)
         seal: dict[str, Any] = {"checksum": checksum, "sealed": sealed, "repaired": repaired}

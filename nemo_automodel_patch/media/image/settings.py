@@ -36,6 +36,8 @@ class ImageSettings:
         resize: "uint8" rounds and clamps the resized image, as vLLM does by default from 0.35 on.
         color_key: whether an RGB file's transparent colour counts as transparent, as from vLLM 0.35 on.
         background: the colour that shows through whatever is transparent.
+        one_grid: whether the generator gives each size and token count one grid, as vLLM does with this package.
+            A record has its grids already, so its settings never say so.
     """
 
     max_model_len: int = 16384
@@ -51,6 +53,7 @@ class ImageSettings:
     background: tuple[int, ...] = WHITE
     mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
     std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
+    one_grid: bool = False
 
     def __post_init__(self) -> None:
         require_whole(self, "max_model_len", "min_num_patches", "patch_size", "tile_size", "max_tiles")

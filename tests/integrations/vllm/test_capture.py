@@ -110,7 +110,7 @@ def test_the_cache_keeps_an_earlier_size(engine, folder):
 
 
 @needs_vllm
-def test_a_record_settles_twin_grids(folder):
+def test_a_record_settles_twin_grids_for_settings_that_were_not_observed(folder):
     engine = start(folder, max_model_len=2048)
     images = [photo(1024, 1024, seed) for seed in range(2)]
     output = generate(engine, images)

@@ -44,7 +44,7 @@ def small(tmp_path_factory):
 
 def test_the_released_settings_are_seen_in_an_engine_and_through_its_server(tmp_path):
     llm, core = start(write_checkpoint(tmp_path))
-    assert observe(llm) == released()
+    assert observe(llm) == released(one_grid=True)
     with server(tmp_path, "--api-key=right") as address:
         assert observe(f"{address}/v1", api_key="right") == released()
         with pytest.raises(ValueError, match="answered 401"):
@@ -56,7 +56,7 @@ def test_an_asynchronous_engine_is_observed_from_its_own_event_loop(small):
     async def main():
         return observe(start(small, asynchronous=True)[0])
 
-    assert asyncio.run(main()) == released(min_num_patches=64, max_num_patches=1200)
+    assert asyncio.run(main()) == released(min_num_patches=64, max_num_patches=1200, one_grid=True)
 
 
 def test_a_server_with_other_limits_is_measured(small):
