@@ -1,4 +1,4 @@
-"""Tables of text, and the self-contained HTML page with inline plots on which a command shows its verdict."""
+"""Tables of text, and the self-contained HTML page with inline plots on which a command shows its result."""
 
 import base64
 import html
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..errors import printable
 
@@ -24,7 +24,9 @@ header.too-little-evidence, header.above-the-limit { border-color: #6e7781 }
 th, td { padding: .15rem .7rem; text-align: right; border-bottom: 1px solid #d8dee4; white-space: nowrap }
 th { position: sticky; top: 0; background: #fff }
 tr > :first-child, .prose tr > :last-child { text-align: left } .prose td:last-child { white-space: normal }
-figure { margin: 1rem 0; overflow-wrap: anywhere } img { max-width: 100% }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem }
+h1, h2, h3, li, blockquote, figure { overflow-wrap: anywhere }
+figure { margin: 1rem 0 } img { max-width: 100%; outline: 1px solid #d8dee4 }
 svg { width: 100%; font-size: 12px } .grid { stroke: #e4e8ec } .limit { stroke: #1a7f37; stroke-dasharray: 5 4 }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -42,46 +44,52 @@ class Table(NamedTuple):
     prose: bool = False  # whether the last column holds words
 
 
+def page(title: str, parts: Iterable[str]) -> str:
+    """Wraps `parts`, which are HTML, in a page that can load nothing from outside itself."""
+    head = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"<title>{escaped(title)}</title><style>{_STYLE}</style>",
+    ]
+    return "\n".join([*head, *parts, "</html>"])
+
+
 def document(
     title: str, verdict: Mapping[str, str], texts: Iterable[str], plots: Iterable[str], tables: Iterable[Table]
 ) -> str:
     """A page that leads with a verdict's `headline`, `reason` and `next` step. Only the `plots` are taken as HTML."""
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f"<title>{_text(title)}</title><style>{_STYLE}</style>",
-        f'<header class="{verdict["code"]}"><h1>Verdict: {_text(verdict["headline"])}</h1>',
+        f'<header class="{verdict["code"]}"><h1>Verdict: {escaped(verdict["headline"])}</h1>',
         f"<p>{_prose(verdict['reason'])}</p><p><b>Next:</b> {_prose(verdict['next'])}</p></header>",
         *(f"<p>{_prose(text)}</p>" for text in texts),
         '<div class="plots">',
         *plots,
         "</div>",
         *map(_table, tables),
-        "</html>",
     ]
-    return "\n".join(parts)
+    return page(title, parts)
 
 
 def figure(image: Image.Image, caption: str) -> str:
-    """A small copy of an RGB image, within the page."""
-    ImageOps.contain(image, (_WIDTH, _HEIGHT)).save(file := io.BytesIO(), "JPEG")
+    """Embeds an RGB image at its own size."""
+    image.save(file := io.BytesIO(), "JPEG", quality=88)
     source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-    return f'<figure><img src="{source}" alt=""><figcaption>{_text(caption)}</figcaption></figure>'
+    return f'<figure><img src="{source}" alt=""><figcaption>{escaped(caption)}</figcaption></figure>'
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return html.escape(printable(text))
 
 
 def _prose(text: str) -> str:
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", _text(text))
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped(text))
 
 
 def _table(table: Table) -> str:
-    head = "".join(f"<th>{_text(cell)}</th>" for cell in table.header)
-    body = "\n".join(f"<tr>{''.join(f'<td>{_text(cell)}</td>' for cell in row)}</tr>" for row in table.rows)
-    opening = f'<h2>{_text(table.title)}</h2><div class="table"><table class="{"prose" * table.prose}">'
+    head = "".join(f"<th>{escaped(cell)}</th>" for cell in table.header)
+    body = "\n".join(f"<tr>{''.join(f'<td>{escaped(cell)}</td>' for cell in row)}</tr>" for row in table.rows)
+    opening = f'<h2>{escaped(table.title)}</h2><div class="table"><table class="{"prose" * table.prose}">'
     return f"{opening}<tr>{head}</tr>\n{body}</table></div>"
 
 
@@ -115,7 +123,7 @@ def plot(
         marks += [level(error, "grid"), f'<text x="{_LEFT - 6}" y="{y(error) + 4}" text-anchor="end">{tick}</text>']
     for index in range(0, len(labels), math.ceil(len(labels) / _MOST_LABELS)):
         marks.append(
-            f'<text x="{x(index)}" y="{_BOTTOM + 18}" text-anchor="middle">{_text(labels[index][-10:])}</text>'
+            f'<text x="{x(index)}" y="{_BOTTOM + 18}" text-anchor="middle">{escaped(labels[index][-10:])}</text>'
         )
     marks += [level(line[1], "limit")] if line else []
 
@@ -128,9 +136,9 @@ def plot(
         path = " ".join(f"{x(index)},{y(value)}" for index, value in points)
         marks.append(f'<polyline points="{path}" fill="none" stroke="{colour}"/>')
         for index, value in points:
-            tip = f"<title>{_text(labels[index])}: {value:.4g}</title>"
+            tip = f"<title>{escaped(labels[index])}: {value:.4g}</title>"
             radius = 3 if len(labels) < 60 else 1.2
             marks.append(f'<circle cx="{x(index)}" cy="{y(value)}" r="{radius}" fill="{colour}">{tip}</circle>')
     marks.append(f'<text x="{_LEFT}" y="14">{"".join(legend)}</text>')
-    opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{_text(title)}">'
-    return f"<section><h2>{_text(title)}</h2>{opening}{''.join(marks)}</svg></section>"
+    opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escaped(title)}">'
+    return f"<section><h2>{escaped(title)}</h2>{opening}{''.join(marks)}</svg></section>"

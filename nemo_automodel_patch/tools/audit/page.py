@@ -1,39 +1,20 @@
 """Renders the audit as one self-contained HTML page, with both sides' views of the worst rows."""
 
-import base64
 import bisect
-import html
-import io
 from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from ...errors import count, redacted
+from ...errors import count
 from ...media.image import sources
 from ...media.image.settings import Grid
+from .. import pages
+from ..pages import escaped
 from .auditor import Auditor
 from .files import label, opened_image
 from .findings import MISMATCHES, RowFindings, Summary, View
 
 ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
-
-_HEAD = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-:root { color-scheme: light dark; }
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
-h1, h2, h3, li, blockquote { overflow-wrap: anywhere; }
-section { border-top: 1px solid gray; margin-top: 2rem; }
-.pair { display: grid; grid-template-columns: 1fr 1fr; gap: 1rem; }
-figure { margin: 0; }
-img { max-width: 100%; height: auto; outline: 1px solid gray; }
-th { text-align: left; padding-right: 2rem; }
-</style>
-"""
-
 
 Shown = tuple[str, RowFindings, Auditor]  # a row's place, such as "line 7", and what it takes to draw the row
 
@@ -46,7 +27,7 @@ def keep_if_worst(worst: list[Shown], row: Shown) -> None:
 
 def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown]) -> str:
     parts = [
-        f"{_HEAD}<title>Audit of {_text(title)}</title>\n<h1>Audit of {_text(title)}</h1>",
+        f"<h1>Audit of {escaped(title)}</h1>",
         f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
         f"{max_model_len}. {count(summary.without_media, 'row')} had no media.</p>",
         "<table>",
@@ -59,11 +40,7 @@ def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown])
         parts.append(f"<p>The {ROWS} worst rows follow.</p>")
     for entry in worst:
         parts += _section(*entry)
-    return "\n".join([*parts, "</html>\n"])
-
-
-def _text(text: str) -> str:
-    return html.escape(redacted(text))
+    return pages.page(f"Audit of {title}", parts)
 
 
 def _severity(found: RowFindings) -> float:
@@ -79,18 +56,18 @@ def _severity(found: RowFindings) -> float:
 
 def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
     named = "" if found.id is None else f", id {found.id}"
-    yield f"<section>\n<h2>{_text(place + named)}</h2>\n<blockquote>{_text(found.prompt)}</blockquote>\n<ul>"
+    yield f"<section>\n<h2>{escaped(place + named)}</h2>\n<blockquote>{escaped(found.prompt)}</blockquote>\n<ul>"
     for finding in found.findings:
-        where = "" if finding.source is None else f"{finding.item} ({_text(finding.source)}): "
-        yield f"<li>{where}<b>{finding.code}</b>: {_text(finding.detail)}"
+        where = "" if finding.source is None else f"{finding.item} ({escaped(finding.source)}): "
+        yield f"<li>{where}<b>{finding.code}</b>: {escaped(finding.detail)}"
     yield "</ul>"
     affected = sorted({finding.image for finding in found.findings if finding.image is not None})
     for index in affected[:IMAGES_PER_ROW] if found.views else ():
-        yield f"<h3>Image {index}: {_text(label(found.views[index].source))}</h3>"
+        yield f"<h3>Image {index}: {escaped(label(found.views[index].source))}</h3>"
         try:
             yield _pair(found.views[index], auditor)
         except ValueError as error:  # until now, only its header was read
-            yield f"<p>It cannot be decoded: {_text(str(error))}</p>"
+            yield f"<p>It cannot be decoded: {escaped(str(error))}</p>"
     yield "</section>"
 
 
@@ -100,17 +77,13 @@ def _pair(view: View, auditor: Auditor) -> str:
 
     def figure(side: str, grid: Grid | None, see: Callable[[Image.Image], Image.Image]) -> str:
         if grid is None:
-            return f"<figure><figcaption><b>{side}</b>: its token count does not tell the grid</figcaption></figure>"
+            return f"<figure><figcaption>{side}: its token count does not tell the grid</figcaption></figure>"
         shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
-        encoded = io.BytesIO()
         with opened_image(view.source, auditor.files) as image:
             picture = see(auditor.loader.of(view.source).hand_on(image))
-            picture.resize(shown, Image.Resampling.BICUBIC).save(encoded, "JPEG", quality=88)
-        return (
-            f"<figure><figcaption><b>{side}</b>: {grid.height}×{grid.width} patches (height × width), "
-            f"{grid.tokens} tokens</figcaption>"
-            f'<img alt="{side}" src="data:image/jpeg;base64,{base64.b64encode(encoded.getvalue()).decode()}"></figure>'
-        )
+            picture = picture.resize(shown, Image.Resampling.BICUBIC)
+        caption = f"{side}: {grid.height}×{grid.width} patches (height × width), {grid.tokens} tokens"
+        return pages.figure(picture, caption)
 
     background = auditor.job.background
     generator = figure(

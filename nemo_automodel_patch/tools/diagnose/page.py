@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from PIL import ImageOps
+
 from ...media.image import sources
 from .. import pages
 from . import tables
@@ -12,6 +14,7 @@ from .tables import Report
 
 _LOWEST = 1e-3  # errors are drawn by the logarithm of what they have above 1
 _MOST_PICTURES = 3  # of a row
+_PICTURE_SIZE = 520, 250  # as large as a plot
 
 
 def render(report: Report) -> str:
@@ -52,4 +55,4 @@ def _pictures(report: Report) -> Iterator[str]:
                 caption = (
                     f"Step {names[row['file']]}, index {row['index']}, error {tables.figure(row['error'])}: {file}"
                 )
-                yield pages.figure(sources.as_vllm_takes(image), caption)
+                yield pages.figure(ImageOps.contain(sources.as_vllm_takes(image), _PICTURE_SIZE), caption)
