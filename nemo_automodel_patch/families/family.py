@@ -146,10 +146,6 @@ class Family:
         """The module whose output the features are put into."""
         return model.get_input_embeddings()
 
-    def global_masks(self, arguments: Mapping[str, Any]) -> dict[int, Any]:
-        """By placeholder id, the model's own masks of the whole batch, where context parallelism shards the ids."""
-        return {}
-
 
 def whole_images(counts: list[int], sizes: Iterable[Sequence[int]], pixels: Any) -> list[Media]:
     """What `items` returns for images of one entry each, with these feature `counts` and (height, width) `sizes`."""

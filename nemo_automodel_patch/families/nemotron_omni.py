@@ -129,14 +129,6 @@ class NemotronOmni(Family):
     def backbone(self, model: Any) -> Any:
         return model.language_model.model
 
-    def global_masks(self, arguments: Mapping[str, Any]) -> dict[int, Any]:
-        names = {"image": "_nemotron_omni_global_image_mask", "clip": "_nemotron_omni_global_sound_mask"}
-        return {
-            self.tokens[kind].placeholder: arguments[name]
-            for kind, name in names.items()
-            if arguments.get(name) is not None
-        }
-
     def items(self, given: Mapping[str, Any], host: Mapping[str, np.ndarray]) -> list[Media]:
         media, videos = [], None
         if "pixel_values_videos" in given:

@@ -61,7 +61,9 @@ def check(
     were passed. Those hold the media already, so none is missing or placed, but any that are given must fit.
     Whatever others have asked of `reading` comes from the device together with what is needed here.
     """
-    whole, skipped = _global_ids(family, arguments), arguments.pop(SKIPPED, None)
+    whole, skipped = arguments.pop(GLOBAL_IDS, None), arguments.pop(SKIPPED, None)
+    if int(arguments.get("cp_size") or 1) == 1:
+        whole = None  # `input_ids` are not sharded
     taken = {name: arguments.pop(name, None) for name in (*family.media_arguments, RECORD, COUNTS, MASK)}
     small = (*family.small_arguments, RECORD, COUNTS, MASK)
     given = {name: value for name, value in taken.items() if value is not None and (name in small or len(value))}
@@ -171,14 +173,6 @@ def _spans(paired: Paired, width: int) -> Iterator[Span]:
             length = left if entry == item.entries[-1] else unpadded.get(entry) or media.rows[entry]
             yield Span(position, offsets[entry], length)
             position, left = position + length, left - length
-
-
-def _global_ids(family: Family, arguments: MutableMapping[str, Any]) -> Tensor | None:
-    """The whole batch's ids if context parallelism has sharded `input_ids`, and otherwise None."""
-    ids = arguments.pop(GLOBAL_IDS, None)
-    for placeholder, mask in family.global_masks(arguments).items() if ids is None else ():
-        ids = torch.where(mask.reshape(-1), placeholder, -1 if ids is None else ids)
-    return ids if int(arguments.get("cp_size") or 1) > 1 else None
 
 
 def _on_shard(

@@ -81,7 +81,8 @@ def test_packed_shards_get_stocks_features(omni, shard, rank):
     found, arguments = embeddings(omni, **shard(DOCUMENTS, MEDIA, rank))
     assert torch.equal(found, expected)
     assert arguments.keys() == expected_arguments.keys()
-    assert torch.equal(embeddings(omni, **stocks_batch)[0], expected), "upstream's masks alone must do"
+    with pytest.raises(AlignmentError):  # without the whole batch's ids, a shard must not pass for the batch
+        omni(**stocks_batch)
 
 
 def test_a_packed_shard_is_read_once(omni, shard):
