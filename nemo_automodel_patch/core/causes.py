@@ -68,6 +68,9 @@ CAUSAL_IMAGES = Cause("causal-images",
 NOT_DOWNLOADED = Cause("not-downloaded",
     "the server failed or refused. If the trainer's own download succeeded, the picture might train unlike vLLM's.",
     "download the pictures beforehand and name their files in the dataset, or drop the row.")
+UNREADABLE = Cause("unreadable",
+    "the file is damaged, is in no known format, or was changed or removed after the generator read it.",
+    "mend or drop the row; `nemo-automodel-patch audit` finds such files in a dataset.")
 UNPAIRED_FILES = Cause("unpaired-files",
     "a tag or a file was lost when the dataset was made, so a turn would get another's file, or none.",
     "give the row one file for each tag in the user's turns, or one for each tag in all turns, or drop the row.")

@@ -131,8 +131,7 @@ def _picture(source: str | bytes | Image.Image, always: bool) -> Image.Image | N
         if not always and image.format == "JPEG" and image.getexif().get(sources.ORIENTATION, 1) == 1:
             return None  # without decoding it
         picture = sources.as_vllm_takes(image)
-        is_stored = picture is image or np.array_equal(np.asarray(picture), np.asarray(image.convert("RGB")))
-        return None if is_stored and not always else picture
+        return None if sources.shows_as_stored(picture, image) and not always else picture
 
 
 def _downloaded(url: str, always: bool) -> Image.Image | None:

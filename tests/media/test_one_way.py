@@ -1,4 +1,4 @@
-"""Each rule of `reproduce`, `verify`, `reconcile`, the record and the seal, as one test over every modality."""
+"""Each rule of `reproduce`, `verify`, `materialize`, the record and the seal, as one test over every modality."""
 
 import dataclasses
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from nemo_automodel_patch.media.modality import Tensors
 from nemo_automodel_patch.media.registry import MODALITIES
 from nemo_automodel_patch.record import formats
 from nemo_automodel_patch.rollout import ImageSettings, Level, Record, SoundSettings, VideoSettings, reproduce, verify
-from nemo_automodel_patch.rollout.verification import reconcile
+from nemo_automodel_patch.rollout.materialize import Request, materialize
 from tests.support.media_files import decoded, waveform
 from tests.support.omni import IMAGE, SOUND, framed, rows
 from tests.support.vllm_images import photo
@@ -133,8 +133,8 @@ def test_values_that_are_right_keep_their_bits_and_others_are_replaced(kind, err
     case, right = CASES[kind], values(made(kind, (0,)))
     own = right.clone()
     own.view(-1)[5] += error
-    (parts,), record = reconcile(runs_of(case.counts), case.sources[:1], Tensors(own), case.settings)
-    assert record.entries[0].repaired == repaired and record.entries[0].sealed
+    [[(parts, entry)]] = materialize([Request(case.sources[:1], runs_of(case.counts), case.settings, own=Tensors(own))])
+    assert entry.repaired == repaired and entry.sealed
     assert parts[0].reshape(-1)[5] == (right if repaired else own).view(-1)[5] and not torch.equal(own, right)
 
 

@@ -16,7 +16,7 @@ from nemo_automodel_patch.insertion.check import check
 from nemo_automodel_patch.media.measure import Measurement
 from nemo_automodel_patch.media.modality import Tensors
 from nemo_automodel_patch.rollout import ImageBatch, ImageSettings, Level, Record, reproduce, verify
-from nemo_automodel_patch.rollout.verification import reconcile
+from nemo_automodel_patch.rollout.materialize import Request, materialize
 from tests.support.omni import IMAGE, framed, noise, rows
 from tests.support.vllm_images import photo, screen
 
@@ -172,5 +172,5 @@ def test_the_learners_pixels_are_kept_through_rounding_but_not_one_grey_level_of
     right = reproduce([source], [4], SMALL).pixel_values
     own = right.clone()
     own[0, 2, 5, 7] += error
-    ((tile,),), (entry,) = reconcile(runs_of([4]), [source], Tensors(own), SMALL, None)
+    [[((tile,), entry)]] = materialize([Request([source], runs_of([4]), SMALL, own=Tensors(own))])
     assert entry.repaired == repaired and torch.equal(tile, (right if repaired else own)[0])

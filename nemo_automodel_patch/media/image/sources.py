@@ -87,6 +87,11 @@ def as_vllm_takes(image: Image.Image) -> Image.Image:
     return Image.fromarray(np.asarray(picture))
 
 
+def shows_as_stored(picture: Image.Image, image: Image.Image) -> bool:
+    """Whether the generator's `picture` of an image is what a loader gets that ignores EXIF and transparency."""
+    return picture is image or (picture.size == image.size and picture.tobytes() == image.convert("RGB").tobytes())
+
+
 def digest(picture: np.ndarray) -> str:
     """16 hexadecimal digits of a hash of the decoded pixels, so that the file's format and metadata do not matter."""
     hashed = hashlib.sha256("{}x{}".format(*picture.shape).encode())
