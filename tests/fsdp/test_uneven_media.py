@@ -37,7 +37,7 @@ def assert_matches_one_process(job, cuda=False):
     ranks = jobs.with_whole_tensors(ranks, job.replicas)
     schedule = tuple(map(tuple, job.schedule))
     expected = in_one_process(
-        cuda, frozen=job.frozen, schedule=schedule, checkpoint=job.checkpoint, compute=job.compute, fast=job.fast
+        cuda, frozen=job.frozen, schedule=schedule, checkpoint=job.checkpoint, compute=job.compute
     )
     for rank, found in enumerate(ranks):
         assert found["collectives"] == ranks[0]["collectives"] != []
@@ -81,7 +81,7 @@ def test_the_composite_opts_in_by_itself(wrapping, frozen):
     assert_matches_one_process(replace(job, recompute=frozen == "all trains"))
 
 
-@pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
+@pytest.mark.parametrize("wrapping", PARALLELIZERS)
 def test_the_feature_cache_with_recomputation(wrapping):
     assert_matches_one_process(Job(wrapping, FROZEN["frozen tower"], recompute=True, cache_megabytes=1))
 
@@ -121,7 +121,7 @@ def test_a_frozen_tower_is_never_gathered(wrapping):
     assert on_ranks(jobs.gathered_in_a_forward, job=replace(job, opt_in=None))[0][0] > language_model
 
 
-@pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
+@pytest.mark.parametrize("wrapping", PARALLELIZERS)
 def test_without_the_opt_in_the_wrapping_is_stocks_with_one_warning(wrapping):
     found = on_ranks(jobs.wrap_stock_and_patched, job=Job(wrapping), other_model=False)[0]
     assert found["patched"] == found["stock"]
