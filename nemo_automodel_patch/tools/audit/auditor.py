@@ -227,10 +227,9 @@ class Auditor:
         detail += f" and {wanted.tokens} in the learner"
         if grid and tokens == wanted.tokens:
             detail += f", as {grid.height}x{grid.width} and {wanted.height}x{wanted.width} patches"
-        options = len(self.job.model.candidates(size, tokens))
-        if options > 1:
-            return f"{detail}; several grids fit, so only a captured record can repair it"
-        return detail if options else f"{detail}; no grid of this image has that count"
+        if not self.job.model.candidates(size, tokens):
+            detail += "; no grid of this image has that count"
+        return detail
 
 
 def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
