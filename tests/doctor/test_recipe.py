@@ -79,7 +79,7 @@ def test_an_automodel_recipe_has_everything_and_is_told_what_to_set(recipe, doct
 
 
 @pytest.mark.each_release
-def test_the_fast_tower_is_advised_only_if_automodels_loader_leaves_attention_eager(
+def test_fused_attention_is_advised_only_if_automodels_loader_leaves_attention_eager(
     recipe, doctor, tmp_path, monkeypatch
 ):
     fast = f"{settings.FAST_VISION}=1"

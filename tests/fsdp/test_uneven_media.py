@@ -121,7 +121,7 @@ def test_a_frozen_tower_is_never_gathered(wrapping):
     assert on_ranks(jobs.gathered_in_a_forward, job=replace(job, opt_in=None))[0][0] > language_model
 
 
-@pytest.mark.parametrize("wrapping", PARALLELIZERS)
+@pytest.mark.parametrize("wrapping", [*PARALLELIZERS, "plain"])
 def test_without_the_opt_in_the_wrapping_is_stocks_with_one_warning(wrapping):
     found = on_ranks(jobs.wrap_stock_and_patched, job=Job(wrapping), other_model=False)[0]
     assert found["patched"] == found["stock"]
