@@ -23,13 +23,6 @@ class Level(IntEnum):
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
 
-    @classmethod
-    def earned(cls, captured: bool, source: object, fingerprint: object, checksum: object) -> "Level":
-        """The level for these fields of an `Entry`. Only values that were captured in the generator earn `PIXELS`."""
-        if captured and fingerprint is not None and checksum is not None:
-            return cls.PIXELS
-        return cls.GEOMETRY if captured or source is not None else cls.COUNT
-
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Entry:
@@ -82,11 +75,15 @@ class Entry:
 
     @property
     def level(self) -> Level:
-        """The level of values that have this entry's checksum."""
-        return Level.earned(self.captured, self.source, self.fingerprint, self.checksum)
+        """How well a tensor is verified if its checksum matches this entry."""
+        if self.captured and self.fingerprint is not None and self.checksum is not None:
+            return Level.PIXELS
+        if self.captured or self.source is not None:
+            return Level.GEOMETRY
+        return Level.COUNT
 
     def items(self) -> list[Item]:
-        """What `fit` pairs with its runs."""
+        """Returns one `Item` for each run of placeholders that this medium fills."""
         return [Item(tokens, self.shape[1]) for tokens in self.token_counts]
 
     def is_exactly(self, found: Measurement) -> bool:

@@ -55,15 +55,15 @@ def install(module: ModuleType, edits: Edits) -> None:
 
 
 def _size_of(feature: Any) -> str:
-    """What is added to an image's name. Its length would not do, since 62x64 and 64x62 patches have the same."""
+    """Returns what is added to an item's name."""
     if feature.modality != "image":  # the size of a video or a sound does not depend on the rest of the request
         return ""
-    entry = capture.entry_at(feature.mm_position)
-    if entry is not None:
-        size = entry.grid.entry_size(entry.settings)
-    else:
-        size = feature.data["imgs_sizes"].data if feature.data and "imgs_sizes" in feature.data else ()
-    return f":{'x'.join(str(int(side)) for side in size)}:{feature.mm_position.length}"
+    size = f":{feature.mm_position.length}"
+    # Here a length has one grid. Pixels that came with the request may be from a vLLM that lacks this package.
+    if not was_rendered_here(feature.mm_position) and feature.data and "imgs_sizes" in feature.data:
+        height, width = map(int, feature.data["imgs_sizes"].data)
+        size += f":{height}x{width}"
+    return size
 
 
 def _hashes_with_pixels(prompt: Any) -> list[str]:

@@ -65,11 +65,6 @@ def prompt_key(prompt_token_ids: Sequence[int]) -> int:
     return hash(tuple(prompt_token_ids))
 
 
-def entry_at(place: Any) -> Any:
-    """The record's entry for the item that was rendered into this placeholder range, or None."""
-    return _places.get(place)
-
-
 def moved(place: Any, new_place: Any) -> None:
     """Carries an item's entry over to the placeholder range that replaces its old one."""
     if place in _places:

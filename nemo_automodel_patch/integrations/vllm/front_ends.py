@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedUpstreamError
 from .engine import PIXELS
+from .grids import Tiler
 
 _DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
 _BARE_TEMPLATE = "{{ messages[0].content }}"  # vLLM puts the model's placeholder there itself
@@ -28,7 +29,7 @@ class FrontEnd(NamedTuple):
     render: Callable[[str, str], Rendered]
     max_model_len: int
     pruning_rate: float | None = None  # a server does not say
-    tiler: Any = None  # what sizes images at dynamic resolution; a server's is out of reach
+    tiler: Tiler | None = None  # what sizes images at dynamic resolution; a server's is out of reach
 
 
 class Reader(NamedTuple):

@@ -7,7 +7,7 @@ tokens. Every way into an engine sizes images in its tiler's `compute_params`, b
 import math
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Protocol
 
 from PIL import Image
 
@@ -18,26 +18,44 @@ from ...media.image.settings import ImageSettings
 from ...media.settings import MERGE
 
 
+class _Sized(Protocol):
+    """The tiler's choice for one image."""
+
+    media: Image.Image  # upright
+    num_embeddings: int
+    patch_size: tuple[int, int]  # despite its name, the grid's width and height
+
+
+class Tiler(Protocol):
+    """What we use of vLLM's `DynamicResolutionImageTiler`."""
+
+    _patch_size: int
+    _min_num_patches: int
+    _max_num_patches: float  # infinite if there is no limit
+
+    def compute_params(self, images: list[Image.Image], tokens: int, /) -> list[_Sized]: ...
+
+
 def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, required(module, "DynamicResolutionImageTiler"), "compute_params", _compute_params, "self")
 
 
-def _compute_params(call: Call) -> Any:
-    chosen = call()
+def _compute_params(call: Call) -> list[_Sized]:
+    chosen: list[_Sized] = call()
     settings = _with_limits_of(call["self"], ImageSettings())
     for image in chosen:
         grid = one_grid((image.media.height, image.media.width), image.num_embeddings, settings)
         if grid is not None:
-            image.patch_size = grid.width, grid.height  # vLLM's name for the grid
+            image.patch_size = grid.width, grid.height
     return chosen
 
 
-def _with_limits_of(tiler: Any, settings: ImageSettings) -> ImageSettings:
-    most = 0 if tiler._max_num_patches == math.inf else tiler._max_num_patches
+def _with_limits_of(tiler: Tiler, settings: ImageSettings) -> ImageSettings:
+    most = 0 if tiler._max_num_patches == math.inf else int(tiler._max_num_patches)
     return replace(settings, patch_size=tiler._patch_size, min_num_patches=tiler._min_num_patches, max_num_patches=most)
 
 
-def gives_one_grid(tiler: Any, settings: ImageSettings) -> bool:
+def gives_one_grid(tiler: Tiler, settings: ImageSettings) -> bool:
     """Whether an engine's tiler is seen to choose as `one_grid` does with these settings. No pixels are made.
 
     It shrinks one square step by step. On the way the square passes an odd side, where stock vLLM has two grids.

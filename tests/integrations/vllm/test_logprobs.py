@@ -10,7 +10,7 @@ from nemo_automodel_patch.integrations.vllm import captured_record
 from tests.support import cpu_engine, vllm_engine
 from tests.support.media_files import decoded, waveform
 from tests.support.omni import stock
-from tests.support.rollouts import EXACT, Learner, Request, sample, settings, start, trained
+from tests.support.rollouts import EXACT, Learner, Request, sample, sampling, settings, start, trained
 from tests.support.vllm_images import photo
 
 pytestmark = pytest.mark.vllm
@@ -128,14 +128,37 @@ def test_an_image_that_comes_at_another_size_gets_new_features(history, options)
     assert has_failed(wrong) or learner.gap(SHRUNK, wrong, captured_record(right)) > WRONG
 
 
-def test_an_image_that_comes_on_another_grid_of_the_same_length_gets_new_features():
-    first, second = (Request(image=(photo(240, 240), photo(300, width))) for width in (290, 330))
-    grids = [captured_record(run([each], **NO_PIXEL_CACHE))[0].grid for each in (first, second)]
-    assert grids[0].tokens == grids[1].tokens and grids[0] != grids[1]
+TWINS = [Request(image=(photo(240, 240), photo(300, width))) for width in (290, 330)]  # for stock's first image
+
+
+def first_logprob(output):
+    return max(each.logprob for each in output.outputs[0].logprobs[0].values())
+
+
+def test_an_image_that_stock_puts_on_two_grids_of_one_length_has_one():
+    def second_answer(history):
+        llm = start("nano", **NO_PIXEL_CACHE)
+        return [sample(llm, each, temperature=0)[0] for each in history][-1]
+
     with stock():
-        wrong = run([first, second], **NO_PIXEL_CACHE)
-    learner, right = Learner("nano"), run([first, second], **NO_PIXEL_CACHE)
-    assert learner.gap(second, right) < EXACT < WRONG < learner.gap(second, wrong, captured_record(right))
+        assert abs(first_logprob(second_answer(TWINS)) - first_logprob(second_answer(TWINS[1:]))) > 10 * EXACT
+    right = second_answer(TWINS)
+    assert captured_record(right)[0].grid == captured_record(second_answer(TWINS[:1]))[0].grid
+    assert Learner("nano").gap(TWINS[1], right) < EXACT
+
+
+def test_two_grids_from_a_renderer_without_the_package_get_their_own_features():
+    def last_logprob(history):
+        llm = start("nano", **NO_PIXEL_CACHE)
+        for number, request in enumerate(history):
+            with stock():
+                (rendered,) = llm.renderer.render_cmpl([request.prompt()])
+            llm.llm_engine.add_request(str(number), rendered, sampling(max_tokens=1, temperature=0))
+            while llm.llm_engine.has_unfinished_requests():
+                outputs = llm.llm_engine.step()
+        return first_logprob(outputs[0])
+
+    assert abs(last_logprob(TWINS) - last_logprob(TWINS[1:])) < EXACT
 
 
 def test_a_request_that_is_too_long_leaves_its_images_usable():
