@@ -1,4 +1,4 @@
-"""Knows whether vLLM's encoders hold what a load or a refit gave them.
+"""Notes what a load, a refit or a sleep does to vLLM's encoders.
 
 vLLM skips names that it does not know, and a tensor that it accepts may still never reach its parameter. So its loader
 gets every tensor, nothing is raised meanwhile, and the parameters are judged by their values afterwards.
@@ -7,7 +7,6 @@ gets every tensor, nothing is raised meanwhile, and the parameters are judged by
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -16,31 +15,21 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ... import reporting, settings
 from ...activation.edits import Edits
-from ...errors import CheckpointError, count, printable, warn_once
-from .supplies import NORM, NORM_TENSORS, SCALE, Supplies
-from .weight_values import Digest, digests, has_values, own_share, pieces
+from ...errors import CheckpointError
+from .contents import UNUSED, Change, Contents, is_optional, no_place
+from .supplies import NORM, NORM_TENSORS, Supplies
+from .weight_values import digests, has_values, own_share, pieces
 
 LEDGER = "_nemo_automodel_patch_ledger"  # on the model
-ENCODERS_OF = {"image": ("image",), "video": ("image", "video"), "audio": ("sound",)}  # by vLLM's name for a modality
 
 _ENCODER = re.compile(r"(model\.)?[^.]*(vision|visual|radio|mlp1|project|sound|audio)")
 _RELEASED = ("vision_model.radio_model.", "sound_encoder.", "sound_projection.")
-# vLLM takes the first three from the config, and has no place for these biases if the config has none.
-_OPTIONAL = re.compile(r"input_conditioner\.|summary_idxs$|feature_extractor\.|\.conv\.\w+_conv\d?\.bias$|_tracked$")
 
 Weights = Iterable[tuple[str, Tensor]]
 
 
-class _Change(Enum):
-    """What it means that a tensor has changed although it was not sent."""
-
-    WRITTEN = auto()  # some transports write straight into the parameters
-    LOST = auto()  # a sleep may discard it, and a layerwise reload builds a layer from only what it is sent
-    PATCHED = auto()  # a sparse refit sends differences, which leave it as right or as wrong as it was
-
-
 class Ledger:
-    """Which of one model's encoder tensors hold a trainer's or a checkpoint's values.
+    """Follows one model's loads, and has its `Contents` judged when the parameters can be read.
 
     A refit may take several calls of `load_weights`. Each notes the values that the tensors should get, and `_settle`
     compares those with the values that they have.
@@ -56,7 +45,6 @@ class Ledger:
         self.faults: dict[str, str] = {}
         self.outdated = self.has_failed = False
         self._error: str | None = None
-        self._has_loaded = loaded
         self._is_asleep = self._was_discarded = False
 
         # These have a `load_weights`, which returns what it has filled.
@@ -68,25 +56,19 @@ class Ledger:
         # No released checkpoint holds layer scales. They keep their first values, which a dummy load would lose.
         self._supplies.adopt(self._tensors(), self._supplies.lasting)
 
-        self._received: set[str] = set()  # the names of the running refit, both as they were sent and the model's
-        self._strays: dict[str, Digest | None] = {}  # what the last refit of an encoder sent, and vLLM did not take
-        # The rest go by the names of `_pieces`.
-        self._filled = set(self._pieces() if loaded else ()) - NORM_TENSORS
-        self._wrong: set[str] = set()
-        self._held: dict[str, Digest] = {}  # at the last `_settle`
-        self._sent: dict[str, Digest | None] = {}  # since then; None if the values cannot be predicted
-        self._is_disturbed = not loaded  # since then, by a sleep or any load, which may reset the layer scales
+        self._contents = Contents(self._pieces().keys() - NORM_TENSORS if loaded else set())
+        self._is_disturbed = not loaded  # since the last `_settle`, by a sleep or any load, which may reset the scales
         self._is_unread = False  # whether that has concerned the encoders
-        self._change = _Change.WRITTEN
+        self._change = Change.WRITTEN
         if self._supplies.lends_norm:
             edits.on_undo(model.vision_model.register_forward_hook(self._apply_norm).remove)
 
     @contextmanager
     def loading(self, weights: Weights) -> Iterator[Weights]:
         """Yields the weights for one call of vLLM's loader, and notes them as they pass."""
-        self._has_loaded = self._is_disturbed = True
+        self._contents.has_loaded = self._is_disturbed = True
         if is_in_torch_dispatch_mode():  # which turns the loader's copies into sparse updates
-            self._change = _Change.PATCHED
+            self._change = Change.PATCHED
             yield self._noted(weights, self._note_difference)
             return
         for name, part in self._parts.items():
@@ -94,32 +76,20 @@ class Ledger:
         try:
             yield self._noted(weights, self._note)
         except BaseException as error:
-            unknown = [name for name in self._strays if name.startswith("mlp1")]
-            self.has_failed, self._received, self._strays = True, set(), {}
+            unknown = [name for name in self._contents.strays if name.startswith("mlp1")]
+            self.has_failed, self._contents.received, self._contents.strays = True, set(), {}
             if isinstance(error, KeyError) and unknown and not settings.reporting():  # vLLM's error gives no cause
-                raise CheckpointError(_no_place(unknown)) from error
+                raise CheckpointError(no_place(unknown)) from error
             raise
         finally:
             for part in self._parts.values():
                 del vars(part)["load_weights"]
 
     def end_refit(self) -> None:
-        """Judges a refit. It may leave an encoder alone, or fill the sound encoder in part: a job may need neither."""
         self._settle(reads=True)
-        is_whole_without_norm = set(self._needed("image")) - self._received == NORM_TENSORS
-        if is_whole_without_norm and self._supplies.lends_norm and not self._has_norm():
-            self._filled -= NORM_TENSORS  # an earlier refit sent half of a norm that this model does not have
-            self._find_faults()
-        errors = [self._error]
-        for kind in ("image", "video", "sound"):
-            received = {name for name in self._received if _kind(name) == kind}
-            if received & self._strays.keys() or (received and kind != "sound"):
-                errors.append(self._fault(kind))
-            elif not received and self._fault(kind):
-                outcome = "answer with wrong ones for" if settings.reporting() else "refuse"
-                warn_once(f"vLLM has been given no weights for its {kind} encoder, so it will {outcome} any {kind}.")
-        self._error = next(filter(None, errors), "")
-        self.has_failed, self._received = False, set()
+        error = self._contents.end_refit(lends_norm=self._supplies.lends_norm)
+        self._error = self._error or error
+        self.faults, self.has_failed = self._contents.faults(), False
 
     def take_error(self) -> str | None:
         """Once for each refit: what was wrong with it, which may be "". None if no refit has ended since."""
@@ -136,8 +106,8 @@ class Ledger:
         self.refresh(after_call=False)
         self._is_asleep = True
         if discards:
-            self._has_loaded |= bool(self._filled)  # perhaps by a transport that goes around `load_weights`
-            self._change = _Change.LOST
+            self._contents.has_loaded |= bool(self._contents.filled)  # a transport may go around `load_weights`
+            self._change = Change.LOST
             self._is_disturbed = self._is_unread = self._was_discarded = True
 
     def wake_up(self) -> None:
@@ -149,32 +119,33 @@ class Ledger:
         own: dict[str, Tensor] = {}
         for name, tensor in weights:
             with reporting.guard("load_weights"):
-                if _ENCODER.match(name) and not _OPTIONAL.search(name):
+                if _ENCODER.match(name) and not UNUSED.search(name):
                     if not own:
                         own, self._is_unread = self._tensors(), True
                         if _is_reloading(own):
-                            self._change = _Change.LOST
+                            self._change = Change.LOST
                     note(name, tensor, own)
                     if not settings.reporting():  # from 0.35 on, vLLM fails on timm's name for a scale, `ls1.gamma`
                         name = re.sub(r"(?<=\.ls[12])\.\w+$", "", name)
             yield name, tensor
 
     def _note(self, name: str, tensor: Tensor, own: dict[str, Tensor]) -> None:
-        if not self._received:
-            self._strays = {}
-        self._received.add(name)
+        if not self._contents.received:
+            self._contents.strays = {}
+        self._contents.received.add(name)
         place = self._supplies.place_of(name)
         if place is None or place not in own or (place in self._supplies.lasting and tensor.shape != own[place].shape):
             # A stray, until a part's loader takes it. Other loaders show only by the values that they have taken one.
-            can_be_found = has_values(tensor) and not name.startswith(_RELEASED)
-            self._strays[name] = digests({name: tensor.to(self._model.llm_dtype)})[name] if can_be_found else None
+            self._contents.strays[name] = None
+            if has_values(tensor) and not name.startswith(_RELEASED):
+                self._contents.strays |= digests({name: tensor.to(self._model.llm_dtype)})
             return
         # In a layerwise reload, loaders lose what they copy into a plain layer, which is then on the meta device.
         layer = place.rpartition(".")[0]
         may_be_lost = own[place].is_meta and not hasattr(self._model.get_submodule(layer), "quant_method")
         if has_values(tensor) and tensor.shape == own[place].shape and (may_be_lost or place in self._supplies.lasting):
             self._supplies.want(place, tensor)
-            self._sent[place] = None
+            self._contents.sent[place] = None
         elif place in self._supplies.lasting:
             self._note_difference(name, tensor, own)
         else:
@@ -189,13 +160,12 @@ class Ledger:
             return
         self._supplies.forget(place)
         if place in NORM_TENSORS and self._supplies.lends_norm:
-            self._filled.discard(place)
-            self._wrong.add(place)
+            self._contents.mark_wrong(place)
 
     def _load_part(self, part: str, load: Callable[[Weights], set[str]], weights: Weights) -> set[str]:
         """Loads each name that is new in a call of its own, to see where it goes."""
         weights = list(weights)
-        needed = [pair for pair in weights if not _is_optional(pair[0])]
+        needed = [pair for pair in weights if not is_optional(pair[0])]
         if not needed:
             return load(weights)
         own, loaded = self._tensors(), set[str]()
@@ -203,15 +173,15 @@ class Ledger:
         calls = [known] if known else []
         calls += [[pair] for pair in needed if pair[0] not in self._targets]
         # These go last and not alone: a loader may reset the scales that a call lacks, or warn if it takes nothing.
-        calls[-1] = calls[-1] + [pair for pair in weights if _is_optional(pair[0])]
+        calls[-1] = calls[-1] + [pair for pair in weights if is_optional(pair[0])]
         for call in calls:
             loaded |= (taken := set(load(call)))
-            self._targets.setdefault(call[0][0], [f"{part}.{name}" for name in taken if not _is_optional(name)])
+            self._targets.setdefault(call[0][0], [f"{part}.{name}" for name in taken if not is_optional(name)])
         with reporting.guard("load_weights"):
             loads = [(target, name, tensor) for name, tensor in needed for target in self._targets[name]]
             for _, name, _ in loads:  # a part's loader may get a name without its first word
-                self._strays.pop(name, None)
-                self._strays.pop(f"{part}.{name}", None)
+                self._contents.strays.pop(name, None)
+                self._contents.strays.pop(f"{part}.{name}", None)
             self._expect(loads, own)
         return loaded
 
@@ -222,9 +192,9 @@ class Ledger:
             if target in own:
                 held = pieces(target, own[target])
                 shares |= {key: own_share(piece, held[key]) for key, piece in pieces(target, tensor, name).items()}
-        self._sent |= dict.fromkeys(shares)
+        self._contents.sent |= dict.fromkeys(shares)
         if not self._model.model_config.quantization:
-            self._sent |= digests({name: share for name, share in shares.items() if share is not None})
+            self._contents.sent |= digests({name: share for name, share in shares.items() if share is not None})
 
     def _settle(self, *, reads: bool) -> None:
         """Supplies what vLLM has dropped. Then, if it `reads`, it judges each tensor by its values."""
@@ -232,66 +202,13 @@ class Ledger:
         if _is_reloading(tensors):
             return
         if self._is_disturbed:
-            self._supplies.supply(tensors, counts=self._has_loaded)
+            self._supplies.supply(tensors, counts=self._contents.has_loaded)
         else:
             self._supplies.adopt(tensors, self._supplies.lasting)
         if reads:
-            self._judge(digests(self._pieces()))
-        self._is_disturbed, self._is_unread, self._change = False, False, _Change.WRITTEN
-        self._find_faults()
-
-    def _judge(self, held: dict[str, Digest]) -> None:
-        had_norm = self._has_norm()
-        strays = set(self._strays.values())
-        found = {name: held[name] for name in held.keys() - self._supplies.lasting if held[name] in strays}
-        self._strays = {name: digest for name, digest in self._strays.items() if digest not in found.values()}
-        for name, digest in held.items():
-            has_changed = digest != self._held.get(name, digest)
-            if (sent := self._sent.get(name)) and sent.contradicts(digest):
-                self._filled.discard(name)
-                self._wrong.add(name)
-            elif name in self._sent or name in found or (has_changed and self._change is _Change.WRITTEN):
-                self._filled.add(name)
-                self._wrong.discard(name)
-                self._received.add(name)
-            elif has_changed and self._change is _Change.LOST:
-                self._filled.discard(name)
-        self.outdated |= bool(self._held) and (held != self._held or had_norm != self._has_norm())
-        self._held, self._sent = held, {}
-
-    def _has_norm(self) -> bool:
-        return self._filled.issuperset(NORM_TENSORS)
-
-    def _find_faults(self) -> None:
-        self.faults = {}
-        for modality, kinds in ENCODERS_OF.items():
-            if why := next(filter(None, map(self._fault, kinds)), ""):
-                self.faults[modality] = why
-
-    def _needed(self, kind: str) -> list[str]:
-        """The tensors of one encoder. Only a model that has been sent the final norm needs it."""
-        unused = () if NORM_TENSORS & (self._filled | self._wrong) else NORM_TENSORS
-        return [name for name in self._held if _kind(name) == kind and not _is_optional(name) and name not in unused]
-
-    def _fault(self, kind: str) -> str:
-        if not self._has_loaded:  # nothing is expected of a dummy load
-            return ""
-        if strays := [name for name in self._strays if _kind(name) == kind]:
-            return _no_place(strays)
-        needed = self._needed(kind)
-        if wrong := [name for name in needed if name in self._wrong]:
-            return (
-                f"vLLM accepted {count(len(wrong), 'tensor')} for its {kind} encoder, but holds other values: "
-                f"{_some(wrong)}.\nFix: refit in another way, such as with whole tensors through `load_weights` and "
-                "no layerwise reload, or use a supported release of vLLM."
-            )
-        if lacking := [name for name in needed if name not in self._filled]:
-            return (
-                f"vLLM's {kind} encoder was never given {len(lacking)} of its {len(needed)} tensors, or has lost them, "
-                f"and would generate with wrong ones: {_some(lacking)}.\nFix: send the whole encoder, its frozen parts "
-                "and buffers included, after a dummy load, after a sleep at level 2 and in every layerwise reload."
-            )
-        return ""
+            self.outdated |= self._contents.judge(digests(self._pieces()), self._change, self._supplies.lasting)
+        self._is_disturbed, self._is_unread, self._change = False, False, Change.WRITTEN
+        self.faults = self._contents.faults()
 
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
@@ -307,7 +224,7 @@ class Ledger:
 
     def _apply_norm(self, tower: nn.Module, arguments: object, output: tuple[Tensor, Tensor]) -> object:
         """Applies Super 3.5's LayerNorm to the tower's output, on releases of vLLM that lack it."""
-        if settings.reporting() or not self._has_norm():
+        if settings.reporting() or not self._contents.has_norm():
             return None
         summary, features = output
         return summary, self._supplies.normalise(features)
@@ -316,25 +233,3 @@ class Ledger:
 def _is_reloading(tensors: dict[str, Tensor]) -> bool:
     """Whether a layerwise reload is under way."""
     return any(tensor.is_meta for tensor in tensors.values())
-
-
-def _is_optional(name: str) -> bool:
-    return bool(_OPTIONAL.search(name) or SCALE.search(name))
-
-
-def _kind(name: str) -> str:
-    if name.startswith(("sound", "audio")):
-        return "sound"
-    return "video" if "video_embedder" in name or "video_patch_projection" in name else "image"
-
-
-def _no_place(names: list[str]) -> str:
-    return (
-        f"vLLM has no place for {count(len(names), 'encoder tensor')}, and would generate without: {_some(names)}.\n"
-        "Fix: send the names and shapes of the released checkpoint, which `nemo-automodel-patch convert --to hf` "
-        "writes, and give vLLM the learner's config."
-    )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(printable, names[:4])) + ", ..." * (len(names) > 4)

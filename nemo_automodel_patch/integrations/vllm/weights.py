@@ -9,8 +9,9 @@ from ... import settings
 from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...errors import CheckpointError
+from .contents import ENCODERS_OF
 from .engine import MODEL, vllm_class
-from .ledger import ENCODERS_OF, LEDGER, Ledger
+from .ledger import LEDGER, Ledger
 
 _LOADERS = "model_executor.model_loader"
 
