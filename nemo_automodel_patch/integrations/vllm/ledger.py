@@ -125,7 +125,7 @@ class Ledger:
                         if _is_reloading(own):
                             self._change = Change.LOST
                     note(name, tensor, own)
-                    if not settings.reporting():  # from 0.35 on, vLLM fails on timm's name for a scale, `ls1.gamma`
+                    if not settings.reporting():  # vLLM 0.35 fails on timm's name for a scale, `ls1.gamma`
                         name = re.sub(r"(?<=\.ls[12])\.\w+$", "", name)
             yield name, tensor
 

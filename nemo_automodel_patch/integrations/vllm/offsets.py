@@ -119,7 +119,7 @@ def _check_callers_range(feature: Any, request: Any, renderer: Any) -> None:
         return
     start, slot, end = renderer.tokenizer.convert_tokens_to_ids(_TOKENS[feature.modality])
     ids = request.prompt_token_ids[place.offset : place.offset + place.length]
-    if place.is_embed is None and ids[:1] + ids[-1:] == [start, end]:  # before 0.35, a render reply leaves it out
+    if place.is_embed is None and ids[:1] + ids[-1:] == [start, end]:  # before 0.30, a render reply leaves it out
         place = feature.mm_position = dataclasses.replace(place, is_embed=torch.tensor(ids) == slot)
     features = _count_features(fields, renderer.model_config.hf_config)
     if features not in (None, place.get_num_embeds()):

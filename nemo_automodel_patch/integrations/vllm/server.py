@@ -8,7 +8,7 @@ from ...errors import redacted
 from .front_ends import FrontEnd, Rendered, _messages, decode_item
 
 _SECONDS = 120
-_SWITCH_ON = "Fix: start vLLM with `--enable-scale-out`. From 0.35 on, it renders only with that flag."
+_SWITCH_ON = "Fix: start vLLM with `--enable-scale-out`. From 0.30 on, it renders only with that flag."
 
 
 def front_end(address: str, api_key: str | None) -> FrontEnd:

@@ -33,8 +33,8 @@ class ImageSettings:
         min_num_patches, max_num_patches: the limits of one image; a maximum of 0 is none.
         dynamic: whether each image keeps a grid of its own. Otherwise it is cut into at most `max_tiles` tiles of
             `tile_size` pixels, and several tiles are followed by a `thumbnail`.
-        resize: "uint8" rounds and clamps the resized image, as vLLM does by default from 0.35 on.
-        color_key: whether an RGB file's transparent colour counts as transparent, as from vLLM 0.35 on.
+        resize: "uint8" rounds and clamps the resized image, as vLLM does by default from 0.34 on.
+        color_key: whether an RGB file's transparent colour counts as transparent, as from vLLM 0.33 on.
         background: the colour that shows through whatever is transparent.
         one_grid: whether the generator gives each size and token count one grid, as vLLM does with this package.
             A record has its grids already, so its settings never say so.

@@ -42,8 +42,8 @@ class SoundSettings:
         rate: samples a second, after resampling.
         mel_bins, hop, window, n_fft, preemphasis: those of the log-mel spectrogram, in samples.
         subsampling, kernel, stride: those of the encoder's convolutions, which shorten it.
-        decoder: from 0.35 on, vLLM decodes files with "torchcodec" where FFmpeg is installed.
-        resampler: from 0.35 on, vLLM resamples with "torchaudio".
+        decoder: from 0.32 on, vLLM decodes files with "torchcodec" where FFmpeg is installed.
+        resampler: from 0.30 on, vLLM resamples with "torchaudio".
     """
 
     rate: int = 16000

@@ -24,7 +24,7 @@ class VideoSettings:
     Attributes:
         num_frames, fps: the most frames that it takes from a file, and the most for each second. 0 is no limit.
         recounts: whether it seeks to a file's end to correct the header's number of frames, as from vLLM 0.29.0 on.
-        counts_packets: whether it reads through a file that states no length, as from vLLM 0.35 on.
+        counts_packets: whether it reads through a file that states no length, as from vLLM 0.33 on.
         tubelet: how many frames share one run of placeholders.
         target_patches: about how many patches a frame is given. With 0, a frame is `tile_size` pixels square.
         keep_aspect: whether a frame of `target_patches` keeps its shape. Otherwise it is square.
