@@ -10,7 +10,6 @@ FSDP_VISION = "NEMO_AUTOMODEL_PATCH_FSDP_VISION"
 FAST_VISION = "NEMO_AUTOMODEL_PATCH_FAST_VISION"
 COMPOSITE = "NEMO_AUTOMODEL_PATCH_COMPOSITE"
 FEATURE_CACHE_MB = "NEMO_AUTOMODEL_PATCH_FEATURE_CACHE_MB"
-HOST_CACHE_MB = "NEMO_AUTOMODEL_PATCH_HOST_CACHE_MB"
 MAX_MASKED = "NEMO_AUTOMODEL_PATCH_MAX_MASKED"
 MAX_ENCODER_GAP = "NEMO_AUTOMODEL_PATCH_MAX_ENCODER_GAP"
 RESIZE = "NEMO_AUTOMODEL_PATCH_RESIZE"
@@ -48,12 +47,10 @@ def prefer_composite() -> bool:
 
 def feature_cache_bytes() -> int:
     """The size of each model's cache of frozen vision features; 0 is off."""
-    return _megabytes(FEATURE_CACHE_MB, 0)
-
-
-def host_cache_bytes() -> int:
-    """The size of the cache of pictures and pixels in each process that makes rollouts; 0 is off."""
-    return _megabytes(HOST_CACHE_MB, 2048)
+    value = _read(FEATURE_CACHE_MB) or "0"
+    if not value.isdecimal():
+        raise ValueError(f"{FEATURE_CACHE_MB} must be a whole number of megabytes, not {value!r}")
+    return int(value) * 2**20
 
 
 def max_masked() -> float:
@@ -97,8 +94,7 @@ def problems() -> list[str]:
     found = []
     if _read(MODE) not in ("", "enforce", "report"):
         found.append(f"{MODE} must be enforce or report, not {_read(MODE)!r}")
-    sizes, limits = (feature_cache_bytes, host_cache_bytes), (max_masked, max_encoder_gap)
-    for read in (fsdp_vision, fast_vision, prefer_composite, *sizes, *limits, resize):
+    for read in (fsdp_vision, fast_vision, prefer_composite, feature_cache_bytes, max_masked, max_encoder_gap, resize):
         try:
             read()
         except ValueError as error:
@@ -133,13 +129,6 @@ def set_job(description: str) -> None:
 
 def _read(name: str) -> str:
     return os.environ.get(name, "").strip().lower()
-
-
-def _megabytes(name: str, default: int) -> int:
-    value = _read(name) or str(default)
-    if not value.isdecimal():
-        raise ValueError(f"{name} must be a whole number of megabytes, not {value!r}")
-    return int(value) * 2**20
 
 
 def _flag(name: str) -> bool:

@@ -3,6 +3,9 @@
 The Hub's client is imported on use, because most conversions do without it.
 """
 
+import functools
+import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,17 @@ def cached_folder(name: str, revision: str | None = None, cache_dir: str | None 
     except HFValidationError:
         return None
     return Path(file).parent if isinstance(file, str) else None
+
+
+@functools.cache
+def checkpoint_config(name: str) -> Mapping[str, Any]:
+    """Returns a checkpoint's config.json, from a folder or the hub's local cache, or {} if there is none."""
+    try:
+        folder = Path(name) if Path(name).is_dir() else cached_folder(name)
+        config = json.loads((folder / "config.json").read_bytes()) if name and folder else {}
+    except (ImportError, OSError, ValueError):  # `doctor --config` also runs without the hub's client
+        return {}
+    return config if isinstance(config, dict) else {}
 
 
 def download(name: str, patterns: list[str], **options: Any) -> Path:

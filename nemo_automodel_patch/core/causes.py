@@ -106,7 +106,8 @@ OTHER_SOUND = Cause("other-sound",
 # Token counts from which the generator's pixels cannot be rebuilt.
 AMBIGUOUS_GRID = Cause("ambiguous-grid",
     "the generator shrank the image, and several of its possible grids have this many tokens.",
-    f"raise vLLM's `max_model_len`, pass its captured record, or {_PIN}.")
+    "install this package beside vLLM, which then gives one grid, and use the settings that `observe` reports. "
+    f"Or pass vLLM's captured record, or {_PIN}.")
 IMPOSSIBLE_COUNT = Cause("impossible-count",
     "these tokens were made for another image, with other settings, or were cut or expanded twice.",
     "check the order of the images, and that the settings are the generator's.")
@@ -122,8 +123,12 @@ RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
     "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
     f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")
 NOT_REPORTED = Cause("not-reported",
-    "the generation worker lacks this package, or NeMo-RL sends it images in a way that the package does not know.",
-    "install the package in that worker's environment, and check it there with `nemo-automodel-patch doctor`.")
+    "the process that made this rollout lacked this package, or took its media in a way that it does not know.",
+    "install the package for every actor, check it there with `nemo-automodel-patch doctor`, and do not resume from "
+    "a replay buffer that was filled without it.")
+OTHER_DATA_PROCESSOR = Cause("other-data-processor",
+    "vLLM applies an image's EXIF rotation and puts it over white, and the job's own data processor does neither.",
+    "use NeMo-RL's `vlm_hf_data_processor`, or give both sides upright RGB images.")
 STRAY_PLACEHOLDER = Cause("stray-placeholder",
     "the policy sampled a placeholder, or the prompt's text spells it out.",
     "list the placeholder in `policy.generation.bad_words`, and take it out of the dataset's text.")

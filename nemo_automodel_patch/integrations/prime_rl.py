@@ -20,7 +20,7 @@ from ..media.modality import Tensors
 from ..media.pixels import padded
 from ..readback import read
 from ..record.compare import repair_cause
-from ..rollout.verification import reconcile
+from ..rollout.materialize import Request, materialize
 
 _TYPES, _IMAGE = "mm_token_type_ids", 1  # Prime-RL's mask of slots, and its value for an image's
 
@@ -120,7 +120,10 @@ def _corrected(call: Call, urls: list[str], lengths: list[int]) -> Any:
         made = call()
         own = Tensors(made.kwargs["pixel_values"], made.kwargs["imgs_sizes"].numpy())
     known = _settings(call["processor"].image_processor, {})
-    images, record = reconcile(runs_of(lengths), urls, own, known)
+    (items,) = materialize([Request(urls, runs_of(lengths), known, own=own)])
+    if isinstance(items, Exception):
+        raise items
+    images, record = [item.values for item in items], rollout.Record(item.entry for item in items)
     repaired = [index for index, image in enumerate(record) if image.repaired]
     if settings.reporting():
         sizes = [] if own is None or own.layout is None else own.layout.tolist()

@@ -1,7 +1,6 @@
-"""Judges the values that a learner already has: `verify` says how far they are proven, and `reconcile` repairs them."""
+"""Judges the values that a learner already has: `verify` says how far they are proven to be the generator's."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..core import causes
-from ..core.fit import Item, fit, fit_number
-from ..core.runs import Run, runs_of
+from ..core.fit import fit, fit_number
+from ..core.runs import runs_of
 from ..errors import AlignmentError
-from ..media.entry import Entry, Level
-from ..media.measure import Measurement, same_bits
+from ..media.entry import Level
+from ..media.measure import same_bits
 from ..media.modality import Parts, Tensors
 from ..media.registry import modality_of
 from ..readback import integers
@@ -96,65 +95,6 @@ def verify(
             raise wrong_media(error.misfits, len(found), causes.PROCESSED_DIFFERENTLY) from None
         raise
     return [entry.level for entry in made]
-
-
-def reconcile(
-    runs: Sequence[Run] | None,
-    sources: Sequence[Any],
-    own: Tensors | None,
-    settings: Any,
-    record: Record | None = None,
-    ask: Callable[[list[str], list[int]], Record | None] | None = None,
-    *,
-    keep: bool = True,
-) -> tuple[list[Parts], Record]:
-    """Returns the values that the learner must train on, item by item, and the record that seals them.
-
-    Args:
-        runs, sources, settings, record: as for `Reproduction`.
-        own: what the learner's processor made of the sources. An item that is wrong there is marked `repaired`.
-        ask: finds a record from the source digests and the runs' lengths. It is called if several geometries fit.
-        keep: whether an item of `own` that is right stays, bit for bit. Otherwise every item is the reproduction.
-
-    Raises:
-        AlignmentError: the generator's values cannot be rebuilt exactly.
-        ValueError: a source cannot be read.
-    """
-    modality = modality_of(settings)
-    entries, items, values = recorded(record, modality), [Item(None)] * len(sources), list[Parts]()
-    settings = entries[0].settings if entries else settings
-    with contextlib.suppress(AlignmentError):  # values that cannot be told apart by item are all made anew
-        split = modality.split(own, runs or (), settings, entries or ()) if own else ([], [])
-        if len(split[1]) == len(sources):
-            items, values = split
-    if modality.resizable:
-        fit(runs or (), [item._replace(resizable=True) for item in items], modality.unit, causes.IMAGE_COUNT)
-
-    found = list(map(modality.measure, values))
-    if keep and entries and len(entries) == len(found) and all(map(_is_the_generators, entries, found)):
-        if runs is not None:
-            fit_record(modality, entries, runs, causes.IMPOSSIBLE_COUNT if modality.resizable else None)
-        return list(values), Record.of(replace(entry, sealed=True, repaired=False) for entry in entries)
-
-    reproduction = Reproduction(sources, runs, settings, record)
-    if ask is not None and reproduction.doubtful_sources:
-        record = ask(reproduction.doubtful_sources, [run.length for run in runs or ()])
-        reproduction = Reproduction(sources, runs, settings, record) if record else reproduction
-    tensor, made = reproduction.render(found, values)
-    # Among several geometries, the learner's own is accepted if its values are those of that geometry.
-    reproduction.refuse_ambiguity([n for n, each in enumerate(found) if replace(made[n], sealed=False).agrees(each)])
-    result = modality.views(tensor, made)
-    for index, entry in enumerate(made):
-        if not (found and found[index].checksum and same_values(values[index], result[index], REPAIR_SLACK)):
-            made[index] = replace(entry, repaired=True)
-        elif keep:
-            result[index], made[index] = values[index], replace(entry, checksum=found[index].checksum)
-    return result, Record.of(made)
-
-
-def _is_the_generators(entry: Entry, found: Measurement) -> bool:
-    """Whether the values have the checksum that was taken in the generator, so that nothing needs to be reproduced."""
-    return entry.level is Level.PIXELS and entry.is_exactly(found) and entry.shape[0] == found.parts
 
 
 def same_values(found: Parts, wanted: Parts, slack: float) -> bool:

@@ -11,7 +11,7 @@ import nemo_automodel_patch
 from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.activation.wrapping import wrap
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.nemo_rl.rows import host_copies
+from nemo_automodel_patch.integrations.nemo_rl.rows import check_rows
 from tests.support import stand_in
 from tests.support.stand_in import MODULE, SOURCE
 
@@ -112,7 +112,7 @@ def test_a_model_that_moved_to_another_module_cannot_be_built(monkeypatch):
 
 def test_a_renamed_field_is_refused_and_the_trainers_own_error_is_left_alone():
     trainer = SimpleNamespace(train=lambda data: data["loss"])
-    wrap(Edits(), trainer, "train", lambda call: host_copies(call["data"]) and call())
+    wrap(Edits(), trainer, "train", lambda call: check_rows(call["data"], None, None) and call())
     with pytest.raises(UnsupportedUpstreamError, match=r"`train`: .*KeyError: 'input_ids'"):
         trainer.train({"token_ids": IDS})
     with pytest.raises(KeyError, match="loss"):

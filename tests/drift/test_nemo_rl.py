@@ -71,7 +71,14 @@ def test_no_single_change_lets_a_job_train_on_a_misfit(outcomes):
 
     right = {name for name, jobs in found.items() if "right" in jobs.values()}
     stopped = {name for name, jobs in found.items() if "UnsupportedUpstreamError" in str(jobs)}
-    assert {"NemotronH_Nano_Omni_Reasoning_V3Processor", "dtensor_cfg", "_v2", "backend", "cfg", "role"} <= right
-    assert {"Policy", "lm_policy", "get_topk_logits", "rollouts", "message_log_to_flat_messages"} <= stopped
-    assert "prompt was not reported" in found["vllm_images"]["shrunk_on_the_plain_path"]
+    assert {
+        "NemotronH_Nano_Omni_Reasoning_V3Processor",
+        "dtensor_cfg",
+        "_v2",
+        "backend",
+        "cfg",
+        "get_topk_logits",
+    } <= right
+    assert {"Policy", "lm_policy", "batched_message_log_to_flat_message", "shard_by_batch_size"} <= stopped
+    assert "source was not seen" in found["vllm_images"]["transparent_on_the_plain_path"]
     assert len(right | stopped) > 50

@@ -10,13 +10,10 @@ from nemo_automodel_patch.core.fit import Media
 from nemo_automodel_patch.core.runs import Tokens
 from nemo_automodel_patch.families.family import Family
 from nemo_automodel_patch.insertion.check import check
-from nemo_automodel_patch.integrations.nemo_rl.gate import Gate
-from nemo_automodel_patch.integrations.nemo_rl.route import MEGATRON, Route
 from nemo_automodel_patch.media.registry import MODALITIES
 from nemo_automodel_patch.rollout import Level, Record, plan, reproduce, verify
 from tests.media import toy_modality
 from tests.media.toy_modality import ChartModality, ChartSettings, items_of
-from tests.support import nemo_rl_job as job
 from tests.support.omni import framed, rows
 
 CHART, SOURCES, SETTINGS = 40, [[1, 2, 3], [3, 0, 1]], ChartSettings(height=4)
@@ -66,19 +63,3 @@ def test_forward_checks_its_seal(batch):
     assert [span.position for span in forward(batch.pixel_values)[0].spans] == [2, 8]
     with pytest.raises(AlignmentError, match="row 0, chart 0: these are the values of the generator's chart 1"):
         forward(batch.pixel_values.flip(0))
-
-
-@pytest.mark.usefixtures("fresh_job")
-def test_the_driver_checks_its_runs_and_its_seal_and_counts_it(batch):
-    def metrics(lengths, charts):
-        packed = job.rl("data.multimodal_utils").PackedTensor
-        prompt = job.message(framed(*lengths, token=CHART))
-        prompt |= {"charts": packed(charts, 0), "image_record": packed(batch.record.to_tensor(), 0)}
-        gate = Gate(Charts(), Route(MEGATRON, "vllm", 0), trains=True)
-        return gate.close_step(gate.admit(job.train_data([[prompt, job.message([6], "assistant")]]), final=True))
-
-    assert metrics([3, 3], batch.pixel_values)["charts/geometry_reproduced"] == 2
-    with pytest.raises(AlignmentError, match="chart 1: 4 placeholders"):
-        metrics([3, 4], batch.pixel_values)
-    with pytest.raises(AlignmentError, match="chart 0: the shape is right, but the values differ"):
-        metrics([3, 3], 1 - batch.pixel_values)

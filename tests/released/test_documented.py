@@ -69,8 +69,7 @@ def test_diagnoses_json_fields_remain(tmp_path, capsys):
 
 @pytest.mark.usefixtures("fresh_job")
 def test_the_metrics_remain():
+    policy = job.gym_policy()
     data = job.train_data([[job.message(framed(300), images=[photo(480, 640)]), job.message([6], "assistant")]])
     names = "pixels_verified geometry_reproduced count_matched repaired masked masked_samples"
-    assert {f"images/{name}" for name in names.split()} <= job.policy().train(data, None, gbs=1)[
-        "all_mb_metrics"
-    ].keys()
+    assert {f"images/{name}" for name in names.split()} <= policy.train(data, None, gbs=1)["all_mb_metrics"].keys()

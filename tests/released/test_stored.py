@@ -98,8 +98,12 @@ def test_forward_checks_rows_of_both_versions_in_one_tensor(model):
 
 def replayed(name, seed=0, **changes):
     """A rollout from a replay buffer of release 0.1.0, which kept everything in `image_notes`."""
-    message = job.message(framed(494), images=[photo(768, 1024, seed)])
-    del message["image_record"]
+    packed, pixels = (
+        job.rl("data.multimodal_utils").PackedTensor,
+        reproduce([photo(768, 1024, seed)], [494], ImageSettings()),
+    )
+    message = job.message(framed(494)) | {"pixel_values": packed(pixels.pixel_values, 0, pad_to_max_shape=True)}
+    message |= {"imgs_sizes": packed(pixels.imgs_sizes.int(), 0), "num_frames": packed(torch.tensor([1]), 0)}
     message["image_notes"] = json.dumps(json.loads((HERE / name).read_text()) | changes)
     return [message, job.message([6], "assistant")]
 
@@ -108,25 +112,28 @@ def replayed(name, seed=0, **changes):
 @pytest.mark.usefixtures("fresh_job")
 class TestNotes:
     def test_their_records_are_counted_and_checked_beside_new_ones(self, model):
+        policy = job.gym_policy()
         new = [job.message(framed(300), images=[photo(480, 640)]), job.message([6], "assistant")]
         data = job.train_data([replayed("notes-v1-repaired.json"), new])
-        assert job.step(job.policy(), data) == {"geometry_reproduced": 2, "repaired": 1}
-        assert len(job.forward(model, data).images) == 2
+        assert job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1}
+        assert len(job.forward(model, job.sent(policy, data)).images) == 2
         with pytest.raises(AlignmentError, match="row 0, image 0: the size is right"):
-            job.forward(model, job.train_data([replayed("notes-v1-repaired.json", seed=1)]))
+            job.forward(model, job.sent(policy, job.train_data([replayed("notes-v1-repaired.json", seed=1)])))
 
     def test_an_image_without_a_record_is_counted(self, model):
+        policy = job.gym_policy()
         data = job.train_data([replayed("notes-v1-repaired.json", images=[[1, False, None]])])
-        assert job.step(job.policy(), data) == {"count_matched": 1} and job.forward(model, data).images
+        assert job.step(policy, data) == {"count_matched": 1} and job.forward(model, job.sent(policy, data)).images
 
     def test_their_refusals_stop_the_run(self):
         with pytest.raises(AlignmentError, match="sample 0, turn 0, image 0: 1024x1024 pixels") as caught:
-            job.step(job.policy(), job.train_data([replayed("notes-v1.json")]))
+            job.step(job.gym_policy(), job.train_data([replayed("notes-v1.json")]))
         refusal = json.loads((HERE / "notes-v1.json").read_text())["refusal"]
         misfit = refusal["misfits"][0] | {"size": (1024, 1024), "sample": 0, "turn": 0}
         assert (caught.value.code, dataclasses.asdict(caught.value.misfits[0])) == ("ambiguous-grid", misfit)
 
     def test_a_later_version_is_named(self):
+        job.gym_policy()
         with pytest.raises(ValueError, match="format version 2"):
             job.train_data([replayed("notes-v1.json", version=2)])
 

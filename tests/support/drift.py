@@ -106,6 +106,7 @@ def nemo_rl_outcomes(folder):
     jobs, outcomes = importlib.import_module("drift_jobs"), {}
     for job in jobs.JOBS:
         model = NemotronOmniForConditionalGeneration()
+        nemo_automodel_patch.settings.set_job("")
         try:
             slots, pixels = job(model)
         except Exception as error:

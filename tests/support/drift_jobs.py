@@ -26,27 +26,26 @@ def _train(policy, logs, model):
 
 
 def _plain(model, asynchronous):
-    llm = job.scripted_engine([*framed(6)[1:-1], 3], asynchronous=asynchronous)
-    policy, batch = job.policy(), job.plain_prompts([([GREY], "w3")])
+    llm = job.scripted_engine([*framed(12)[1:-1], 3], asynchronous=asynchronous)
+    policy, batch = job.plain_policy(), job.plain_prompts([([Image.new("RGBA", (128, 96))], "w3")])
     responding = job.respond(job.generation(llm, None, asynchronous), batch)
     if asynchronous:
         asyncio.run(responding)
     _train(policy, batch["message_log"], model)
-    return 6, _pixels("grey", (96, 64))
+    return 12, _pixels("white", (128, 96))
 
 
 def _gym(model, url, slots, deduplicated=False):
-    job.declare_for_gym({})
-    policy = job.policy()
+    policy = job.gym_policy()
     prompt = job.gym_prompts([url], 1)[0] if deduplicated else None
     _train(policy, [job.gym_rollout([([url], framed(slots), [6])], prompt=prompt)], model)
 
 
-def shrunk_on_the_plain_path(model):
+def transparent_on_the_plain_path(model):
     return _plain(model, asynchronous=False)
 
 
-def shrunk_on_the_asynchronous_path(model):
+def transparent_on_the_asynchronous_path(model):
     return _plain(model, asynchronous=True)
 
 
@@ -67,14 +66,13 @@ def transparent_and_deduplicated(model):
 
 def unreadable_on_gym(model):
     """The counts fit, so only the refusal's own way to the driver can stop this one."""
-    job.declare_for_gym({})
-    policy, image = job.policy(), GREY.copy()
-    image._nemo_automodel_patch_origin = "data:image/png;base64,AAAA"
+    policy, image = job.gym_policy(), GREY.copy()
+    image._nemo_automodel_patch_source = "data:image/png;base64,AAAA"
     _train(policy, [[job.message(framed(12), images=[image]), job.message([6], "assistant")]], model)
     return 12, None
 
 
 JOBS = (
-    *(shrunk_on_the_plain_path, shrunk_on_the_asynchronous_path, shrunk_on_gym),
+    *(transparent_on_the_plain_path, transparent_on_the_asynchronous_path, shrunk_on_gym),
     *(transparent_on_gym, transparent_and_deduplicated, unreadable_on_gym),
 )

@@ -7,7 +7,6 @@ import textwrap
 
 import pytest
 
-from nemo_automodel_patch.integrations.nemo_rl import transport
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_job import rl
 from tests.support.omni import stock
@@ -25,13 +24,11 @@ def edited(*editors):
         with stock():
             for editor in editors:
                 editor(tree)
-        transport._signature.cache_clear()  # a real tree does not change under a process
         try:
             yield
         finally:
             with stock():
                 changes.undo()
-            transport._signature.cache_clear()
 
 
 class Tree:

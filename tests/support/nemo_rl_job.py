@@ -14,7 +14,6 @@ import os
 import pickle
 import sys
 import typing
-import weakref
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -28,7 +27,8 @@ from tests.support.vllm_checkpoints import MEAN, STD
 STAND_IN = Path(__file__).parent / "nemo_rl_stand_in"
 _FOUND = importlib.util.find_spec("nemo_rl")
 REAL = _FOUND is not None and STAND_IN not in Path(_FOUND.origin).parents
-LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard") if REAL else ()  # imported, and never used here
+# Imported, and never used here.
+LOGGERS = ("wandb", "mlflow", "swanlab", "torch.utils.tensorboard", "pynvml") if REAL else ()
 IMAGE, OPEN, CLOSE = 18, 19, 20
 SPECIAL = {"<image>": IMAGE, "<img>": OPEN, "</img>": CLOSE, "<so_embedding>": 27, "<so_start>": 28, "<so_end>": 29}
 CONFIG = {
@@ -331,18 +331,15 @@ def forward(model, data):
 
 
 class LocalWorker:
-    """A Ray actor and its handle in one, with the name `str(id(self))`."""
+    """A Ray actor and its handle in one."""
 
-    named, running = weakref.WeakValueDictionary(), None
     should_disable_forward_pre_hook, gathers = True, 0  # Megatron's worker has this with `overlap_param_gather`
 
     def __init__(self, **fields):
         vars(self).update(fields, __ray_call__=SimpleNamespace(remote=self._call))
-        self.named[str(id(self))] = self
 
     def _call(self, *, fn):
         """Keywords only, as Ray's handle takes where the driver cannot import the actor's class."""
-        LocalWorker.running = str(id(self))
         return fn(self)
 
     def disable_forward_pre_hook(self):
@@ -374,12 +371,7 @@ class Group:
 def local_ray():
     """Only this one entry is put back: `patch.dict` would also forget every module that is imported meanwhile."""
     before = sys.modules.get("ray")
-    sys.modules["ray"] = SimpleNamespace(
-        get=lambda results, timeout=None: results,
-        get_actor=LocalWorker.named.__getitem__,
-        get_runtime_context=lambda: SimpleNamespace(get_actor_name=lambda: LocalWorker.running),
-        is_initialized=lambda: False,
-    )
+    sys.modules["ray"] = SimpleNamespace(get=lambda results, timeout=None: results, is_initialized=lambda: False)
     try:
         yield
     finally:
@@ -397,14 +389,15 @@ def vllm_generation(llms, refit=lambda: None):
 
 
 def declare_for_gym(config):
-    settings = CONFIG | config | {"is_vlm": True, "generation": {"vllm_cfg": {}}}
+    settings = CONFIG | config | {"is_vlm": True, "generation": {"vllm_cfg": {}} | config.get("generation", {})}
     rl("environments.nemo_gym").setup_nemo_gym_config(SimpleNamespace(policy=settings, env={}), None)
 
 
 def policy(processor=NANO, config=None, workers=None, cls=None, **options):
     """NeMo-RL's `Policy`, with Ray actors as its `workers` or else with this process."""
     module = rl("models.policy.lm_policy")
-    rl("models.automodel.train"), rl("models.automodel.data")
+    rl("models.automodel.train"), rl("models.automodel.data"), rl("data.llm_message_utils")
+    rl("models.generation.vllm.vllm_generation"), rl("models.generation.vllm.vllm_worker")  # with the real Ray
     group = Group(workers or [LocalWorker()])
     with (
         contextlib.nullcontext() if workers else local_ray(),
@@ -413,6 +406,25 @@ def policy(processor=NANO, config=None, workers=None, cls=None, **options):
     ):
         cluster = SimpleNamespace(world_size=lambda: 1, _sorted_bundle_indices=None)
         return (cls or module.Policy)(cluster, CONFIG | (config or {}), NANO.tokenizer, processor=processor, **options)
+
+
+def plain_policy(config=None, processor=NANO, **options):
+    """A policy whose job generates with vLLM, once its workers have been asked. They hold no engine."""
+    made = policy(processor, {"generation": {"backend": "vllm"}} | (config or {}), **options)
+    with local_ray():
+        vllm_generation([None]).prepare_for_generation()
+    return made
+
+
+def gym_policy(config=None, processor=NANO, **options):
+    declare_for_gym(config or {})
+    return plain_policy(config, processor, **options)
+
+
+def sent(policy, data):
+    """What the workers are sent to train on."""
+    step(policy, data)
+    return policy.worker_group.received[-1]
 
 
 def step(policy, data):

@@ -16,14 +16,16 @@ from tests.support.vllm_images import photo
 def collectives(device, cases, log=None):
     calls = []
     for case in cases:
+        os.environ["TORCH_CUDA_ARCH_LIST"] = "9.0"
         os.environ[settings.FSDP_VISION] = str(int("opted in" in case))
         if case == "stock":
             nemo_automodel_patch.revert()
-        images = [photo(480, 640)] if dist.get_rank() == 0 or case == "masked" else []
-        prompt = job.message(framed(300 if dist.get_rank() == 0 else 7) if images else [5], images=images)
-        data = job.train_data(
-            [[prompt, job.message([6], "assistant")]], masked=[0] * (case == "masked") * dist.get_rank()
-        )
+        policy, second = job.gym_policy(), {"ids": [5]}
+        if case == "masked":
+            second = {"ids": framed(7), "images": [photo(480, 640)]}
+        prompts = job.message(framed(300), images=[photo(480, 640)]), job.message(**second)
+        logs = [[prompt, job.message([6], "assistant")] for prompt in prompts]
+        data = job.sent(policy, job.train_data(logs, masked=[1] * (case == "masked"))).select_indices([dist.get_rank()])
         sharded = fsdp_jobs.Job("plain", frozen=("sound_encoder", "sound_projection"), opt_in=None)
         model = fsdp_jobs.build(sharded).to(device)
         fsdp_jobs.wrap(model, sharded, device)

@@ -168,7 +168,7 @@ def _here(half, python, job, progress, in_engine):
             for name in vllms:
                 del CONFIG_MAPPING._extra_content[name]
             return json.loads(json.dumps(learner.main(job, progress)))
-    options = engine.DEFAULTS | job["engine_args"]
+    options = engine.DEFAULTS | job["engine_args"] | engine.TAPS
     notes = engine.prepare_rows(job)
     with in_engine(llm := vllm_engine.start(job["generator_model"], **options)[0]):
         return engine.write_trace(llm, job, progress, notes)

@@ -21,9 +21,8 @@ import ray
 import torch
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.activation.edits import Edits
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.nemo_rl import liveness, megatron_workers
+from nemo_automodel_patch.integrations.nemo_rl import megatron_workers
 from nemo_automodel_patch.integrations.nemo_rl.actors import run_in
 from nemo_automodel_patch.rollout import ImageSettings
 from nemo_automodel_patch.rollout.probe import probe_pixels
@@ -75,20 +74,6 @@ def takes_positional_arguments(actor):
     return True
 
 
-@ray.remote(num_cpus=0)
-class Rollouts:
-    """As Gym's actor and the collector of an asynchronous job, whose classes the driver does import."""
-
-    def __init__(self):
-        self._processor = type("NemotronH_Omni_Reasoning_V3Processor", (), {})()
-
-    async def _spinup(self):
-        pass
-
-    def set_tokenizer(self, tokenizer):
-        pass
-
-
 def outcome(action):
     try:
         action()
@@ -136,28 +121,12 @@ def awaited(environment):
 def on_megatron(environment):
     """What the probe and the gather do in a worker."""
     actor, settings = start_actor("Megatron", environment), ImageSettings()
-    policy = SimpleNamespace(worker_group=job.Group([actor]))
-    probe = megatron_workers.encode_probe(policy, settings, with_noise=True)
-    megatron_workers.gather_weights(policy)
+    probe = megatron_workers.encode_probe([actor], settings, with_noise=True)
+    megatron_workers.gather_weights([actor])
     exact = torch.equal(probe.features, 2 * probe_pixels(settings).float().flatten())
     calls = ray.get(actor.calls_after_a_forward_pass.remote())
     ray.kill(actor)
     return {"exact": exact, "noise": probe.noise, "trains": probe.trains, "calls": calls}
-
-
-def spin_up_gym(environment):
-    gym = job.rl("environments.nemo_gym")
-    actor = SimpleNamespace(remote=lambda config: Rollouts.options(runtime_env=environment).remote())
-    options = {"enable_router_replay": False, "routed_experts_dtype": "int16", "use_fastokens": False}
-    with mock.patch.dict(vars(gym), NemoGym=SimpleNamespace(options=lambda **_: actor), get_actor_python_env=str):
-        gym.spinup_nemo_gym_actor({"nemo_gym": {"uv_cache_dir": ""}}, [], "toy", tokenizer=None, **options)
-
-
-def start_collector(environment):
-    """Through the name that NeMo-RL's asynchronous loops import."""
-    module = SimpleNamespace(AsyncTrajectoryCollector=Rollouts)
-    liveness.install_collector(module, Edits())
-    ray.kill(module.AsyncTrajectoryCollector.options(runtime_env=environment).remote())
 
 
 def main(environments):
@@ -169,18 +138,16 @@ def main(environments):
     found["megatron"] = outcome(lambda: job.policy(config=job.MEGATRON, workers=[workers["rebuilt"]]))
     found["together"] = outcome(lambda: job.policy(workers=list(workers.values())))
 
-    data = job.train_data([[job.message(framed(7), images=[photo(480, 640)]), job.message([6], "assistant")]])
     try:
-        ray.get(workers["folder"].train.remote(data=data))
+        ray.get(workers["folder"].refuse.remote(placeholders=7))
     except AlignmentError as error:
-        found["error"] = [error.code, error.remedy, *((m.turn, m.item, m.placeholders) for m in error.misfits)]
+        found["error"] = [error.code, error.remedy, *((m.item, m.placeholders) for m in error.misfits)]
     for worker in workers.values():
         ray.kill(worker)
 
     found["on megatron"] = on_megatron(environments["rebuilt"])
     found["awaited"] = awaited(environments["locked"])
-    found["collectors"] = [outcome(lambda n=n: start_collector(environments[n])) for n in ("locked", "rebuilt")]
-    found["gym"] = outcome(lambda: spin_up_gym(environments["rebuilt"]))
+    job.policy(config=job.MEGATRON | {"generation": {"backend": "vllm"}})
     (live, load), (bare, _) = (generation_worker(environments[name]) for name in ("locked", "rebuilt"))
     found["generation"] = outcome(lambda: first_generation([live, bare]))
     for name, worker in (("patched", live), ("bare", bare)):
@@ -192,7 +159,7 @@ def main(environments):
             [worker.generate.remote(data=each) for each in data]
         )
         job.respond(generation, batch := job.plain_prompts([([photo(768, 1024)], "w3")]))
-        found[f"{name} placeholders"] = int((batch["message_log"][0][0]["token_ids"] == job.IMAGE).sum())
+        found[name] = batch["message_log"][0][0].get("media_sources", {}).get("refusal", {}).get("summary")
     return found
 
 

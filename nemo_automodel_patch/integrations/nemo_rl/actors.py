@@ -3,10 +3,13 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+Actor = Any  # a Ray handle on the driver, and in a task the worker itself, whose class only its own process knows
+Result = TypeVar("Result")
 
 
-def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float | None = None) -> list[Any]:
+def run_in(actors: Sequence[Actor], function: Callable[[Actor], Result]) -> list[Result]:
     """Calls `function(actor)` inside every actor at once, and returns the results, awaited where they are awaitable.
 
     Ray sends a nested function's code, and only the name of any other. So an actor without this package can run
@@ -24,8 +27,8 @@ def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float
 
     # Ray unpickles an asynchronous actor's arguments on its loop, but runs `__ray_call__` beside it: on a small
     # stack, and in a thread that has not chosen the actor's GPU.
-    def call(actor: Any) -> Any:
-        async def on_the_loop() -> Any:
+    def call(actor: Actor) -> object:
+        async def on_the_loop() -> object:
             result = function(actor)
             return await result if inspect.isawaitable(result) else result
 
@@ -34,7 +37,7 @@ def run_in(actors: Sequence[Any], function: Callable[[Any], Any], timeout: float
         return function(actor)
 
     # By keyword: where the driver cannot import an actor's class, Ray's handle refuses positional arguments.
-    return ray.get([actor.__ray_call__.remote(fn=call) for actor in actors], timeout=timeout)
+    return ray.get([actor.__ray_call__.remote(fn=call) for actor in actors])
 
 
 class _MadeOnArrival:

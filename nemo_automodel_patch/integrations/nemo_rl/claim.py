@@ -1,17 +1,25 @@
 """`Claim`: what a running job may say about its own protection, from what its steps have shown."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Sequence
 
 from ... import reporting, settings
 from ...errors import warn_once
-from . import route as names
+from . import liveness
+from . import protections as names
+from .actors import Actor
 from .job import Job, logger
+from .protections import lacking, protections, summary
 from .route import MEGATRON, Route
-from .verdicts import Verdict
+from .rows import Row
 
-AskWorkers = Callable[[], Counter[str] | None]
+# For each protection that lies in the policy's workers, what they must have done.
+_DEEDS = {
+    names.INSERTION: reporting.INSERTION,
+    names.FORWARD: reporting.INSERTION,
+    names.SEAL: reporting.SEAL,
+    names.REPLAY: reporting.REPLAY,
+}
 
 
 class Claim:
@@ -19,72 +27,52 @@ class Claim:
 
     def __init__(self, route: Route, title: str) -> None:
         self._route, self._title = route, title
-        self._seen, self._lacks = set[str](), dict[str, str]()
+        self._kinds: set[str] = set()  # of the media that have been trained on
+        self._lacks: dict[str, str] = {}
 
     @property
     def holds(self) -> bool:
         """Whether a step with media has shown the job to be fully protected, and none has shown otherwise."""
-        return bool(self._seen) and not settings.reporting() and not names.lacking(self._route.protections(self._lacks))
+        return bool(self._kinds) and not settings.reporting() and not lacking(protections(self._route, self._lacks))
 
-    def log(self, advice: Mapping[str, str] | None = None) -> None:
+    def log(self) -> None:
         """Logs the summary, as a warning if anything is lacking."""
-        protections = self._route.protections(self._lacks)
-        level = logging.WARNING if settings.reporting() or names.lacking(protections) else logging.INFO
-        logger.log(level, "%s, %s", self._title, self._route.summary(protections, advice or {}, self._seen))
+        found = protections(self._route, self._lacks)
+        unseen = {name for kind, name in names.OF_KIND.items() if kind not in self._kinds}
+        seen = {protection.name for protection in found} - unseen if self._kinds else set()
+        level = logging.WARNING if settings.reporting() or lacking(found) else logging.INFO
+        logger.log(level, "%s, %s", self._title, summary(self._route, found, seen))
 
-    def update(self, trained: Sequence[Verdict], compared: bool, ask_workers: AskWorkers) -> None:
-        """Takes in a step's evidence, and logs the summary anew if that changes it.
-
-        Args:
-            trained: the rows that reached the loss.
-            compared: whether the two vision encoders have been compared.
-            ask_workers: returns what the policy's workers have `reporting.performed`, or None if they do not answer.
-        """
-        found = {name: "" for row in trained for name in row.shows}
-        found |= {name: why for row in trained for name, why in row.lacks.items()}
-        news = {name: why for name, why in found.items() if name not in (self._lacks if why else self._seen)}
-        if not news:
+    def update(self, trained: Sequence[Row], compared: bool, workers: Sequence[Actor]) -> None:
+        """Takes in the rows that reached the loss, and whether the encoders were `compared`. Logs any change."""
+        kinds = {kind for row in trained for kind, _ in row.levels} - self._kinds
+        lacks = {name: why for row in trained for name, why in row.lacks.items() if name not in self._lacks}
+        if not (kinds or lacks):
             return
-        for why in filter(None, news.values()):
+        for why in lacks.values():
             warn_once(f"{why}.")
-        if any(row.counts for row in trained):
-            news |= self._of_the_processes(news, compared, ask_workers)
-        self._seen |= {name for name, why in news.items() if not why}
-        self._lacks = {name: why for name, why in news.items() if why} | self._lacks
+        self._kinds |= kinds
+        self._lacks |= lacks
+        if kinds:
+            self._lacks = self._lacking_elsewhere(compared, workers) | self._lacks
         self.log()
 
-    def _of_the_processes(self, news: Mapping[str, str], compared: bool, ask_workers: AskWorkers) -> dict[str, str]:
-        """For each protection that lies in another process, why it is lacking, or "". `news` is what rows show."""
-        due = {protection.name for protection in self._route.protections() if protection.applies}
-        found = {
-            names.ENGINES: "" if Job.current().observed else "vLLM's engines were not observed before the first step",
-            names.ENCODERS: "" if compared else "no refit has passed where the encoders could be compared",
-        }
-        found = {name: why for name, why in found.items() if name in due}
-        expected = self._expected_of_the_workers(news, due)
-        if not expected or settings.reporting():
-            return found
-        performed = ask_workers()
-        for name, (deed, why) in expected.items():
-            if performed is None:
-                found[name] = "the policy workers could not be asked"
-            elif not performed[deed]:
-                found[name] = why
-            elif name not in news:
-                found[name] = ""
-        return found
-
-    def _expected_of_the_workers(self, news: Mapping[str, str], due: Collection[str]) -> dict[str, tuple[str, str]]:
-        """For each protection that the policy workers must confirm: what they must have done, and what it is if not."""
-        route, sound, expected = self._route, names.of_kind("sound"), {}
-        for name in (names.INSERTION, names.FORWARD):
-            if name in due:
-                expected[name] = reporting.INSERTION, "no policy worker has run this package's check in `forward`"
-        if names.REPLAY in due:
-            expected[names.REPLAY] = reporting.REPLAY, "no policy worker has replayed any routes"
-        if route.strict_forward and names.SEAL in news:
-            expected[names.SEAL] = reporting.SEAL, "no policy worker has checked one in `forward`"
-        if route.learner == MEGATRON and news.get(sound) == "":
-            why = "Megatron's workers lack this package, so its encoder has dropout and batch norm"
-            expected[sound] = reporting.SOUND_ENCODER, why
-        return expected
+    def _lacking_elsewhere(self, compared: bool, workers: Sequence[Actor]) -> dict[str, str]:
+        """Returns the reason for each protection that is due in another process, and has not happened there."""
+        due = {protection.name for protection in protections(self._route, self._lacks) if protection.applies}
+        lacks = {}
+        if names.ENGINES in due and not Job.current().observed:
+            lacks[names.ENGINES] = "vLLM's engines were not observed before the first step"
+        if names.ENCODERS in due and not compared:
+            lacks[names.ENCODERS] = "no refit has passed where the encoders could be compared"
+        deeds = {name: deed for name, deed in _DEEDS.items() if name in due}
+        if self._route.learner == MEGATRON and self._route.strict and "sound" in self._kinds:
+            deeds[names.SOUND] = reporting.SOUND_ENCODER
+        if deeds and not settings.reporting():
+            performed = liveness.performed_in(workers)
+            for name, deed in deeds.items():
+                if performed is None:
+                    lacks[name] = "the policy workers could not be asked"
+                elif not performed[deed]:
+                    lacks[name] = "no policy worker has done its part"
+        return lacks

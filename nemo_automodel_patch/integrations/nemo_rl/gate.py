@@ -2,164 +2,163 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from itertools import product
-from typing import Any
 
-from torch import Tensor
+import numpy as np
 
 from ... import reporting, settings
+from ...activation.control import require
 from ...errors import AlignmentError, count, listed, restated
 from ...families.family import Family
-from ...insertion.certain import TYPES
-from ...insertion.check import MASK
 from ...media.entry import Level
+from ...media.registry import modality_of
 from . import liveness
+from .actors import Actor
+from .batches import Batch, is_packed
 from .claim import Claim
-from .job import Job, logger
-from .learners import learner_for
-from .once import marks_of
-from .route import Route
-from .rows import check_rows
-from .transport import TOO_LONG, part_of, segments
-from .verdicts import Verdict
+from .job import logger
+from .learners import for_workers
+from .route import MEGATRON, Route
+from .rows import Row, check_rows
 
 
 class Gate:
-    """Checks one policy's batches. A step shows it the same rows several times: for log-probs, and then to train.
-
-    Attributes:
-        learner: the kind of model in the policy's workers.
-        trains: whether this is the job's own policy, and not a teacher.
-        claim: what the job says about its protection.
-        encoder_gap: the difference between the generator's vision encoder and the learner's, when last compared.
-        pending: the rows of a step that comes in several batches, so far.
-    """
+    """Checks one policy's batches. A step shows it the same rows several times: for log-probs, and then to train."""
 
     def __init__(self, family: Family, route: Route, *, trains: bool) -> None:
-        self._family, self.route, self.trains, self._max_masked = family, route, trains, settings.max_masked()
-        self.learner = learner_for(family, route)
-        self.claim = Claim(route, "nemo-automodel-patch" + f", {family.name}" * (not family.strict))
-        self.encoder_gap: float | None = None
-        self.pending: list[Verdict] = []
-        self._taken: dict[int, Verdict] = {}  # by index, the rows that this step has masked or has reported
-        self._checked: tuple[Any, list[Verdict]] | None = None
+        self.family, self.route = family, route
+        self.trains = trains  # whether this is the job's own policy, and not a teacher
+        self.workers: Sequence[Actor] = ()
+        self.claim = Claim(route, "nemo-automodel-patch" if family.strict else f"nemo-automodel-patch, {family.name}")
+        self.encoder_gap: float | None = None  # between the two vision encoders, when they were last compared
+        self.pending: list[Row] = []  # the rows so far of a step that comes in several batches
+        self._taken: dict[int, Row] = {}  # by index, the rows that this step has masked or has reported
         self._kinds = {"image"}  # the modalities that have metrics; another joins when it first comes
+        self._required: set[str] = set()  # the kinds whose needs have been checked
+        self._checked: tuple[object, object, tuple[list[Row], np.ndarray]] | None = None
 
-    def __getstate__(self) -> tuple[dict[str, Any], str]:
+    def __getstate__(self) -> tuple[dict[str, object], str]:
         """The single controller gets the policy by pickle, in an actor that has not inherited the job."""
         return vars(self) | {"_checked": None}, settings.job()
 
-    def __setstate__(self, state: tuple[dict[str, Any], str]) -> None:
+    def __setstate__(self, state: tuple[dict[str, object], str]) -> None:
         vars(self).update(state[0])
         settings.set_job(settings.job() or state[1])
 
-    def admit(self, batch: Any, *, final: bool = False) -> list[Verdict]:
-        """Checks every row, and zeroes the `sample_mask` of those whose media do not fit.
+    def admit(self, batch: Batch) -> tuple[Batch, list[Row]]:
+        """Checks every row, and masks those that do not fit. Returns the batch for the workers, and the rows.
 
-        Args:
-            final: whether this is the step's call to train. PPO asks for log-probs without its loss masks, and a
-                verdict that depends on them waits for this call.
+        A batch without `sample_mask`, as PPO sends for log-probs, is judged when it comes again to be trained on.
 
         Raises:
             AlignmentError: more rows would have to be masked than the setting allows.
         """
-        sampled = "generation_logprobs" in batch or self.route.generator is not None
-        marks = (sampled, marks_of(_inputs(batch)), _layout(batch)) if "sample_mask" in batch else None
-        verdicts = judged = self._as_checked(marks, batch)
-        if not verdicts:
-            rows, job = check_rows(batch, self._family), replace(Job.current(), route=self.route)
-            self.learner.check(rows, batch)
-            decided = rows if final or "sample_mask" in batch else self.learner.judge_without_masks(rows)
-            verdicts = [Verdict.of(row, job, sampled=sampled) for row in rows]
-            judged = [verdicts[row.index] for row in decided]
-        self._checked = None if final else (marks, verdicts)
-        for row in self.judge(judged, len(verdicts), can_mask="sample_mask" in batch):
-            # In place: the algorithm holds the same tensor, and weighs its advantages and metrics by it.
-            batch["sample_mask"][row.index] = 0
-        return verdicts
+        rows, slots = self._check(batch)
+        if "sample_mask" in batch:
+            for row, weight in zip(rows, batch["sample_mask"].tolist(), strict=True):
+                row.masked = not weight
+            for row in self.judge(rows, len(rows)):
+                batch["sample_mask"][row.index] = 0  # in place: the algorithm weighs its advantages by this tensor
+        if settings.reporting():
+            return batch, rows
+        return for_workers(batch, rows, slots, self.family, self.route), rows
 
-    def _as_checked(self, marks: Any, batch: Any) -> list[Verdict]:
-        """The verdicts of the step's last call, if the batch has the very same tensors, unwritten. Otherwise none."""
-        if not (marks and marks[1] and self._checked and self._checked[0] == marks):
-            return []
-        pairs = list(zip(self._checked[1], (batch["sample_mask"] == 0).tolist(), strict=True))
-        if any(row.masked and not masked for row, masked in pairs):  # a masked row's seal has not been checked
-            return []
-        return [replace(row, masked=masked) for row, masked in pairs]
+    def _check(self, batch: Batch) -> tuple[list[Row], np.ndarray]:
+        """Returns `check_rows`' result, which is the last call's if the batch holds the very same objects."""
+        inputs = [batch["input_ids"], batch.get("token_mask"), *filter(is_packed, batch.values())]
+        marks = set(map(id, inputs)), batch["input_ids"]._version  # it counts the writes
+        if self._checked is None or marks != self._checked[0]:
+            self._checked = marks, inputs, check_rows(batch, self.family, self.route)  # held, so that no id is reused
+        return self._checked[2]
 
-    def judge(self, rows: Sequence[Verdict], samples: int, *, can_mask: bool = True) -> list[Verdict]:
+    def judge(self, rows: Sequence[Row], samples: int) -> list[Row]:
         """Marks as masked, and returns, the rows that do not fit, of a step with `samples` rows. Raises as `admit`."""
+        self._require_for({kind for row in rows for kind in row.counts if not row.masked})
+        for row in rows:
+            row.masked |= bool(row.idle and row.problem)  # it trains nothing
+        live = [row for row in rows if not row.masked]
         if settings.reporting():  # now, because NeMo-RL may later mask these very rows for their log-prob error
-            kept = (row for row in rows if not row.masked or any(cause == TOO_LONG for _, cause in row.repairs))
-            self._taken |= {row.index: row for row in kept if self.trains and (row.problem or row.repairs)}
+            self._taken |= {row.index: row for row in live if self.trains and (row.problem or row.repairs)}
             return []
-        broken = [row for row in rows if row.problem and not row.masked]
+        broken = [row for row in live if row.problem]
         if counted := [row for row in broken if not row.exempt]:
-            logger.warning("Masked out of the loss: %s", self._within_limit(counted, samples, can_mask))
-        for row in broken if can_mask else ():
+            logger.warning("Masked out of the loss: %s", self._within_limit(counted, samples))
+        for row in broken:
             if row.exempt:
                 logger.warning("Masked out of the loss: %s", row.problem)
             row.masked = True
             if self.trains:  # a teacher's steps are never closed
                 self._taken[row.index] = row
-        return broken if can_mask else []
+        return broken
 
-    def close_step(self, rows: Sequence[Verdict], policy: Any = None) -> dict[str, float]:
-        """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
-        trained, taken, self._taken = [row for row in rows if not row.masked], list(self._taken.values()), {}
-        self.claim.update(trained, self.encoder_gap is not None, partial(liveness.performed_in, policy))
-        counted = Counter[tuple[str, object]]((kind, level) for row in trained for kind, level in row.levels)
-        reports = settings.reporting()
-        repaired, refused = ("would_repair", "would_refuse") if reports else ("repaired", "masked")
-        counted.update((kind, repaired) for row in (taken if reports else trained) for kind, _ in row.repairs)
-        broken = [row for row in taken if row.problem]
-        for row in broken:
-            counted.update({(kind, refused): total for kind, total in row.refused_items().items()})
-        for row in taken if reports else ():
-            _report(row)
-        self._kinds |= {kind for kind, _ in +counted}
-        names = product(sorted(self._kinds), dict.fromkeys([*reversed(Level), "repaired", "masked", repaired, refused]))
-        metrics: dict[str, float] = {f"{kind}s/{what}".replace(" ", "_"): counted[kind, what] for kind, what in names}
-        metrics |= {"images/masked_samples": 0 if reports else len(broken), "images/protected": int(self.claim.holds)}
-        return metrics | ({} if self.encoder_gap is None else {"images/encoder_gap": self.encoder_gap})
+    def _require_for(self, kinds: set[str]) -> None:
+        """Stops the job at its first row of a kind that it cannot protect."""
+        if self.family.strict and kinds - self._required:
+            with reporting.guard("the driver's check"):
+                require("nemo_rl")
+                if "sound" in kinds and self.route.learner == MEGATRON:  # its encoder would keep dropout on
+                    liveness.require_in("policy", self.workers, [])
+        self._required |= kinds
 
-    def _within_limit(self, broken: Sequence[Verdict], samples: int, can_mask: bool) -> AlignmentError:
+    def _within_limit(self, broken: Sequence[Row], samples: int) -> AlignmentError:
         """Returns one error for all the `broken` rows if they may be masked, and otherwise raises it."""
         masked = len({row.index for row in (*self._taken.values(), *broken) if not row.exempt})
+        limit = settings.max_masked()
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
         misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
         indices = [f"sample {row.index} is row {row.in_dataset}" for row in broken if row.in_dataset is not None]
         what = f"the given images ({', '.join(indices)} of the dataset)" if indices else "what the generator saw"
         summary = f"{masked} of {count(samples, 'sample')} cannot be trained on {what}"
-        if 0 < self._max_masked < masked / samples:
-            summary += f", more than {settings.MAX_MASKED}={self._max_masked:g} allows"
+        if 0 < limit < masked / samples:
+            summary += f", more than {settings.MAX_MASKED}={limit:g} allows"
         index, first = problems[0]
         error = restated(first, misfits, f"{summary}. Sample {index}: {first.summary}")
-        if masked / samples > self._max_masked or not can_mask:
+        if masked / samples > limit:
             self._taken, self.pending = {}, []
             raise error
         return error
 
+    def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
+        """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
+        trained, taken = [row for row in rows if not row.masked], list(self._taken.values())
+        self._taken, self._checked = {}, None
+        self.claim.update(trained, self.encoder_gap is not None, self.workers)
+        reports = settings.reporting()
+        repaired, refused = ("would_repair", "would_refuse") if reports else ("repaired", "masked")
+        counted = Counter[tuple[str, object]]((kind, level) for row in trained for kind, level in row.levels)
+        for row in taken if reports else trained:
+            if not row.problem:
+                counted.update((kind, repaired) for kind, _ in row.repairs)
+        for row in taken:
+            counted.update({(kind, refused): number for kind, number in _refused_items(row).items()})
+            if reports:
+                _report(row)
 
-def _inputs(batch: Any) -> list[Tensor]:
-    """Every tensor of a batch that its check reads, apart from `sample_mask`."""
-    plain = [batch[name] for name in ("input_ids", "token_mask", MASK, TYPES) if name in batch]
-    return [*plain, *(part for name in sorted(batch) for part in segments(batch[name]))]
+        self._kinds |= {kind for kind, _ in counted}
+        metrics: dict[str, float] = {}
+        for kind, what in product(sorted(self._kinds), [*reversed(Level), "repaired", "masked", repaired, refused]):
+            metrics[f"{kind}s/{what}".replace(" ", "_")] = counted[kind, what]
+        metrics |= {"images/masked_samples": 0 if reports else len(taken), "images/protected": int(self.claim.holds)}
+        if self.encoder_gap is not None:
+            metrics["images/encoder_gap"] = self.encoder_gap
+        return metrics
 
 
-def _layout(batch: Any) -> list[tuple[str, list[int]]]:
-    """How many tensors each row has in each packed field."""
-    packed, rows = (name for name in sorted(batch) if segments(batch[name])), range(len(batch["input_ids"]))
-    return [(name, [len(part_of(batch, name, row)) for row in rows]) for name in packed]
+def _refused_items(row: Row) -> dict[str, int]:
+    """Returns how many items of each kind go with a refused row. One without media counts once, by its fault."""
+    if row.problem is None:
+        return {}
+    return row.counts or {modality_of(listed(row.problem)[0].kind).kind: 1}
 
 
-def _report(row: Verdict) -> None:
+def _report(row: Row) -> None:
     """Counts a row's faults by cause, which names the first rows of each in the log."""
-    where = f"sample {row.index}" + f", row {row.in_dataset} of the dataset" * (row.in_dataset is not None)
+    where = f"sample {row.index}"
+    if row.in_dataset is not None:
+        where += f", row {row.in_dataset} of the dataset"
     if row.problem:
-        for kind, number in row.refused_items().items():
+        for kind, number in _refused_items(row).items():
             reporting.would("refuse", kind, row.problem.code or "other", f"{where}: {row.problem}", number)
-    for (kind, cause), number in Counter(map(tuple, row.repairs)).items():
-        reporting.would("repair", kind, cause, where, number)
+    else:
+        for (kind, cause), number in Counter((kind, cause) for kind, cause in row.repairs).items():
+            reporting.would("repair", kind, cause, where, number)

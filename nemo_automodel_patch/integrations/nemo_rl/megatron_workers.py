@@ -1,7 +1,7 @@
 """What the driver has Megatron's policy workers do. They need not have this package, so each task is nested."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,24 +10,21 @@ from ... import reporting, settings
 from ...errors import warn_once
 from ...media.image.settings import ImageSettings
 from ...rollout.probe import Probe, gap, nudged, probe_pixels
-from .actors import run_in
+from .actors import Actor, run_in
 
 
-def gather_weights(policy: Any) -> None:
+def gather_weights(workers: Sequence[Actor]) -> None:
     """Gives every rank the weights of the step that has just ended, so that a refit sends those.
 
     With `overlap_param_gather`, each rank updates its own shard and gets the others' only in the next forward pass.
     """
-    if hasattr(policy, "sync_params_before_refit"):  # later releases of NeMo-RL gather before each refit
-        return
-    workers = policy.worker_group.workers
     if settings.reporting():
         if len(workers) > 1:
             where = "with `overlap_param_gather`, a refit sends vLLM the other ranks' shards from before the step"
             reporting.would("repair", "refit", "stale-weights", where)
         return
 
-    def gather(worker: Any) -> None:
+    def gather(worker: Actor) -> None:
         if worker.should_disable_forward_pre_hook:
             worker.disable_forward_pre_hook()  # this gathers, which is how NeMo-RL does it before a save
             worker.enable_forward_pre_hook()
@@ -35,7 +32,7 @@ def gather_weights(policy: Any) -> None:
     run_in(workers, gather)
 
 
-def encode_probe(policy: Any, image_settings: ImageSettings, *, with_noise: bool) -> Probe | None:
+def encode_probe(workers: Sequence[Actor], image_settings: ImageSettings, *, with_noise: bool) -> Probe | None:
     """Encodes the probe picture with the policy's vision encoder. None, with a warning, if that cannot be done."""
     picture = probe_pixels(image_settings)
     # This model has no float32 path, so its noise is how far the features move when the pixels round otherwise.
@@ -43,7 +40,7 @@ def encode_probe(policy: Any, image_settings: ImageSettings, *, with_noise: bool
     arrays = [pixels.float().numpy() for pixels in pictures]
 
     # Every rank runs it, since tensor parallelism splits the tower.
-    def encode(worker: Any) -> tuple[list[np.ndarray], bool] | None:
+    def encode(worker: Actor) -> tuple[list[np.ndarray], bool] | None:
         model = worker.model
         while hasattr(model, "module"):  # Megatron wraps it for data parallelism, and for half precision
             model = model.module
@@ -68,7 +65,7 @@ def encode_probe(policy: Any, image_settings: ImageSettings, *, with_noise: bool
         return (features, trains) if worker.rank == 0 else None
 
     try:
-        answer = run_in(policy.worker_group.workers, encode)[0]
+        answer = run_in(workers, encode)[0]
     except (AttributeError, TypeError) as error:  # a model of Megatron-Bridge that encodes in another way
         cause = str(error).strip().rpartition("\n")[2]
         warn_once(f"Megatron's vision encoder cannot be run alone ({cause}), so vLLM's is not compared.")

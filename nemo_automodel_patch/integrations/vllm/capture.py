@@ -49,22 +49,6 @@ def captured_record(output: Any) -> Record | None:
     return _requests.get(_key(output.request_id, output.prompt_token_ids))
 
 
-def records_ending_with(sources: list[str], tokens: list[int]) -> list[tuple[int, Record]]:
-    """Finds recent requests whose last images have these digests and counts, as (`prompt_key`, record)."""
-    found = []
-    for (_, prompt), record in _requests.items():
-        if record and record.images and record.images[-1].source == sources[-1]:
-            last = record[-len(sources) :]
-            if [image.source for image in last] == sources and last.token_counts == tokens:
-                found.append((prompt, last))
-    return found
-
-
-def prompt_key(prompt_token_ids: Sequence[int]) -> int:
-    """A hash of the ids that is the same in every process, because Python salts only the hashes of strings."""
-    return hash(tuple(prompt_token_ids))
-
-
 def moved(place: Any, new_place: Any) -> None:
     """Carries an item's entry over to the placeholder range that replaces its old one."""
     if place in _places:
@@ -135,7 +119,7 @@ def _note_request(request: Any) -> None:
 
 def _key(request_id: str, prompt_token_ids: Sequence[int] | None) -> Hashable:
     """Identifies a request by its id and its prompt, because every `LLM` counts its requests from 0."""
-    return request_id, prompt_key(prompt_token_ids or ())
+    return request_id, hash(tuple(prompt_token_ids or ()))
 
 
 @contextmanager

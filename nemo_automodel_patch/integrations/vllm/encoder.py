@@ -17,12 +17,11 @@ from ...errors import CheckpointError
 from ...media.image.settings import ImageSettings
 from ...media.pixels import normalise
 from ...rollout.probe import probe_picture
-from . import rust, taps
+from . import rust
 from .engine import input_processor_class, refuse, serves, vllm_class
 from .ledger import LEDGER
 
 _REPORT, _ENCODE = "nemo_automodel_patch_report_encoders", "nemo_automodel_patch_encode_probe"
-START_TAPS, FINISH_TAPS = "nemo_automodel_patch_start_taps", "nemo_automodel_patch_finish_taps"
 _KNOWN = "_nemo_automodel_patch_encoders"  # on the input processor
 
 # One worker's: whether cached features are outdated, `Ledger.faults`, and `Ledger.take_error()`.
@@ -56,8 +55,7 @@ class _Known:
 
 def install(module: ModuleType, edits: Edits) -> None:
     def may_refit(call: Call) -> bool:
-        is_ours = call["method"] in (_REPORT, _ENCODE, START_TAPS, FINISH_TAPS)
-        return not is_ours and serves(call["self"].renderer, module)
+        return call["method"] not in (_REPORT, _ENCODE) and serves(call["self"].renderer, module)
 
     def must_ask(engine: Any) -> bool:
         # A model in this very process can be refitted without any call through the engine.
@@ -116,8 +114,6 @@ def install(module: ModuleType, edits: Edits) -> None:
     worker = vllm_class("v1.worker.worker_base", "WorkerBase")
     edits.set(worker, _REPORT, report)
     edits.set(worker, _ENCODE, _encode_probe)
-    edits.set(worker, START_TAPS, taps.start)
-    edits.set(worker, FINISH_TAPS, taps.finish)
     engine = vllm_class("v1.engine.llm_engine", "LLMEngine")
     async_engine = vllm_class("v1.engine.async_llm", "AsyncLLM")
     wrap(edits, engine, "collective_rpc", rpc, "self method")

@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--patches", action="store_true", help="also list every patch, and each other family's proof")
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument("--config", type=Path, metavar="RECIPE", help="predict a NeMo-RL recipe's protection")
-    subject.add_argument("--device", help="compare the fast tower and the composite on this device with plain paths")
+    subject.add_argument("--device", help="compare the composite's packed path on this device with a plain one")
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, as NeMo-RL takes them"
     )
@@ -40,10 +40,10 @@ def run(arguments: argparse.Namespace) -> int:
             from . import recipe
 
             report, text = recipe.examine(arguments.config, arguments.overrides)
-            passed = report["protected"] or not report["omni"]
+            passed = report["protected"] or not report["route"]
         elif arguments.device is not None:
             if why := import_failure(f"{__package__}.kernels"):
-                raise ValueError(f"--device needs the learner's Python, with AutoModel and timm: {why}")
+                raise ValueError(f"--device needs the learner's Python, with AutoModel: {why}")
             from . import kernels
 
             report, text = kernels.examine(arguments.device)

@@ -2,18 +2,16 @@
 
 import importlib
 import importlib.util
-from collections.abc import Mapping
-from typing import Any
 
 from ... import settings
 from ...activation.control import is_gone, require, status
-from ...activation.table import PATCHES
+from ...activation.table import DATA_PLANE, PATCHES
 from ...checkpoint.installed import installed_source
 from ...core.causes import NOT_SENT
 from ...errors import UnsupportedUpstreamError
 from ...families.nemotron_omni import SUPER
-from ...integrations.nemo_rl.job import needs
-from ...integrations.nemo_rl.route import PIXELS, RAN_UNPROTECTED, REPLAY, Route, of_kind
+from ...integrations.nemo_rl.protections import PIXELS, REPLAY, VIDEO
+from ...integrations.nemo_rl.route import Route
 
 TREES = {"nemo_rl": "NeMo-RL", "nemo_automodel": "AutoModel"}
 
@@ -51,10 +49,10 @@ def trees() -> dict[str, str]:
 def obstacle(route: Route, is_super: bool) -> str:
     """Why the installed trees would not run a job on this route with the package, or "". Call `trees` first."""
     try:
-        require("nemo_rl", *needs(route))
+        require("nemo_rl", *(DATA_PLANE if route.data_plane else ()))
     except UnsupportedUpstreamError as error:
-        stops = route.strict and route.learner not in RAN_UNPROTECTED and not settings.reporting()
-        return "the job stops before its first step. " * stops + str(error).partition("\n")[0]
+        stops = "the job stops before it trains. " if route.strict and not settings.reporting() else ""
+        return stops + str(error).partition("\n")[0]
     registry = installed_source("nemo_automodel", "_transformers/registry.py")
     if route.strict_forward and registry and (settings.prefer_composite() or (is_super and SUPER not in registry)):
         why = not import_failure("nemo_automodel") and import_failure(f"{__name__.partition('.')[0]}.model.composite")
@@ -62,15 +60,15 @@ def obstacle(route: Route, is_super: bool) -> str:
     return ""
 
 
-def lacks(route: Route) -> Mapping[str, Any]:
+def lacks(route: Route) -> dict[str, str]:
     """For each protection that the installed trees would deny a job on this route, the reason."""
     found, utils = {}, installed_source("nemo_rl", "data/multimodal_utils.py")
     if route.data_plane and utils and "WIRE_MULTIMODAL_FIELDS" not in utils:
         found[PIXELS] = f"{NOT_SENT.explanation} The job stops at its first image: {NOT_SENT.remedy[:-1]}"
     video = status()["nemo-rl-video"]
     if route.video and route.strict and (video.state == "unchecked" or is_gone(video.target)):
-        found[of_kind("video")] = "this NeMo-RL processes video in a place that is not known, so it is only counted"
+        found[VIDEO] = "the job stops, because this NeMo-RL processes video in a place that is not known"
     has_automodel = installed_source("nemo_automodel", "__init__.py")
     if route.replay and has_automodel and not installed_source("nemo_automodel", "components/moe/router_replay.py"):
-        found[REPLAY] = "the installed AutoModel's routers cannot replay; that came with 0.6.0"
+        found[REPLAY] = "the job stops, because the installed AutoModel's routers cannot replay; that came with 0.6.0"
     return found

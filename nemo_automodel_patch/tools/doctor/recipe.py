@@ -8,15 +8,17 @@ from typing import Any
 
 from ... import settings
 from ...activation import hook
+from ...checkpoint.hub import checkpoint_config
 from ...checkpoint.installed import installed_source
 from ...errors import printable
 from ...families.family import Family, UnknownForm
 from ...families.nemotron_omni import SUPER, NemotronOmni
-from ...integrations.nemo_rl.advice import advice
-from ...integrations.nemo_rl.job import checkpoint_config, known_family, runs_own_code
-from ...integrations.nemo_rl.route import Route, lacking
+from ...integrations.nemo_rl.job import known_family, runs_own_code
+from ...integrations.nemo_rl.protections import lacking, protections, summary
+from ...integrations.nemo_rl.route import Route
 from ..recipe_file import opened_recipe
 from . import installed
+from .advice import advice
 
 _OMNI_NAME = re.compile(r"nemotron.*(omni|3\.5-super|super-3\.5)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -54,15 +56,16 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     to_set = advice(route, policy, _learner_gpus(config)) if omni else {}
     undeduplicated = "grpo" in config and not config["grpo"].get("deduplicate_multimodal_data")
     if omni and undeduplicated and route.generator == "vllm" and not route.data_plane:
-        to_set["grpo.deduplicate_multimodal_data=true"] = "a prompt's rollouts then share one copy of its pixels"
-    protections = route.protections(installed.lacks(route))
-    report |= {"protected": not (lacking(protections) or settings.reporting()), "route": dataclasses.asdict(route)}
-    report |= {"protections": [each._asdict() for each in protections], "set": to_set}
+        to_set["grpo.deduplicate_multimodal_data=true"] = "a prompt's rollouts then share one copy of its files"
+    found = protections(route, installed.lacks(route))
+    report |= {"protected": not (lacking(found) or settings.reporting()), "route": dataclasses.asdict(route)}
+    report |= {"protections": [each._asdict() for each in found], "set": to_set}
     report["checked_against"] = [name for name, why in trees.items() if not why]
     basis = (
         f"{name} was not checked: {why}" if why else f"the installed {name} was checked" for name, why in trees.items()
     )
-    return report, f"{heading}\nThis is a prediction; {'; '.join(basis)}.\n{route.summary(protections, to_set)}"
+    text = summary(route, found, advice=[f"  set  {assignment}: {why}" for assignment, why in to_set.items()])
+    return report, f"{heading}\nThis is a prediction; {'; '.join(basis)}.\n{text}"
 
 
 def _family(model: str, policy: Mapping[str, Any]) -> type[Family] | None:
@@ -105,6 +108,7 @@ def _route(path: Path, config: Any, family: type[Family]) -> Route:
     route = Route.of(
         policy,
         has_first_dtensor=has_first or "_v2" in (policy.get("dtensor_cfg") or {}),
+        replays_itself=bool(installed_source("nemo_rl", "models/automodel/router_replay.py")),
         strict=family.strict,
         own_code=runs_own_code(checkpoint_config(str(policy["model_name"]))),
         carried=bool((config.get("token_capture") or {}).get("enabled")),
@@ -113,8 +117,7 @@ def _route(path: Path, config: Any, family: type[Family]) -> Route:
     )
     video = route.video or any(_of_datasets(config, "video_sampling_style")) or bool(names & _WITH_VIDEO)
     route = dataclasses.replace(route, video=video, sound=route.sound or bool(names & _WITH_SOUND))
-    replay = route.replay and not installed_source("nemo_rl", "models/automodel/router_replay.py")
-    return dataclasses.replace(route, replay=replay, obstacle=_obstacle(route, policy, family))
+    return dataclasses.replace(route, obstacle=_obstacle(route, policy, family))
 
 
 def _obstacle(route: Route, policy: Mapping[str, Any], family: type[Family]) -> str:

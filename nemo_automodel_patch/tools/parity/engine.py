@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ...activation.control import apply
 from ...errors import count, printable
-from ...integrations.nemo_rl.generator import unexpanded
-from ...integrations.vllm import captured_record, encoder
+from ...integrations.vllm import captured_record
 from ...integrations.vllm.engine import MEL, MEL_MASK, REFUSES, vllm_class
 from ...integrations.vllm.front_ends import as_rounded, data_url
 from ...integrations.vllm.images import read_pixels
+from ...integrations.vllm.prompts import collapsed
 from ...integrations.vllm.video import read_frames, refuse_pruning
 from ...record.record import Record
 from . import container, families
@@ -26,6 +26,7 @@ from .trace import Row, Trace
 
 # Hooks need eager mode. Rows are sent one at a time, and each must be computed whole.
 DEFAULTS = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_seqs": 4, "disable_log_stats": True}
+TAPS = {"worker_extension_cls": f"{__package__}.taps.WorkerExtension"}  # a recipe's own is only for refits
 _NAMES = {"image": "image", "video": "video", "sound": "audio"}  # vLLM's
 _LEAST_TOKENS = 2  # the first sampled token comes from the prefill
 
@@ -38,7 +39,7 @@ def main(job: dict[str, Any], progress: Progress) -> None:
     notes = prepare_rows(job)
     from vllm import LLM
 
-    llm = LLM(model=job["generator_model"], **DEFAULTS | job["engine_args"])
+    llm = LLM(model=job["generator_model"], **DEFAULTS | job["engine_args"] | TAPS)
     write_trace(llm, job, progress, notes)
     llm.llm_engine.engine_core.shutdown()
 
@@ -102,9 +103,11 @@ class _Engine:
             request["prompt"] = self._prompter.text(row)
         else:
             request["prompt_token_ids"] = ids = row.rollout.ids[: row.rollout.positions[-1] + 1]
-            for each in (each for each in self.family.released if each.kind == "sound"):
-                request = unexpanded(request, each.tokens, "audio")
-            request = unexpanded(request, self.family.tokens["image"], "image", self.family.adds_frame)
+            for known in self.family.released:
+                if known.kind == "sound":
+                    request = collapsed(request, request["prompt_token_ids"], {"clip": known.tokens}, adds_frame=True)
+            image = {"image": self.family.tokens["image"]}
+            request = collapsed(request, request["prompt_token_ids"], image, self.family.adds_frame)
         (prompt,) = self._llm.renderer.render_cmpl([request], skip_mm_cache=True)
         length, context = len(prompt["prompt_token_ids"]), self._llm.model_config.max_model_len
         if row.rollout and list(prompt["prompt_token_ids"]) != ids:
@@ -129,14 +132,14 @@ class _Engine:
 
         if strict:
             allowance = int(self._job["trace_gb"] * 2**30) // self._job["rows"]
-            self._llm.collective_rpc(encoder.START_TAPS, args=(allowance,))
+            self._llm.collective_rpc("start_taps", args=(allowance,))
         try:
             # The worker's taps give Omni's log-probs. Those of a whole prompt would take gigabytes.
             options = {"prompt_logprobs": None if strict else 0, "skip_reading_prefix_cache": True}
             output = self._generate(prompt | {"prompt_token_ids": ids}, max_tokens=1, temperature=0, **options)
         finally:
             arguments = str(trace.model_file(number)), ids, positions
-            traced = self._llm.collective_rpc(encoder.FINISH_TAPS, args=arguments)[0] if strict else 0
+            traced = self._llm.collective_rpc("finish_taps", args=arguments)[0] if strict else 0
         if strict and not traced:
             raise ValueError("vLLM's layers cannot be watched while it runs them compiled; leave `enforce_eager` on")
         if not strict:

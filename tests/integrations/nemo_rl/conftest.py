@@ -3,9 +3,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def _each_test_is_a_job(fresh_job):
-    from nemo_automodel_patch.integrations.nemo_rl.rollouts import cache
-
-    cache.clear()
+    pass
 
 
 @pytest.fixture

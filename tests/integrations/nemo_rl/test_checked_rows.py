@@ -11,6 +11,8 @@ from PIL import Image
 
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, settings
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.batches import FIELDS, without_our_fields
 from tests.support import nemo_rl_job as job
 from tests.support.nemo_rl_checked import CLOSE, IMAGE, OPEN, Checkpoint
 from tests.support.omni import stock
@@ -31,7 +33,11 @@ def learner_model(checkpoint):
 
 
 def logits(model, data):
-    media = {name: value for name, value in data.get_multimodal_dict(as_tensors=True).items() if value is not None}
+    media = {
+        name: value
+        for name, value in without_our_fields(data).get_multimodal_dict(as_tensors=True).items()
+        if value is not None
+    }
     with torch.no_grad():
         return model(input_ids=data["input_ids"], use_cache=False, **media).logits
 
@@ -95,12 +101,13 @@ def test_a_misfit_stops_the_job_before_any_worker(checkpoint, learner, fault):
 
 def test_stock_trains_on_rows_that_traded_their_images(checkpoint, learner_model):
     wide, square = checkpoint.rollout([WIDE]), checkpoint.rollout([SQUARE])
+    policy = checkpoint.policy()
     data = job.train_data([with_ids(wide, square[0]["token_ids"]), with_ids(square, wide[0]["token_ids"])])
-    media = data.get_multimodal_dict(as_tensors=True)
+    media = without_our_fields(data).get_multimodal_dict(as_tensors=True)
     positions = torch.arange(data["input_ids"].shape[1]).expand(2, -1)
     assert learner_model(input_ids=data["input_ids"], position_ids=positions, **media).logits.isfinite().all()
     with pytest.raises(AlignmentError, match="2 of 2 samples"):
-        job.step(checkpoint.policy(), data)
+        job.step(policy, data)
 
 
 @pytest.mark.parametrize("by", ["nemo-rl", "us"])
@@ -167,13 +174,6 @@ def test_an_unknown_form_gets_one_warning_and_runs(checkpoint, form, warnings):
     assert torch.equal(policy.worker_group.received[-1]["input_ids"], data["input_ids"])
 
 
-def test_prompts_from_other_code_are_counted_and_warned_of(checkpoint, warnings):
-    with stock():
-        log = checkpoint.rollout([WIDE])
-    assert job.step(checkpoint.policy(), job.train_data([log])) == {"count_matched": 1}
-    assert "neither turned nor flattened" in warnings()
-
-
 def test_another_generator_keeps_stocks_pictures(checkpoint):
     before = checkpoint.prompt([data_url(phone_photo())])["message_log"][0]
     checkpoint.policy(generator="sglang")
@@ -185,14 +185,7 @@ def test_a_teacher_without_a_processor_gets_no_field_of_ours(checkpoint):
     checkpoint.policy()
     data, teacher = job.train_data([checkpoint.rollout([WIDE])]), job.policy(None, init_optimizer=False)
     teacher.get_logprobs(data)
-    assert teacher.worker_group.received[0].keys() == data.keys() - {"image_notes"} != data.keys()
-
-
-def test_workers_without_the_package_get_a_warning(checkpoint, warnings, monkeypatch):
-    monkeypatch.setattr(nemo_automodel_patch, "__version__", None)  # as a worker reports a missing one
-    policy = checkpoint.policy()
-    assert "Only the driver checks" in warnings()
-    assert job.step(policy, job.train_data([checkpoint.rollout([WIDE])])) == {"count_matched": 1}
+    assert teacher.worker_group.received[0].keys() == data.keys() - set(FIELDS) != data.keys()
 
 
 def test_a_config_that_cannot_be_read_runs_as_on_stock(checkpoint, tmp_path, warnings):
@@ -203,13 +196,13 @@ def test_a_config_that_cannot_be_read_runs_as_on_stock(checkpoint, tmp_path, war
 
 
 def test_a_changed_nemo_rl_runs_as_on_stock(checkpoint, warnings, monkeypatch):
-    rollouts = job.rl("experience.rollouts")
+    grpo = job.rl("algorithms.grpo")
     with stock(), monkeypatch.context() as changes:
-        changes.delattr(rollouts, "attach_static_multimodal_payload")
+        changes.delattr(grpo, "refit_policy_generation")
         nemo_automodel_patch.apply()
         assert job.step(checkpoint.policy(), job.train_data([changed(checkpoint, "short")])) == {}
         nemo_automodel_patch.revert()
-    assert "NOT PROTECTED" in warnings() and "`attach_static_multimodal_payload` is gone" in warnings()
+    assert "NOT PROTECTED" in warnings() and "`refit_policy_generation` is gone" in warnings()
 
 
 def test_a_family_that_is_turned_off_is_left_alone(checkpoint, warnings, monkeypatch, caplog):
@@ -244,8 +237,8 @@ def test_gemmas_moe_keeps_a_sampled_placeholder_on_automodel(learner, masked, tm
     checkpoint = Checkpoint("gemma4", tmp_path)
     checkpoint.config.text_config.enable_moe_block = True
     checkpoint.config.save_pretrained(tmp_path)
-    data = job.train_data([checkpoint.rollout([WIDE], [6, IMAGE])])
-    assert job.step(checkpoint.policy(learner), data).get("masked_samples", 0) == masked
+    policy, data = checkpoint.policy(learner), job.train_data([checkpoint.rollout([WIDE], [6, IMAGE])])
+    assert job.step(policy, data).get("masked_samples", 0) == masked
 
 
 @pytest.mark.skipif(not job.REAL, reason="the stand-in takes no sound")
@@ -260,3 +253,27 @@ def test_qwens_omni_has_its_images_checked_and_its_sound_left_alone(tmp_path, wa
     assert torch.equal(logs[0][0]["input_features"].as_tensor(), before[0]["input_features"].as_tensor())
     assert job.step(policy, job.train_data(logs)) == {"count_matched": 1, "repaired": 1}
     assert warnings().count("are not checked") == 1 and "input_features" in warnings()
+
+
+@pytest.mark.parametrize("turned", [False, True])
+def test_a_prompt_from_another_data_processor_trains_unless_vllm_changes_its_picture(checkpoint, turned):
+    with stock():
+        datum = checkpoint.prompt([Image.open(io.BytesIO(phone_photo())) if turned else WIDE])
+    policy = checkpoint.policy()
+    engine = job.scripted_engine(datum["message_log"][0]["token_ids"].tolist())
+    job.respond(job.generation(engine, None), job.batch_of([datum]))
+    if turned:
+        with pytest.raises(AlignmentError) as caught:
+            job.step(policy, job.train_data([datum["message_log"]]))
+        assert caught.value.code == "other-data-processor"
+    else:
+        assert job.step(policy, job.train_data([datum["message_log"]])) == {"count_matched": 1} and policy.protected
+
+
+def test_workers_without_the_package_stop_a_job_whose_positions_it_corrects(checkpoint, monkeypatch):
+    monkeypatch.setattr(nemo_automodel_patch, "__version__", None)  # as a worker reports a missing one
+    if "qwen" in checkpoint.config.model_type:
+        with pytest.raises(UnsupportedUpstreamError, match="not live in 1 of 1 policy worker"):
+            checkpoint.policy()
+    policy = checkpoint.policy(job.MEGATRON if "qwen" in checkpoint.config.model_type else {})
+    assert job.step(policy, job.train_data([checkpoint.rollout([WIDE])])) == {"count_matched": 1}

@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError, settings
-from nemo_automodel_patch.integrations.nemo_rl.driver import gate_of
 from nemo_automodel_patch.integrations.nemo_rl.job import Job
-from tests.integrations.nemo_rl.test_lengths import images_in
+from nemo_automodel_patch.integrations.nemo_rl.policy import gate_of
+from tests.integrations.nemo_rl.test_plain import images_in
 from tests.integrations.nemo_rl.test_policy import broken, healthy, shrunk
 from tests.integrations.nemo_rl.test_reports import Engine, same
 from tests.support import later_trees, vllm_checkpoints
@@ -22,7 +22,7 @@ from tests.support import nemo_rl_job as job
 from tests.support.later_trees import edited, needs_the_real_tree
 from tests.support.nemo_rl_job import IMAGE, rl
 from tests.support.omni import framed, stock
-from tests.support.vllm_images import phone_photo, photo
+from tests.support.vllm_images import logo, phone_photo
 
 pytestmark = [pytest.mark.vllm, needs_the_real_tree, pytest.mark.usefixtures("local_actors")]
 LEARNERS = pytest.mark.parametrize("learner", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
@@ -41,7 +41,7 @@ def _imported_with_the_real_ray():
 class Plane:
     """A `TQPolicy` whose workers keep the batches that they fetch."""
 
-    def __init__(self, config):
+    def __init__(self, config, start=job.gym_policy):
         module, self.fetched = rl("models.policy.tq_policy"), []
         self.client = rl("data_plane.adapters.noop").NoOpDataPlaneClient()
         self.client.register_partition("train", [], 0, ["train"])
@@ -51,7 +51,7 @@ class Plane:
             mock.patch.object(module, "ray", SimpleNamespace(get=list)),
             mock.patch.object(job.Group, "run_all_workers_single_data", lambda *_, **__: [trained], create=True),
         ):
-            self.policy = job.policy(config=config | {"train_global_batch_size": 4}, cls=module.TQPolicy, dp_cfg={})
+            self.policy = start(config | {"train_global_batch_size": 4}, cls=module.TQPolicy, dp_cfg={})
         self.policy.worker_group.run_all_workers_single_data = lambda *_, **__: [trained]
         self.policy.worker_group.run_all_workers_sharded_data = lambda _, meta, **__: [self._fetch(meta[0]) or trained]
 
@@ -123,7 +123,7 @@ def test_rows_are_repaired_masked_and_counted(learner, way, with_pixels, model, 
     assert torch.cat([batch["sample_mask"] for batch in plane.fetched]).tolist() == [1, 1, 0, 1]
     last = plane.fetched[-1]
     if learner:
-        assert not {"image_record", "image_notes"} & last.keys()
+        assert not {"image_record", "image_notes", "media_seals", "sampled_tokens"} & last.keys()
         assert (last["input_ids"] == IMAGE).sum() == last["imgs_sizes"].as_tensor().prod(1).sum() // 1024
     else:
         assert job.forward(model, last).images[-1].shape == (3, 480, 640)
@@ -148,11 +148,13 @@ def test_augusts_data_plane_drops_the_pixels_and_is_stopped():
     assert caught.value.code == "not-sent"
 
 
-def test_rows_that_come_by_another_way_withdraw_the_claim(with_pixels, caplog):
+def test_rows_that_come_by_another_way_stop_the_job(with_pixels):
     plane = Plane(job.MEGATRON)
-    with mock.patch.dict(os.environ, _NEMO_AUTOMODEL_PATCH_JOB=""):  # an actor that knows of no job
-        assert plane.synchronous([healthy(), healthy()]) == {}
-    assert "NOT FULLY PROTECTED: it lacks the driver's check" in caplog.text
+    with (
+        mock.patch.dict(os.environ, _NEMO_AUTOMODEL_PATCH_JOB=""),  # an actor that knows of no job
+        pytest.raises(AlignmentError, match="entered the data plane by a way that this package does not wrap"),
+    ):
+        plane.synchronous([healthy(), healthy()])
 
 
 def test_the_single_controllers_actor_learns_of_the_job_with_its_policy():
@@ -173,7 +175,7 @@ def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
             job.NANO.tokenizer, tasks, 2, 1024, 1, engine.generation
         )
         records = []
-        for images in ([Image.open(io.BytesIO(phone_photo()))], [photo(768, 1024, 1), photo(768, 1024, 2)]):
+        for images in ([Image.open(io.BytesIO(phone_photo()))], [Image.open(io.BytesIO(logo())) for _ in range(2)]):
             batch = job.plain_prompts([(images, "w3")], max_length=1024)
             sample = {key: values[0] for key, values in batch.items()} | {"idx": 0, "extra_env_info": {}}
             with mock.patch.object(rl("experience.rollouts"), "ray", SimpleNamespace(get=lambda results: results)):
@@ -181,7 +183,7 @@ def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
         return engine, records
 
     with edited(later_trees.single_controller_sends_images, later_trees.pixels_on_the_data_plane):
-        plane = Plane(config)
+        plane = Plane(config, job.plain_policy)
         engine, records = asyncio.run(rollouts())
         metrics = plane.train_in_parts(list(map(plane.commit, records)))
     assert metrics == {"pixels_verified": 6, "repaired": 6}
@@ -196,7 +198,11 @@ def test_vllms_own_pixels_are_checked_and_left_alone(slots, with_pixels, caplog)
     config = job.MEGATRON | {"is_vlm": True, "generation": {"backend": "vllm", "vllm_cfg": {}}}
     master = SimpleNamespace(policy=job.CONFIG | config, env={}, token_capture={"enabled": True})
     rl("environments.nemo_gym").setup_nemo_gym_config(master, None)
-    plane, packed, patches = Plane(config), rl("data.multimodal_utils").PackedTensor, torch.randn(1200, 768)
+    plane, packed, patches = (
+        Plane(config, job.plain_policy),
+        rl("data.multimodal_utils").PackedTensor,
+        torch.randn(1200, 768),
+    )
     job.vllm_generation([None]).prepare_for_generation()
     ids = torch.tensor([[*framed(slots), 6]])
     batch = {"input_ids": ids, "input_lengths": torch.tensor([ids.shape[1]]), "token_mask": (ids == 6).long()}

@@ -1,7 +1,6 @@
-"""A job asks a real vLLM engine for its settings and records, and compares its real encoder with the learner's."""
+"""A job asks a real vLLM engine for its settings, and compares its real encoder with the learner's."""
 
 import functools
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,7 @@ from PIL import Image
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
-from nemo_automodel_patch.integrations.nemo_rl.job import Job, keep_informed
+from nemo_automodel_patch.integrations.nemo_rl.job import Job
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.omni import framed, stock
@@ -36,7 +35,7 @@ def engine(tmp_path_factory):
 
 def begin(*llms, processor=job.NANO):
     """A job up to its first rollout."""
-    policy, generation = job.policy(processor), job.vllm_generation(llms)
+    policy, generation = job.gym_policy(processor=processor), job.vllm_generation(llms)
     generation.prepare_for_generation()
     return SimpleNamespace(policy=policy, generation=generation)
 
@@ -56,7 +55,7 @@ def rollout(engine, urls):
 
 def test_a_logo_is_laid_over_the_colour_that_vllm_uses(engine):
     black, urls = engine(black=True), [data_url(logo())]
-    job.policy()
+    job.gym_policy()
     assert not rollout(black, urls)[0]  # unobserved, it is "repaired" to white
     begin(None, black[0])
     assert rollout(black, urls)[0]
@@ -68,15 +67,6 @@ def test_the_resize_and_the_colour_key_need_no_setting(engine):
     begin(engine()[0])
     assert rollout(engine(), [data_url(encoded(keyed, transparency=(255, 0, 0)))])[0]
     assert rollout(engine(), [url(400, 900)])[0]
-
-
-def test_an_actor_that_started_earlier_is_told(engine, monkeypatch):
-    job.policy()
-    keep_informed(actor := job.LocalWorker())
-    told = []
-    monkeypatch.setattr(actor.__ray_call__, "remote", lambda *, fn: told.append(settings.job()) or fn(actor))
-    begin(engine(black=True)[0])
-    assert '"background": [0, 0, 0]' in told[-1]
 
 
 def test_workers_that_disagree_stop_the_job(engine):
@@ -97,7 +87,7 @@ def test_a_learner_that_tiles_when_vllm_does_not_stops_the_job(engine):
 
 def test_the_resize_setting_gives_way_to_what_is_observed(engine, monkeypatch, warnings):
     begin(engine()[0])
-    real = Job.current().vision.settings.resize
+    real = Job.current().images.resize
     monkeypatch.setenv(settings.RESIZE, "uint8" if real == "float32" else "float32")
     begin(engine()[0])
     assert f"but vLLM resizes in {real}" in warnings() and rollout(engine(), [url(400, 900)])[0]
@@ -109,20 +99,7 @@ def test_an_engine_that_cannot_be_observed_stops_the_job_unless_the_resize_is_se
         begin(llm)
     monkeypatch.setenv(settings.RESIZE, "uint8")
     begin(llm)
-    assert "unconfirmed" in warnings() and Job.current().vision.settings.resize == "uint8"
-
-
-def test_a_grid_that_the_ids_leave_in_doubt_is_fetched_from_the_engine(engine):
-    draw, square = random.Random(0), engine(context=1024)
-    requests = [[url(side, side, seed) for side in draw.choices([640, 800, 1024], k=2)] for seed in range(3)]
-    policy = job.policy()
-    for urls in requests:
-        with pytest.raises(AlignmentError, match="Several grids fit"):
-            job.step(policy, rollout(square, urls)[1])
-    started = begin(None, square[0])
-    for urls in requests:
-        right, data = rollout(square, urls)
-        assert right and job.step(started.policy, data) == {"pixels_verified": 2, "repaired": 2}
+    assert "unconfirmed" in warnings() and Job.current().images.resize == "uint8"
 
 
 class Refits:
@@ -138,7 +115,7 @@ class Refits:
         self.model = nemo_automodel_patch.NemotronHOmniForCausalLM.from_pretrained(toy_checkpoint(kind))
         self.model.requires_grad_(not frozen)
         workers = [job.LocalWorker(model=self.model, rank=0)]
-        self.policy = job.policy(config={"generation": {"backend": "vllm"}}, workers=workers)
+        self.policy = job.plain_policy(workers=workers)
         self.generation = job.vllm_generation([self.llm], lambda: vllm_engine.refit(self.llm, self.sent))
 
     def run(self, changes=None):
@@ -198,7 +175,7 @@ def test_report_mode_measures_the_gap_and_goes_on(report_mode):
 
 
 def test_a_job_that_refits_in_another_way_is_told_that_nothing_was_compared(caplog):
-    policy = job.policy(config={"generation": {"backend": "vllm"}})
+    policy = job.gym_policy()
     job.step(
         policy, job.train_data([[job.message(framed(300), images=[photo(480, 640)]), job.message([6], "assistant")]])
     )

@@ -13,11 +13,11 @@ import torch
 from nemo_automodel_patch import AlignmentError, reporting, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.vllm.engine import vllm_class
-from tests.integrations.nemo_rl.test_lengths import images_in
+from tests.integrations.nemo_rl.test_plain import images_in
 from tests.integrations.nemo_rl.test_reports import Engine, same
 from tests.support import nemo_rl_job as job
 from tests.support import vllm_checkpoints
-from tests.support.omni import framed, stock
+from tests.support.omni import framed
 from tests.support.vllm_images import data_url, encoded, photo
 
 pytestmark = [pytest.mark.vllm, pytest.mark.usefixtures("local_actors")]
@@ -64,7 +64,7 @@ class Job:
 
     def rollout(self, pictures):
         if self.route == "plain":
-            images = list(map(clear, range(pictures)))
+            images = [clear(0)]  # two would be masked for their length
             job.respond(self.engine.generation, batch := job.plain_prompts([(images, "w3")], max_length=CONTEXT))
             return batch["message_log"][0]
         urls = list(map(clear_url, range(pictures)))
@@ -72,15 +72,12 @@ class Job:
         return job.gym_rollout([self.engine.chat(urls)], prompt=prompt)
 
     def step(self, pictures=1, spoil=False):
-        """Whether the learner trained on what vLLM saw, or on no image. `spoil` changes a pixel on its way."""
+        """Whether the learner trained on what vLLM saw. `spoil` changes a pixel on its way to AutoModel."""
         data, group = job.train_data([self.rollout(pictures)]), self.policy.worker_group
-        pixels = data["pixel_values"].as_tensor() if "pixel_values" in data else None
-        if pixels is None:  # NeMo-RL has masked the prompt for its length
-            return True
-        if spoil:
-            next(data["pixel_values"].iter_logical_segments())[0, 0, 9, 9] += 1
 
         def send(method, data, **options):
+            if spoil and self.model:
+                next(data[0]["pixel_values"].iter_logical_segments())[0, 0, 9, 9] += 1
             for shard in data if self.model else ():
                 job.model_forward(self.model, shard)
             return job.Group.run_all_workers_sharded_data(group, method, data)
@@ -88,7 +85,7 @@ class Job:
         group.run_all_workers_sharded_data = send
         with torch.no_grad():
             job.step(self.policy, data)
-        return same(images_in(group.received[-1]), self.engine.saw())
+        return "pixel_values" in group.received[-1] and same(images_in(group.received[-1]), self.engine.saw())
 
 
 def verdict(caplog):
@@ -106,20 +103,8 @@ def test_it_is_predicted_at_the_start_and_confirmed_by_the_first_step_with_media
     job.step(running.policy, job.train_data([[job.message([5]), job.message([6], "assistant")]]))
     assert verdict(caplog).startswith("PREDICTED") and "yes" not in caplog.text and not running.policy.protected
     assert running.step(2) and verdict(caplog) == "PROTECTED" and running.policy.protected
-    assert "yes  the generator's pixels" in caplog.text and "yes  the seal" in caplog.text
+    assert "yes  the generator's pixels" in caplog.text and ("yes  the seal" in caplog.text) == (not learner)
     assert running.step(1) and caplog.text.count("\nPROTECTED") == 1
-
-
-def test_an_item_below_its_promised_level_withdraws_the_claim_for_good(engine, model, caplog):
-    running = Job(engine, job.MEGATRON, "gym", model)
-    running.step()
-    with stock():
-        unrecorded = running.rollout(1)
-    job.step(running.policy, job.train_data([unrecorded]))
-    summary = next(each for each in caplog.records[::-1] if "learner: " in each.message)
-    assert summary.levelno == logging.WARNING and "no   the generator's pixels: Some rollouts were" in summary.message
-    running.step()
-    assert verdict(caplog) == "NOT FULLY PROTECTED: it lacks the generator's pixels." and not running.policy.protected
 
 
 def test_a_kind_that_the_config_did_not_show_withdraws_it_too(engine, model, caplog):
@@ -129,13 +114,6 @@ def test_a_kind_that_the_config_did_not_show_withdraws_it_too(engine, model, cap
     running.step()
     job.step(running.policy, job.train_data([unrecorded(framed(6, 6, 6))]))
     assert verdict(caplog) == "NOT FULLY PROTECTED: it lacks the generator's video."
-
-
-def test_provisional_pixels_never_train(engine, model):
-    running = Job(engine, job.MEGATRON, "plain", model)
-    (log,) = job.plain_prompts([([clear(0), clear(1)], "w3")], max_length=CONTEXT)["message_log"]
-    with pytest.raises(AlignmentError, match="only stand in for vLLM's"):
-        job.step(running.policy, job.train_data([[*log, job.message([6], "assistant")]]))
 
 
 def hooks(model):

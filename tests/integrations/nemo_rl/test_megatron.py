@@ -1,18 +1,15 @@
 """Learners whose workers run without the package: what they are sent, and what the driver checks in their place."""
 
 import logging
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from nemo_automodel_patch import AlignmentError, settings
-from nemo_automodel_patch.activation.edits import Edits
-from nemo_automodel_patch.integrations.nemo_rl import driver, once
-from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
+from nemo_automodel_patch.integrations.nemo_rl.batches import FIELDS
 from tests.integrations.nemo_rl.test_policy import broken, healthy, renamed_processor, shrunk
 from tests.support import nemo_rl_job as job
-from tests.support.nemo_rl_job import IMAGE, message
+from tests.support.nemo_rl_job import IMAGE, message, sent
 from tests.support.omni import SOUND, framed, stock
 from tests.support.vllm_images import photo
 
@@ -20,12 +17,7 @@ EACH = pytest.mark.parametrize("config", [job.MEGATRON, job.FORCE_HF], ids=["Meg
 
 
 def start(config=job.MEGATRON):
-    return job.policy(config=config, workers=[object()])  # nothing can be run in this worker
-
-
-def sent(policy, data):
-    job.step(policy, data)
-    return policy.worker_group.received[-1]
+    return job.gym_policy(config)
 
 
 def totals(batch):
@@ -64,32 +56,6 @@ def test_images_that_trade_sizes_are_refused_although_the_totals_agree():
         assert totals(sent(start(), job.train_data([log]))) == (1068, 1068)
     with pytest.raises(AlignmentError, match="sample 0, turn 0, image 0: 768 placeholders"):
         job.step(start(), job.train_data([log]))
-
-
-def test_the_driver_checks_the_seal():
-    policy = start()
-    logs = [[message(framed(300), images=[photo(480, 640, seed)]), message([6], "assistant")] for seed in (1, 2)]
-    job.step(policy, data := job.train_data(logs))
-    next(data["pixel_values"].slice([1]).iter_logical_segments())[0, 1, 7, 9] += 0.5
-    with pytest.raises(AlignmentError, match=r"sample 1, turn 0, image 0: .*changed since they were sealed"):
-        job.step(policy, data)
-
-
-def test_a_new_tensor_at_a_freed_ones_address_is_measured_anew():
-    first, values = torch.zeros(1, 3, 32, 32), torch.ones(1, 3, 32, 32)
-    earlier = [values.clone() for _ in range(100)]
-    before = [once.measured([first, each], None) for each in earlier]
-    addresses = set(map(id, earlier))
-    del earlier
-    reused = [each for each in [values * 2 for _ in range(100)] if id(each) in addresses]
-    assert reused and (once.measured([first, reused[0]], None) != before[0]).any()
-
-
-def test_an_inference_tensor_that_was_written_to_is_measured_anew():
-    with torch.inference_mode():
-        pixels = torch.zeros(1, 3, 32, 32)
-        before = once.measured([pixels], None)
-        assert (once.measured([pixels.add_(1)], None) != before).any()
 
 
 @EACH
@@ -133,16 +99,17 @@ def test_a_sampled_sound_placeholder_is_named_and_never_reaches_the_model(pictur
     assert [name for name in counted if name.endswith("masked")] == ["masked" if pictured else "sounds/masked"]
     assert SOUND not in sent(start(), data(masked=[0]))["input_ids"]
     assert SOUND in sent(start(job.FORCE_HF), data())["input_ids"]  # it looks for them only in a batch with sound
-    deaf = job.policy(renamed_processor(tmp_path, "nemotron_h_omni"), job.MEGATRON)  # Super has no `sound_config`
+    deaf = job.gym_policy(job.MEGATRON, renamed_processor(tmp_path, "nemotron_h_omni"))  # Super has no `sound_config`
     assert SOUND in sent(deaf, data())["input_ids"]
 
 
 @pytest.mark.parametrize("config", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
 def test_a_videos_sound_that_gym_left_behind_is_refused(config):
     """With `use_audio_in_video`, vLLM adds a sound's placeholders to the prompt."""
+    policy = start(config)
     prompt = message(framed(300) + framed(27, token=SOUND), images=[photo(480, 640)])
     with pytest.raises(AlignmentError, match=r"27 placeholders .*, but no clip") as caught:
-        job.step(job.policy(config=config), job.train_data([[prompt, message([6], "assistant")]]))
+        job.step(policy, job.train_data([[prompt, message([6], "assistant")]]))
     assert caught.value.code == "media-missing"
 
 
@@ -155,7 +122,7 @@ def test_a_sampled_placeholder_passes_where_a_later_release_marks_it_as_text():
 
 @pytest.mark.parametrize("config", [job.MEGATRON, {}], ids=["Megatron", "AutoModel"])
 def test_ppos_log_probs_come_without_masks_and_leave_the_verdict_to_the_step(config, model):
-    policy = job.policy(config=config)
+    policy = start(config)
     overlong = [message(framed(300)[:4]), message([6], "assistant")]
     data = job.train_data([healthy(), overlong, broken()], masked=[1])
     policy.get_logprobs(type(data)({key: data[key] for key in data if not key.endswith(("_mask", "_logprobs"))}))
@@ -164,21 +131,10 @@ def test_ppos_log_probs_come_without_masks_and_leave_the_verdict_to_the_step(con
         assert totals(batch.select_indices([0, 2])) == (300, 300)
     else:
         assert job.forward(model, batch).logits.isfinite().all()
-        alone = job.forward(model, job.train_data([healthy()])).lm["inputs_embeds"][0]
+        alone = job.forward(model, sent(policy, job.train_data([healthy()]))).lm["inputs_embeds"][0]
         assert torch.equal(job.forward(model, batch).lm["inputs_embeds"][0, : len(alone)], alone)
     with pytest.raises(AlignmentError, match=r"1 of 3 samples .* Sample 2"):
         policy.train(data, None, gbs=3)
-
-
-@pytest.mark.parametrize(
-    ("name", "install"), [("Value", driver.install_value), ("TeacherWorkerGroup", driver.install_teachers)]
-)
-def test_value_models_and_teachers_get_stocks_fields(name, install):
-    cls = type(name, (), {"get_values": lambda self, data: data})
-    install(SimpleNamespace(**{name: cls}), Edits())
-    job.policy()
-    batch = cls().get_values(data := job.train_data([shrunk(), broken()]))
-    assert totals(batch) == (494, 494) and set(data) - set(batch) == set(FIELDS)
 
 
 def test_another_generator_keeps_the_processors_pixels_and_is_named(caplog):
@@ -192,7 +148,7 @@ def test_another_generator_keeps_the_processors_pixels_and_is_named(caplog):
 def test_every_job_says_how_far_it_is_protected(caplog):
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
         start(job.MEGATRON | {"generation": {"backend": "vllm"}})
-    assert "learner: Megatron, generator: vllm, rollouts: plain" in caplog.text
+    assert "learner: Megatron, generator: vllm, rollouts: Gym" in caplog.text
     assert "no   strict insertion" in caplog.text and "\nPREDICTED: full protection" in caplog.text
 
 
@@ -204,7 +160,7 @@ def test_a_policy_without_a_processor_is_said_to_be_unprotected(tmp_path, warnin
 
 def test_the_weights_are_gathered_after_each_step_where_megatron_would_wait(monkeypatch):
     def gathers(config):
-        policy = job.policy(config=config | {"generation": {"backend": "vllm"}})
+        policy = start(config)
         for _ in range(2):
             job.step(policy, job.train_data([healthy()]))
         return policy.worker_group.workers[0].gathers
@@ -216,3 +172,20 @@ def test_the_weights_are_gathered_after_each_step_where_megatron_would_wait(monk
     later = job.rl("models.policy.lm_policy").Policy  # as in the releases that gather for themselves
     monkeypatch.setattr(later, "sync_params_before_refit", None, raising=False)
     assert gathers(job.MEGATRON) == 0
+
+
+def test_value_models_and_teachers_get_the_pixels_and_stocks_fields():
+    """Each shards its batch itself. A teacher's has no loss masks, and is flattened in the actor that collects it."""
+    start()
+    flat, _ = job.flatten([shrunk(), broken()])
+    data = type(flat)(input_ids=flat["token_ids"], **flat.get_multimodal_dict())
+    (batch,) = data.shard_by_batch_size(1)
+    assert totals(batch) == (494, 494) and batch.keys() == {"input_ids", "pixel_values", "imgs_sizes", "num_frames"}
+
+
+def test_ppos_log_probs_know_a_sampled_placeholder_for_text(model):
+    policy = job.gym_policy()
+    data = job.train_data([[healthy()[0], message(framed(2), "assistant")]])
+    policy.get_logprobs(type(data)({key: data[key] for key in data if not key.endswith(("_mask", "_logprobs"))}))
+    without_masks = job.forward(model, policy.worker_group.received[-1]).logits
+    assert torch.equal(without_masks, job.forward(model, sent(policy, data)).logits)

@@ -10,13 +10,13 @@ from PIL import Image
 import nemo_automodel_patch
 from nemo_automodel_patch import AlignmentError, settings
 from nemo_automodel_patch.errors import UnsupportedUpstreamError
+from nemo_automodel_patch.integrations.nemo_rl.batches import FIELDS
 from nemo_automodel_patch.integrations.nemo_rl.generator import ASK
-from nemo_automodel_patch.integrations.nemo_rl.transport import FIELDS
 from tests.support import nemo_rl_job as job
 from tests.support.device_reads import DeviceReads
 from tests.support.nemo_rl_job import message
 from tests.support.omni import framed, stock
-from tests.support.vllm_images import data_url, encoded, photo
+from tests.support.vllm_images import data_url, encoded, phone_photo, photo
 
 
 def healthy():
@@ -33,7 +33,7 @@ def broken():
 
 
 def test_an_error_names_sample_turn_and_image_before_any_worker_is_called():
-    policy = job.policy()
+    policy = job.gym_policy()
     with pytest.raises(AlignmentError, match="sample 1, turn 1, image 1: 7 placeholders") as caught:
         job.step(policy, job.train_data([healthy(), broken()]))
     (misfit,) = caught.value.misfits
@@ -45,37 +45,29 @@ def test_a_misfit_that_no_note_knows_is_placed_by_its_ids():
     with stock():
         logs = [broken()]
     with pytest.raises(AlignmentError, match=r"sample 0, turn 1, image 1: 7 placeholders at 610\.\.616"):
-        job.step(job.policy(), job.train_data(logs))
+        job.step(job.gym_policy(), job.train_data(logs))
 
 
 def test_masking_takes_the_sample_out_of_every_call_and_is_counted_once(model, monkeypatch, caplog):
     monkeypatch.setenv(settings.MAX_MASKED, "0.25")
-    policy, data = job.policy(), job.train_data([healthy(), broken(), shrunk(), broken()], masked=[3])
+    policy, data = job.gym_policy(), job.train_data([healthy(), broken(), shrunk(), broken()], masked=[3])
     assert job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1, "masked": 3, "masked_samples": 1}
     for sent in (data, *policy.worker_group.received):
         assert sent["sample_mask"].tolist() == [1, 0, 1, 0]
     assert "sample 1, turn 1, image 1" in caplog.text
-    assert job.forward(model, policy.worker_group.received[-1]).logits.isfinite().all()
-    alone = job.forward(model, job.train_data([shrunk()])).lm["inputs_embeds"][0]
-    beside_masked = job.forward(model, policy.worker_group.received[-1]).lm["inputs_embeds"][2]
+    seen = job.forward(model, policy.worker_group.received[-1])
+    assert seen.logits.isfinite().all()
+    alone = job.forward(model, job.sent(policy, job.train_data([shrunk()]))).lm["inputs_embeds"][0]
+    beside_masked = seen.lm["inputs_embeds"][2]
     assert torch.equal(beside_masked[: len(alone)], alone)
     assert job.step(policy, job.train_data([healthy()])) == {"geometry_reproduced": 1}
 
 
-def test_a_worker_reads_its_device_once_and_finds_the_same_slots(model):
-    policy, data = job.policy(), job.train_data([healthy(), shrunk()])
-    job.step(policy, data)
-    with DeviceReads(only="nemo_automodel_patch") as reads:
-        found = job.model_forward(model, policy.worker_group.received[-1]).logits
-    assert reads.calls == ["cpu"]
-    assert torch.equal(found, job.model_forward(model, data).logits)
-
-
 def test_the_run_stops_when_too_much_is_masked(monkeypatch):
     monkeypatch.setenv(settings.MAX_MASKED, "0.25")
-    data = job.train_data([healthy(), broken(), healthy()])
+    policy, data = job.gym_policy(), job.train_data([healthy(), broken(), healthy()])
     with pytest.raises(AlignmentError, match=rf"1 of 3 samples .* more than {settings.MAX_MASKED}=0\.25 allows"):
-        job.step(job.policy(), data)
+        job.step(policy, data)
     assert data["sample_mask"].all()
 
 
@@ -83,18 +75,11 @@ def test_the_run_stops_when_too_much_is_masked(monkeypatch):
 def test_a_bad_share_stops_the_job_at_its_start(monkeypatch, share):
     monkeypatch.setenv(settings.MAX_MASKED, share)
     with pytest.raises(ValueError, match="must be a share from 0 to 1"):
-        job.policy()
-
-
-def test_rollouts_that_went_around_the_patch_are_only_counted(warnings):
-    with stock():
-        logs = [healthy()]
-    assert job.step(job.policy(), job.train_data(logs)) == {"count_matched": 1}
-    assert "only counted" in warnings()
+        job.gym_policy()
 
 
 def test_a_megatron_teacher_neither_sees_our_field_nor_switches_us_off():
-    student, teacher = job.policy(), job.policy(config=job.MEGATRON, init_optimizer=False)
+    student, teacher = job.gym_policy(), job.policy(config=job.MEGATRON, init_optimizer=False)
     data = job.train_data([shrunk()])
     teacher.get_logprobs(data)
     assert "image_record" in data and not set(FIELDS) & teacher.worker_group.received[0].keys()
@@ -131,10 +116,10 @@ def test_the_stand_in_processor_is_transformers_own():
 @pytest.fixture
 def changed_upstream(monkeypatch):
     """A NeMo-RL that renamed a function which we wrap."""
-    rollouts = job.rl("experience.rollouts")
+    grpo = job.rl("algorithms.grpo")
     nemo_automodel_patch.revert()
     with monkeypatch.context() as changes:
-        changes.delattr(rollouts, "attach_static_multimodal_payload")
+        changes.delattr(grpo, "refit_policy_generation")
         nemo_automodel_patch.apply()
         yield
         nemo_automodel_patch.revert()
@@ -142,30 +127,9 @@ def changed_upstream(monkeypatch):
 
 
 def test_a_patch_that_cannot_be_applied_stops_omni_jobs_only(changed_upstream):
-    with pytest.raises(
-        UnsupportedUpstreamError, match=r"nemo-rl-rollouts is failed \(`attach_static_multimodal_payload` is gone"
-    ):
+    with pytest.raises(UnsupportedUpstreamError, match=r"nemo-rl-refit is failed \(`refit_policy_generation` is gone"):
         job.policy()
     assert job.policy(job.OTHER).cfg
-
-
-def test_a_megatron_job_that_cannot_be_protected_runs_as_stock_and_says_so(changed_upstream, caplog):
-    policy, data = job.policy(config=job.MEGATRON), job.train_data([shrunk()])
-    assert "NOT PROTECTED" in caplog.text and "`attach_static_multimodal_payload` is gone" in caplog.text
-    assert job.step(policy, data) == {} and data["imgs_sizes"].as_tensor().tolist() == [[768, 1024]]
-
-
-def test_a_policy_that_lacks_one_method_stops_at_its_start(monkeypatch):
-    module = job.rl("models.policy.lm_policy")
-    with stock():
-        for cls in [cls for cls in module.Policy.__mro__ if "get_topk_logits" in vars(cls)]:
-            monkeypatch.delattr(cls, "get_topk_logits")
-    try:
-        with pytest.raises(UnsupportedUpstreamError, match="`get_topk_logits` is gone"):
-            job.policy()
-    finally:
-        with stock():
-            monkeypatch.undo()
 
 
 def renamed_processor(folder=None, model_type=None):
@@ -174,14 +138,6 @@ def renamed_processor(folder=None, model_type=None):
         (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
         processor.tokenizer.name_or_path = str(folder)
     return processor
-
-
-@pytest.mark.parametrize(("model_type", "slots"), [("nemotron_h_omni", 494), (None, 494), ("internvl_chat", 768)])
-def test_a_processor_of_a_new_name_is_known_by_its_config_or_else_its_tokens(tmp_path, model_type, slots):
-    policy = job.policy(renamed_processor(model_type and tmp_path, model_type))
-    data = respond_with(framed(494), job.plain_prompts([([photo(768, 1024)], "w3")]))
-    job.step(policy, data)
-    assert (data["input_ids"] == job.IMAGE).sum() == slots == data["imgs_sizes"].as_tensor().prod() // 1024
 
 
 @pytest.mark.parametrize("experts", [128, None], ids=["Omni", "the dense Nano VL"])
@@ -193,7 +149,7 @@ def test_omni_is_known_by_what_its_config_holds_under_any_label(tmp_path, expert
     processor.tokenizer = job.Tokenizer()
     processor.tokenizer.name_or_path = str(tmp_path)
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
-        policy = job.policy(processor, {"model_name": str(tmp_path)})
+        policy = job.gym_policy({"model_name": str(tmp_path)}, processor)
 
     upright, exif = photo(480, 640), Image.Exif()
     exif[0x0112] = 3
@@ -208,7 +164,7 @@ def test_omni_is_known_by_what_its_config_holds_under_any_label(tmp_path, expert
 def test_a_bad_setting_stops_the_job_at_its_start(monkeypatch):
     monkeypatch.setenv(settings.FEATURE_CACHE_MB, "2GB")
     with pytest.raises(ValueError, match=settings.FEATURE_CACHE_MB):
-        job.policy()
+        job.gym_policy()
 
 
 def test_ids_that_were_cut_inside_an_image_are_not_repaired():
@@ -216,11 +172,10 @@ def test_ids_that_were_cut_inside_an_image_are_not_repaired():
         return job.train_data([[message(framed(slots)[:-2], images=[photo(768, 1024)]), message([6], "assistant")]])
 
     with pytest.raises(
-        AlignmentError, match=r"(?s)494 placeholders, but 768x1024 pixels give 768.*truncation"
+        AlignmentError, match=r"(?s)image 0: it cannot be made to fit 494 placeholders.*truncation"
     ) as caught:
-        job.step(job.policy(), cut(494))
+        job.step(job.gym_policy(), cut(494))
     assert caught.value.code == "truncated"
-    assert job.step(job.policy(), cut(768)) == {"geometry_reproduced": 1}  # only its frame is gone
 
 
 def respond_with(prompt_ids, batch, answer=True):
@@ -234,15 +189,8 @@ def respond_with(prompt_ids, batch, answer=True):
     return job.train_data(batch["message_log"])
 
 
-def test_a_lone_prompt_takes_the_engines_text_too():
-    policy, engine = job.policy(), [1, *framed(494)]
-    data = respond_with(engine, job.plain_prompts([([photo(768, 1024)], "w3")]))
-    assert data["input_ids"].tolist() == [[*engine, 5]]
-    assert job.step(policy, data) == {"geometry_reproduced": 1, "repaired": 1}
-
-
 def test_a_conversation_that_the_engine_read_differently_is_refused():
-    policy, batch = job.policy(), job.plain_prompts([([photo(480, 640)], "w3")])
+    policy, batch = job.plain_policy(), job.plain_prompts([([photo(480, 640)], "w3")])
     batch["message_log"][0].append(message([7, 8]))
     data = respond_with([*framed(300)[1:-1], 3, 7, 9], batch)
     with pytest.raises(
@@ -252,7 +200,7 @@ def test_a_conversation_that_the_engine_read_differently_is_refused():
 
 
 def test_a_worker_that_does_not_report_its_prompt_is_refused():
-    policy = job.policy()
+    policy = job.plain_policy()
     data = respond_with([5], job.plain_prompts([([photo(480, 640)], "w3")]), answer=False)
     with pytest.raises(AlignmentError) as caught:
         job.step(policy, data)
@@ -261,10 +209,77 @@ def test_a_worker_that_does_not_report_its_prompt_is_refused():
 
 def test_a_worker_with_another_version_of_the_package_is_named(monkeypatch):
     """The worker reads its version when it is asked; the driver read its own at import."""
-    job.policy()
+    job.gym_policy()
     driver = nemo_automodel_patch.__version__
     monkeypatch.setattr(nemo_automodel_patch, "__version__", "0.0.1")
     with pytest.raises(
         UnsupportedUpstreamError, match=f"worker 0 in .*: it has version 0.0.1, and the driver {driver}"
     ):
-        job.policy()
+        job.gym_policy()
+
+
+def test_a_worker_reads_its_device_once(model):
+    batch = job.sent(job.gym_policy(), job.train_data([healthy(), shrunk()]))
+    with DeviceReads(only="nemo_automodel_patch") as reads:
+        job.model_forward(model, batch)
+    assert reads.calls == ["cpu"]
+
+
+@pytest.mark.parametrize("learner", job.LEARNERS.values(), ids=job.LEARNERS)
+def test_a_rollout_that_went_around_the_patch_stops_the_job_or_is_masked(learner, monkeypatch):
+    policy = job.gym_policy(learner)
+    with stock():
+        around = healthy()
+    with pytest.raises(AlignmentError, match="Sample 1: Nothing shows that the image is the generator's") as caught:
+        job.step(policy, job.train_data([healthy(), around]))
+    assert caught.value.code == "not-reported"
+    monkeypatch.setenv(settings.MAX_MASKED, "0.5")
+    metrics = job.step(policy, job.train_data([healthy(), around]))
+    assert metrics == {"geometry_reproduced": 1, "masked": 1, "masked_samples": 1}
+
+
+def test_a_megatron_job_that_cannot_be_protected_stops_at_its_first_image(changed_upstream):
+    job.declare_for_gym(job.MEGATRON)
+    policy = job.policy(config=job.MEGATRON)
+    assert job.step(policy, job.train_data([[message([5]), message([6], "assistant")]])) == {}
+    with pytest.raises(UnsupportedUpstreamError, match="`refit_policy_generation` is gone"):
+        job.step(policy, job.train_data([shrunk()]))
+
+
+@pytest.mark.parametrize("learner", job.LEARNERS.values(), ids=job.LEARNERS)
+def test_a_policy_whose_method_was_renamed_is_protected(learner, monkeypatch):
+    cls = job.rl("models.policy.lm_policy").Policy
+    with stock():
+        monkeypatch.setattr(cls, "get_top_logits", cls.get_logprobs, raising=False)
+        monkeypatch.delattr(cls, "get_topk_logits")
+        cls.__abstractmethods__ = frozenset()
+    try:
+        policy = job.gym_policy(learner)
+        turned = [message(framed(300), images=[data_url(phone_photo())]), message([6], "assistant")]
+        assert job.step(policy, job.train_data([turned])) == {"geometry_reproduced": 1, "repaired": 1}
+        with pytest.raises(AlignmentError, match="7 placeholders"):
+            policy.get_top_logits(job.train_data([broken()]))
+    finally:
+        with stock():
+            monkeypatch.undo()
+
+
+@pytest.mark.parametrize(("model_type", "features"), [("nemotron_h_omni", 494), (None, 494), ("internvl_chat", 768)])
+def test_a_processor_of_a_new_name_is_known_by_its_config_or_else_its_tokens(tmp_path, model_type, features):
+    processor = renamed_processor(model_type and tmp_path, model_type)
+    policy = job.gym_policy(processor=processor)
+    log = [message(framed(494), images=[photo(768, 1024)], processor=processor), message([6], "assistant")]
+    assert job.sent(policy, job.train_data([log]))["imgs_sizes"].as_tensor().prod() // 1024 == features
+
+
+def test_rollouts_that_come_before_the_engines_were_asked_stop_the_job():
+    job.declare_for_gym({})
+    job.policy(config={"generation": {"backend": "vllm"}})
+    with pytest.raises(UnsupportedUpstreamError, match="before vLLM's engines could be asked"):
+        job.train_data([healthy()])
+
+
+def test_a_policy_on_gym_that_is_given_no_processor_loads_one(monkeypatch):
+    """As in NeMo-RL's distillation loop. Gym's actor has one all the same, and sends sources."""
+    monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.policy.load_processor", lambda config: job.NANO)
+    assert job.step(job.gym_policy(processor=None), job.train_data([shrunk()]))["repaired"] == 1

@@ -90,13 +90,8 @@ def test_a_policy_worker_whose_wheel_was_dropped_is_named(found):
     assert "rebuilt/bin/python: the package is missing" in found["rebuilt"]
 
 
-def test_generation_workers_and_the_gym_actor_are_asked_too(found):
+def test_generation_workers_are_asked_too(found):
     assert "not live in 1 of 2 generation workers.\n  worker 1 in " in found["generation"]
-    assert "not live in 1 of 1 Gym worker." in found["gym"]
-
-
-def test_the_actor_that_runs_an_asynchronous_jobs_rollouts_is_asked(found):
-    assert found["collectors"][0] == "live" and "not live in 1 of 1 rollout worker." in found["collectors"][1]
 
 
 def test_a_megatron_worker_needs_no_package(found):
@@ -113,12 +108,12 @@ def test_a_question_to_an_asynchronous_actor_is_awaited_there(found):
 
 def test_an_alignment_error_reaches_the_driver_with_its_fields(found):
     code, remedy, misfit = found["error"]
-    assert (code, misfit) == ("impossible-count", [0, 0, 7]) and "order of the images" in remedy
+    assert (code, misfit) == ("impossible-count", [0, 7]) and "order of the images" in remedy
 
 
 def test_the_worker_class_that_ray_ships_reports_the_engines_prompt(found):
-    assert found["patched placeholders"] == 494
+    assert found["patched"] == "The engine's prompt (498 tokens) is not the learner's (771 tokens)."
 
 
 def test_another_job_runs_on_a_worker_without_the_package(found):
-    assert found["bare placeholders"] == 768
+    assert found["bare"] is None

@@ -6,10 +6,12 @@ import logging
 import pytest
 import torch
 
+from nemo_automodel_patch.errors import UnsupportedUpstreamError
 from nemo_automodel_patch.integrations.nemo_rl import job as jobs
 from nemo_automodel_patch.tools.doctor import toy
 from tests.integrations.nemo_rl.test_policy import healthy
 from tests.support import nemo_rl_job as job
+from tests.support.nemo_rl_checked import Checkpoint
 from tests.support.omni import stock
 
 pytestmark = pytest.mark.each_release
@@ -45,6 +47,11 @@ def chosen(model, data):
     return torch.stack(seen, 1).unflatten(0, data["input_ids"].shape), logits
 
 
+def replaying(model, config=None):
+    with job.local_ray():
+        return job.gym_policy(REPLAY | (config or {}), workers=[job.LocalWorker(model=model)])
+
+
 def sent(policy, method):
     getattr(policy, method)(routed_rows())
     return policy.worker_group.received[-1]
@@ -56,7 +63,7 @@ def test_each_token_takes_vllms_experts_as_in_automodels_own_replay(experts, rou
         ignored, _ = chosen(experts, routed_rows())
     assert not torch.equal(ignored[0], wanted[0])
 
-    policy = job.policy(config=REPLAY)
+    policy = replaying(experts)
     found, logits = chosen(experts, sent(policy, "get_logprobs"))
     assert torch.equal(found[0], wanted[0]) and torch.equal(found[1, :3], wanted[1, :3])
     assert (found[..., 0] != found[..., 1]).all()
@@ -75,8 +82,8 @@ def test_each_token_takes_vllms_experts_as_in_automodels_own_replay(experts, rou
 def test_the_reference_policy_and_a_job_that_did_not_ask_choose_their_own(experts, router_replay):
     with stock():
         _, expected = chosen(experts, routed_rows())
-    assert torch.equal(chosen(experts, sent(job.policy(), "get_logprobs"))[1], expected)
-    policy = job.policy(config=REPLAY)
+    assert torch.equal(chosen(experts, sent(job.gym_policy(), "get_logprobs"))[1], expected)
+    policy = replaying(experts)
     policy.worker_group.get_all_worker_results = lambda results: [
         {"reference_logprobs": each["logprobs"]} for each in results
     ]
@@ -90,15 +97,30 @@ def test_a_nemo_rl_that_replays_itself_is_left_to_it(experts, router_replay, mon
     monkeypatch.setattr(
         jobs, "is_gone", lambda name: name != "nemo_rl.models.automodel.router_replay" and is_gone(name)
     )
-    batch = sent(job.policy(config=REPLAY), "get_logprobs")
+    batch = sent(job.gym_policy(REPLAY), "get_logprobs")
     assert "routed_experts" in batch and torch.equal(chosen(experts, batch)[1], expected)
 
 
-def test_an_automodel_without_replay_runs_on_and_says_so(experts, warnings, caplog):
+def test_an_automodel_without_replay_stops_the_job_at_its_start(experts):
     if importlib.util.find_spec("nemo_automodel.components.moe.router_replay"):
         pytest.skip("this release has it")
-    policy = job.policy(config=REPLAY)
-    chosen(experts, sent(policy, "get_logprobs"))
-    with caplog.at_level(logging.INFO, "nemo_rl.images"):
-        job.step(policy, routed_rows())
-    assert "Routes are NOT replayed" in warnings() and "no   router replay" in caplog.text
+    with pytest.raises(UnsupportedUpstreamError, match=r"(?s)routers cannot replay.*router_replay\.enabled=false"):
+        replaying(experts)
+
+
+@pytest.mark.parametrize("config", [{"sequence_packing": {"enabled": True}}, job.FORCE_HF], ids=["packing", "force_hf"])
+def test_so_does_a_route_on_which_they_cannot_be_replayed(experts, config):
+    with pytest.raises(UnsupportedUpstreamError, match="NeMo-RL would ignore that, and they can"):
+        replaying(experts, config)
+
+
+def test_so_does_qwen_except_on_megatron(tmp_path):
+    checkpoint = Checkpoint("qwen3.5", tmp_path)
+    with pytest.raises(UnsupportedUpstreamError, match="NeMo-RL would ignore that"):
+        checkpoint.policy(REPLAY)
+    assert checkpoint.policy(REPLAY | job.MEGATRON).cfg
+
+
+def test_report_mode_counts_that_and_goes_on(experts, report_mode):
+    replaying(experts, job.FORCE_HF)
+    assert report_mode == {("refuse", "job", "unsupported"): 1}

@@ -24,8 +24,8 @@ def on_gym(source, slots, *, deduplicated=False, requested=None):
     return job.gym_rollout([([source], framed(slots), [6])], prompt=prompt, requested=requested and [requested])
 
 
-def on_the_plain_path(engines_ids):
-    batch = job.plain_prompts([([photo(768, 1024)], "w3")])
+def on_the_plain_path(engines_ids, image):
+    batch = job.plain_prompts([([image], "w3")])
     job.respond(job.generation(job.scripted_engine(engines_ids), None), batch)
     return batch["message_log"][0]
 
@@ -37,17 +37,16 @@ FAULTS = {
     "transparent": (lambda: on_gym(data_url(logo()), 256, deduplicated=True), ("repair", "processed-differently", 1)),
     "replaced by the agent": (
         lambda: on_gym(url(480, 640, 1), 300, deduplicated=True, requested=url(480, 640, 2)),
-        ("repair", "substituted", 1),
+        ("repair", "processed-differently", 1),
     ),
-    "shrunk on the plain path": (lambda: on_the_plain_path([*framed(494)[1:-1], 3]), ("repair", "resized", 1)),
-    "other text": (lambda: on_the_plain_path([1, *framed(768)[1:-1], 3]), ("repair", "prompt-differs", 1)),
     "beyond repair": (broken, ("refuse", "impossible-count", 3)),
 }
 
 
-def run(learner, *makers):
+def run(learner, *makers, start=job.gym_policy):
     """The step's metrics, and every batch that the workers got."""
-    policy = job.policy(config=learner)
+    settings.set_job("")
+    policy = start(learner)
     metrics = job.step(policy, job.train_data([make() for make in makers]))
     return metrics, list(map(job.as_tensors, policy.worker_group.received))
 
@@ -76,7 +75,7 @@ def test_a_sampled_placeholder_counts_as_enforcing_would_treat_it(learner, verb,
 
 
 def test_a_row_that_nemo_rl_then_masks_for_its_log_prob_error_still_counts(report_mode):
-    policy, data = job.policy(), job.train_data([shrunk(), broken()])
+    policy, data = job.gym_policy(), job.train_data([shrunk(), broken()])
     policy.get_logprobs(data)
     data["sample_mask"][:] = 0
     assert job.step(policy, data) == {"would_repair": 1, "would_refuse": 3}
@@ -98,7 +97,7 @@ def test_a_checked_familys_picture_is_counted_and_left_alone(tmp_path, report_mo
 
 
 def test_the_summary_lists_what_is_off_and_never_says_protected(report_mode, caplog):
-    policy = job.policy(config=job.MEGATRON | {"generation": {"backend": "vllm"}})
+    policy = job.gym_policy(job.MEGATRON)
     job.step(policy, job.train_data([healthy()]))
     assert "  off  giving the learner the generator's ids and media" in caplog.text and "\nREPORT MODE" in caplog.text
     assert "PROTECTED" not in caplog.text and "  yes  " not in caplog.text and not policy.protected
@@ -106,13 +105,14 @@ def test_the_summary_lists_what_is_off_and_never_says_protected(report_mode, cap
 
 def test_what_would_stop_the_job_at_its_start_is_counted(report_mode, monkeypatch):
     monkeypatch.setattr("nemo_automodel_patch.__version__", None)  # as a worker reports a missing package
-    assert run({}, shrunk)[0] == {"would_repair": 1} and report_mode["refuse", "job", "unsupported"] == 1
+    monkeypatch.setenv(settings.RESIZE, "float32")
+    assert run({}, shrunk)[0] == {"would_repair": 1} and report_mode["refuse", "job", "unsupported"] == 2
 
 
 def own_functions():
     """(module, name) for each function of this package that the integration has among its globals."""
     names = (each.name for each in pkgutil.walk_packages(ours.__path__, f"{ours.__name__}."))
-    for module in map(importlib.import_module, (name for name in names if not name.endswith(".recipe"))):
+    for module in map(importlib.import_module, names):
         for name, value in vars(module).items():
             if inspect.isfunction(value) and value.__module__.startswith("nemo_automodel_patch."):
                 yield module, name
@@ -122,23 +122,41 @@ def own_functions():
 def test_a_bug_in_any_one_function_of_ours_changes_nothing(learner, report_mode, monkeypatch):
     monkeypatch.setattr(job.Processor.image_processor, "min_num_patches", 4)
     small = url(96, 128)
+    gym = lambda: on_gym(small, 6), lambda: on_gym(small, 5), lambda: on_gym(small, 12, deduplicated=True)
+    plain = [lambda slots=slots: on_the_plain_path([*framed(slots)[1:-1], 3], photo(96, 128)) for slots in (6, 12)]
 
-    def plain():
-        batch = job.plain_prompts([([photo(96, 128)], "w3")])
-        job.respond(job.generation(job.scripted_engine([*framed(6)[1:-1], 3]), None), batch)
-        return batch["message_log"][0]
+    def both():
+        return run(learner, *gym)[1] + run(learner, *plain, start=job.plain_policy)[1]
 
-    makers = lambda: on_gym(small, 6), lambda: on_gym(small, 5), lambda: on_gym(small, 12, deduplicated=True), plain
     with stock():
-        _, expected = run(learner, *makers)
+        expected = both()
     reached = 0
     for module, name in own_functions():
-        # The first two only delete two keys. The others are the worker's wrappers, which hold the guards.
-        if name in ("_strip", "without_our_fields", "report", "report_async"):
+        if name in ("without_our_fields", "_stocks_part"):  # these only delete keys
             continue
-        settings.set_job("")
         with mock.patch.object(module, name, side_effect=RuntimeError(name)) as bug:
-            _, found = run(learner, *makers)
+            found = both()
         torch.testing.assert_close(found, expected, rtol=0, atol=0, msg=lambda text, name=name: f"{name}: {text}")
         reached += bug.called
     assert reached > 40
+
+
+@LEARNERS
+@pytest.mark.parametrize(
+    ("ids", "image", "counted"),
+    [
+        ([1, *framed(300)[1:-1], 3], photo(480, 640), ("repair", "prompt-differs")),
+        ([*framed(300)[1:-1], 3], data_url(phone_photo()), ("repair", "transposed")),
+        ([*framed(266)[1:-1], 3], photo(480, 640), ("refuse", "sized-differently")),
+    ],
+    ids=["other text", "turned", "another size"],
+)
+def test_a_fault_of_the_plain_path_is_counted_and_left_alone(learner, ids, image, counted, report_mode):
+    def sent():
+        return run(learner, lambda: on_the_plain_path(ids, image), start=job.plain_policy)
+
+    with stock():
+        _, expected = sent()
+    metrics, found = sent()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert metrics == {f"would_{counted[0]}": 1} and report_mode == {(counted[0], "image", counted[1]): 1}

@@ -9,6 +9,7 @@ import torch
 from PIL import Image, ImageOps
 
 from nemo_automodel_patch import AlignmentError
+from nemo_automodel_patch.integrations.nemo_rl.batches import FIELDS
 from tests.support import file_server, nemo_rl_media, vision_processors
 from tests.support import nemo_rl_job as job
 from tests.support.fine_tuning import awkward_pictures
@@ -72,7 +73,7 @@ def test_megatrons_workers_get_no_field_of_ours():
     policy = job.policy(config=job.MEGATRON)
     data = sft_data([conversation()])
     policy.train(data, None, gbs=1)
-    assert "image_notes" in data and policy.worker_group.received[0].keys() == data.keys() - {"image_notes"}
+    assert "image_notes" in data and policy.worker_group.received[0].keys() == data.keys() - set(FIELDS)
 
 
 def through_sft(processor, content):
@@ -128,7 +129,8 @@ def test_a_long_sound_gets_vllms_clips_and_their_placeholders(monkeypatch):
     monkeypatch.setattr(job.rl("data.processors"), "get_formatted_message_log", formatted)
     job.policy(processor := nemo_rl_media.processor())
     made = through_sft(processor, [{"type": "audio", "audio": waveform(31 * 16000 + 640)}])
-    assert made["sound_attention_mask"].as_tensor().sum(1).tolist() == [3000, 104]
+    data = job.train_data([[{key: made[key] for key in made if key != "pixels"}, message([6], "assistant")]])
+    assert data["sound_attention_mask"].as_tensor().sum(1).tolist() == [3000, 104]
     assert (made["token_ids"] == 27).sum() == 375 + 13  # the processor counts one more
 
 

@@ -27,7 +27,9 @@ def engine(**options):
 
 def begin(config, **options):
     """A job up to its first rollout."""
-    policy = job.policy(media.processor(), config)
+    settings.set_job("")
+    start = job.gym_policy if "video" in config.get("generation", {}).get("vllm_cfg", {}) else job.plain_policy
+    policy = start(config, media.processor())
     job.vllm_generation([engine(**options)[0]]).prepare_for_generation()
     return policy
 
@@ -82,12 +84,11 @@ def test_other_frames_of_equal_counts_are_refused_or_masked(learner, model, tmp_
     if learner:
         assert (sent["input_ids"] == IMAGE).sum(dim=1).tolist() == [12, 0] and len(sent["imgs_sizes"].as_tensor()) == 4
     else:  # the masked video is still encoded, and as a video, so that ranks keep equal collectives
-        assert [each.shape for each in job.forward(model, sent).images] == [(6, 64, 96)] * 2 + [(6, 32, 32)] * 2
+        assert [each.shape for each in job.forward(model, sent).images] == [(6, 64, 96)] * 4
 
 
-@LEARNERS
-def test_a_frame_that_changes_on_the_way_breaks_the_seal(learner, model, tmp_path):
-    policy = begin(learner | VIDEO)
+def test_a_frame_that_changes_on_the_way_breaks_the_seal(model, tmp_path):
+    policy = begin(VIDEO)
     data = job.train_data([media.video_rollout(media.video_prompt(frames(4), tmp_path), generated(frames(4))[0])])
     next(data["pixel_values"].iter_logical_segments())[3, 0, 5, 5] += 0.1
     with pytest.raises(AlignmentError, match="have changed since they were sealed"):
@@ -105,9 +106,11 @@ def unrecorded(ids):
 @LEARNERS
 def test_video_without_a_record_is_counted_and_said_to_be_no_more(learner, warnings):
     assert step(begin(learner), job.train_data([unrecorded(framed(6, 6, 6))]))[0] == {"videos/count_matched": 1}
-    assert "their videos are only counted" in warnings()
+    assert "Some videos are only counted" in warnings()
     with pytest.raises(AlignmentError, match="tubelet 1: 4 placeholders"):
         step(begin(learner), job.train_data([unrecorded(framed(6, 4, 8))]))
+    with pytest.raises(AlignmentError, match="Nothing shows that the video is the generator's"):  # on Gym, it must
+        step(begin(learner | VIDEO), job.train_data([unrecorded(framed(6, 6, 6))]))
 
 
 def test_report_mode_leaves_stocks_frames_and_counts_them(tmp_path, report_mode):
@@ -125,8 +128,8 @@ def test_report_mode_leaves_stocks_frames_and_counts_them(tmp_path, report_mode)
 
 
 def test_a_masked_video_that_was_cut_to_four_tokens_runs(model):
-    data = job.train_data([unrecorded(framed(6, 6, 6)[:2])], masked=[0])
-    ids, sent = data["input_ids"].clone(), step(begin({}), data)[1]
+    policy, data = begin({}), job.train_data([unrecorded(framed(6, 6, 6)[:2])], masked=[0])
+    ids, sent = data["input_ids"].clone(), step(policy, data)[1]
     logits = job.forward(model, sent).logits
     assert logits.isfinite().all() and logits.shape[:2] == ids.shape
     assert sent["sample_mask"].tolist() == [0] and torch.equal(data["input_ids"], ids)
@@ -178,25 +181,14 @@ def test_the_learner_gets_vllms_clips_and_ids(learner, model):
         assert job.forward(model, sent).logits.isfinite().all()
 
 
-@LEARNERS
-def test_a_sound_that_changes_on_the_way_is_refused_unless_its_row_is_masked(learner, model):
-    policy = begin(learner)
-    data, _ = heard([SOUNDS[1], SOUNDS[1][:1]])
-    next(data["sound_clips" if learner else "sound_features"].iter_logical_segments())[1, 3, 3] += 0.1
-    with pytest.raises(AlignmentError, match="sound 1: the shape is right, but some values have changed"):
-        job.forward(model, step(policy, data)[1])
-    data["sample_mask"][0] = 0
-    metrics, sent = step(policy, data)
-    assert metrics["sounds/pixels_verified"] == 1 and (learner or job.forward(model, sent).logits.isfinite().all())
-
-
 def test_a_sound_that_cannot_be_rebuilt_is_masked_and_taken_out_for_megatron(monkeypatch):
     from nemo_automodel_patch.media.sound import geometry as sound_geometry
 
     monkeypatch.setenv(settings.MAX_MASKED, "0.5")
     policy = begin(job.MEGATRON)
+    job.respond(job.generation(engine()[0], vllm_engine.one_token()), batch := media.sound_prompts(*SOUNDS))
     monkeypatch.setattr(sound_geometry, "MAX_HOURS", 0.01)
-    metrics, sent = step(policy, heard()[0])
+    metrics, sent = step(policy, job.train_data(batch["message_log"]))
     assert (metrics["sounds/masked"], metrics["sounds/pixels_verified"], "masked" in metrics) == (1, 2, False)
     assert (sent["input_ids"] == SOUND).sum(dim=1).tolist() == [0, 9] and len(sent["sound_length"].as_tensor()) == 2
 
@@ -214,7 +206,7 @@ def test_a_sound_that_is_lost_on_the_way_to_megatron_is_refused():
     ("workers", "line"),
     [
         ("correct the encoder", "yes  the generator's sound"),
-        ("lack the package", "no   the generator's sound: Megatron's workers lack this package"),
+        ("have not corrected it", "no   the generator's sound: no policy worker has done its part"),
         ("do not answer", "no   the generator's sound: the policy workers could not be asked"),
     ],
 )
@@ -224,6 +216,27 @@ def test_megatrons_sound_is_protected_once_its_workers_say_so(workers, line, cap
     if workers == "correct the encoder":
         reporting.performed[reporting.SOUND_ENCODER] += 1
     if workers == "do not answer":
-        policy.worker_group.workers[0].__ray_call__ = None
+        send = policy.worker_group.run_all_workers_sharded_data
+
+        def send_and_fall_silent(*args, **options):
+            policy.worker_group.workers[0].__ray_call__ = None
+            return send(*args, **options)
+
+        policy.worker_group.run_all_workers_sharded_data = send_and_fall_silent
     step(policy, heard([SOUNDS[1][:1]])[0])
     assert line in caplog.text and policy.protected == line.startswith("yes")
+
+
+def test_a_sound_that_changes_on_the_way_breaks_the_seal(model):
+    _, sent = step(begin({}), heard([SOUNDS[1], SOUNDS[1][:1]])[0])
+    next(sent["sound_features"].iter_logical_segments())[1, 3, 3] += 0.1
+    with pytest.raises(AlignmentError, match="sound 1: the shape is right, but some values have changed"):
+        job.forward(model, sent)
+
+
+def test_megatrons_workers_need_the_package_from_the_first_sound_on(monkeypatch):
+    policy = begin(job.MEGATRON)
+    monkeypatch.setattr("nemo_automodel_patch.__version__", None)  # as a worker reports a missing one
+    step(policy, job.train_data([[job.message([5]), job.message([6], "assistant")]]))
+    with pytest.raises(UnsupportedUpstreamError, match="not live in 1 of 1 policy worker"):
+        step(policy, heard([SOUNDS[1][:1]])[0])

@@ -1,4 +1,4 @@
-"""Actor classes that the driver cannot import, as in NVIDIA's container. They use nothing of ours.
+"""Actor classes that the driver cannot import, as in NVIDIA's container. They load without this package.
 
 Ray ships an actor's class by value and its base by name. That name leads nowhere in the driver, whose handle then
 takes keyword arguments only.
@@ -14,24 +14,19 @@ import torch
 
 
 class WorkerImpl:
-    """Imports what NeMo-RL's policy worker and Gym actor import."""
+    """Imports what NeMo-RL's policy worker imports."""
 
     def __init__(self, loggers):
         sys.modules.update({name: mock.MagicMock(__spec__=ModuleSpec(name, None)) for name in loggers})
         import nemo_rl.models.automodel.data
         import nemo_rl.models.automodel.train  # noqa: F401
 
-        self._processor = type("NemotronH_Omni_Reasoning_V3Processor", (), {})()
+    def refuse(self, placeholders):
+        from PIL import Image
 
-    def train(self, data):
-        from nemo_rl.models.automodel import data as batches
-        from nemo_rl.models.automodel import train
+        from nemo_automodel_patch import rollout
 
-        shape = {"img_context_token_id": 18, "patch_size": 16, "downsample_ratio": 0.5, "forward": lambda *_, **__: 0}
-        model = type("NemotronOmniForConditionalGeneration", (torch.nn.Module,), shape)()
-        torch.Tensor.cuda = lambda tensor: tensor
-        config = {"dtensor_cfg": {"sequence_parallel": False}}
-        return train.model_forward(model, batches.process_microbatch(data, None, False, config, 1))
+        rollout.reproduce([Image.new("RGB", (640, 480))], [placeholders], rollout.ImageSettings())
 
 
 class AsynchronousImpl:

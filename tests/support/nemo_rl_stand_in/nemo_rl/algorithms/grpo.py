@@ -1,14 +1,4 @@
-from itertools import accumulate
-
 import torch
-
-
-def extract_initial_prompt_messages(message_logs, original_prompt_lengths):
-    prompts = []
-    for log, length in zip(message_logs, original_prompt_lengths, strict=True):
-        starts = accumulate((len(message["token_ids"]) for message in log), initial=0)
-        prompts.append([message for message, start in zip(log, starts, strict=False) if start < length])
-    return prompts
 
 
 def add_grpo_token_loss_masks_and_generation_logprobs(message_logs):

@@ -13,7 +13,8 @@ class PackedTensor:
     deduplication_enabled = False
 
     def __init__(self, tensors, dim_to_pack, *, pad_to_max_shape=False):
-        self.rows = [tensors if isinstance(tensors, list) else [tensors]]
+        rows = tensors if isinstance(tensors, list) else [tensors]
+        self.rows = [[] if row is None else [row] for row in rows]
         self.pad_to_max_shape = pad_to_max_shape
 
     def with_rows(self, rows):
@@ -23,6 +24,7 @@ class PackedTensor:
 
     def enable_deduplication(self):
         self.deduplication_enabled = True
+        return self
 
     def __deepcopy__(self, memo):
         return self.with_rows(self.rows if self.deduplication_enabled else copy.deepcopy(self.rows))

@@ -13,7 +13,7 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
     else:
         text = "<image>" * len(images) + last["text"]
         made = processor(text=text, images=images, return_tensors="pt")
-    message, length = {"role": "user", "content": "", "token_ids": made["input_ids"][0]}, made["input_ids"].shape[1]
+    message, length = {"role": "user", "content": parts, "token_ids": made["input_ids"][0]}, len(made["input_ids"][0])
     if length >= max_seq_length:
         message["token_ids"], text, images = message["token_ids"][:4], None, []
     elif templated:
@@ -25,7 +25,8 @@ def vlm_hf_data_processor(datum_dict, task_data_spec, processor, max_seq_length,
         message["pixel_values"] = PackedTensor(made["pixel_values"], 0, pad_to_max_shape=True)
         message["imgs_sizes"] = PackedTensor(made["imgs_sizes"], 0)
         message["num_frames"] = PackedTensor(made["imgs_sizes"].new_ones(len(images)), 0)
-    return {"message_log": [message], "vllm_content": text, "vllm_images": images, "vllm_audios": sounds}
+    media = {"vllm_content": text, "vllm_images": images, "vllm_audios": sounds}
+    return {"message_log": [message], "loss_multiplier": float(length < max_seq_length), **media}
 
 
 def get_formatted_message_log(messages, tokenizer, task_data_spec):

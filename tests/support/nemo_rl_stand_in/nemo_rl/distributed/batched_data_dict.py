@@ -11,6 +11,9 @@ class BatchedDataDict(dict):
         types = {key: value for key, value in self.items() if key.endswith("type_ids")}
         return {key: value.as_tensor() if as_tensors else value for key, value in media.items()} | types
 
+    def shard_by_batch_size(self, shards):
+        return [self]
+
     def select_indices(self, rows):
         return BatchedDataDict({k: v.slice(rows) if isinstance(v, PackedTensor) else v[rows] for k, v in self.items()})
 

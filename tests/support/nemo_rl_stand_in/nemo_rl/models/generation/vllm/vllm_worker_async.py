@@ -1,9 +1,10 @@
 import uuid
 
 from .utils import cut_at, laid_out, prompt_of, remote
+from .vllm_worker import BaseVllmGenerationWorker
 
 
-class VllmAsyncGenerationWorkerImpl:
+class VllmAsyncGenerationWorkerImpl(BaseVllmGenerationWorker):
     async def generate_async(self, data, greedy=False):
         if data["input_lengths"][0] >= self.cfg["vllm_cfg"]["max_model_len"]:
             yield 0, cut_at([data["input_ids"][0, : data["input_lengths"][0]]], data["input_lengths"])

@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import settings
 from ...checkpoint.installed import loader_leaves_tower_eager
-from .route import Route, learner_config
+from ...integrations.nemo_rl.route import Route, learner_config
 
 _PATCH_BYTES, _MOST_PATCHES, _PATCHES_A_TOKEN = 2560, 13312, 4  # of the released tower, in bfloat16
 _LARGE_IMAGE_CONTEXT = 4096  # less leaves no room for a screen and its answer, and small images gain nothing

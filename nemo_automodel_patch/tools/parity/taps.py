@@ -9,21 +9,21 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 LOGIT_ROWS = 64  # the logits of this many tokens are kept, and made at a time
-_TAPS = "_nemo_automodel_patch_taps"
 
 
-def start(worker: Any, allowance: int) -> None:
-    """Starts to keep the next request's values. Its layers' outputs may take `allowance` bytes."""
-    setattr(worker, _TAPS, _Taps(worker.get_model(), allowance))
+class WorkerExtension:
+    """A `worker_extension_cls`: vLLM adds these methods to its worker."""
 
+    def start_taps(self: Any, allowance: int) -> None:
+        """Starts to keep the next request's values. Its layers' outputs may take `allowance` bytes."""
+        self._taps = _Taps(self.get_model(), allowance)
 
-def finish(worker: Any, path: str, ids: list[int], positions: list[int]) -> int:
-    """Writes the values to `path`, with the log-probs of `ids` at `positions`. Returns how many tokens were traced."""
-    taps = vars(worker).pop(_TAPS)
-    tensors = taps.tensors(ids, positions)  # on every rank, because the head is sharded
-    if tensors and worker.rank == 0:
-        save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
-    return len(tensors.get("layer.0", ()))
+    def finish_taps(self: Any, path: str, ids: list[int], positions: list[int]) -> int:
+        """Writes the values to `path`, with the log-probs of `ids` at `positions`. Returns the number of tokens."""
+        tensors = vars(self).pop("_taps").tensors(ids, positions)  # on every rank, because the head is sharded
+        if tensors and self.rank == 0:
+            save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
+        return len(tensors.get("layer.0", ()))
 
 
 class _Taps:
