@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -22,15 +22,6 @@ class Recent(Generic[T]):
                 return None
             self._values.move_to_end(key)
             return self._values[key][0]
-
-    def items(self) -> list[tuple[Any, T]]:
-        with self._lock:
-            return [(key, value) for key, (value, _) in self._values.items()]
-
-    def clear(self) -> None:
-        with self._lock:
-            self._values.clear()
-            self.weight = 0
 
     def put(self, key: Hashable, value: T, weight: int = 1) -> None:
         with self._lock:

@@ -58,13 +58,14 @@ def part_of(batch: Mapping[str, Any], name: str, row: int) -> list[Tensor]:
 
 def pack(rows: Tensor | list[Tensor | None], *, pad: bool = False, like: Packed | None = None) -> Packed:
     """Packs one row, or a list of rows. With `pad`, a microbatch's segments are padded to the largest."""
-    packed = importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor(rows, 0)
-    if not hasattr(packed, "preprocess_mode"):
-        packed.pad_to_max_shape = pad
-    elif pad:  # later releases may also cut images into patches, as they do with `like`
-        packed.preprocess_mode = getattr(like, "preprocess_mode", None) or "pad_to_max_shape"
-        packed.preprocess_kwargs = getattr(like, "preprocess_kwargs", packed.preprocess_kwargs)
-    return packed
+    cls = importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor
+    if not pad:
+        return cls(rows, 0)
+    if "preprocess_mode" not in cls.__init__.__code__.co_varnames:
+        return cls(rows, 0, pad_to_max_shape=True)
+    # Later releases may also cut images into patches, as they do with `like`.
+    mode = getattr(like, "preprocess_mode", None) or "pad_to_max_shape"
+    return cls(rows, 0, preprocess_mode=mode, preprocess_kwargs=getattr(like, "preprocess_kwargs", None))
 
 
 def json_tensor(content: object) -> Tensor:

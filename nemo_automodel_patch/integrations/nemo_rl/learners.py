@@ -24,8 +24,9 @@ def for_workers(batch: Batch, rows: Sequence[Row], slots: np.ndarray, family: Fa
         if RECORD in batch and all(row.is_recorded for row in rows if not row.problem):
             sent[SEALS] = batch[RECORD]
         placeholders = np.isin(batch["input_ids"].numpy(), [tokens.placeholder for tokens in family.tokens.values()])
-        if any(row.has_media for row in rows) and (placeholders & ~slots).any():
-            sent[SLOTS] = pack(list(torch.from_numpy(slots)[:, None]))
+        # The data plane joins rows of several batches, so there each one needs its slots.
+        if route.data_plane or (any(row.has_media for row in rows) and (placeholders & ~slots).any()):
+            sent[SLOTS] = pack(list(torch.from_numpy(slots)[:, None]), pad=True)
     if not broken:
         return sent
 

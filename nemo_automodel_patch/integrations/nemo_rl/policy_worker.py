@@ -55,11 +55,11 @@ def _amended(model: nn.Module, given: Mapping[str, Any], packed: Mapping[str, An
         return arguments
 
     ids = arguments["input_ids"]
-    width = ids.shape[-1]  # a microbatch may have lost some of its padding
+    width = ids.shape[-1]  # a microbatch may be padded otherwise than its rows were
     if packed.get(SEALS) is not None:
         arguments[RECORD] = packed[SEALS]
     if SLOTS in packed:
-        arguments[MASK] = packed[SLOTS][:, :width]
+        arguments[MASK] = nn.functional.pad(packed[SLOTS], (0, width - packed[SLOTS].shape[1]))
     elif all(packed.get(name) is None for name in family.media_arguments):  # so any placeholder is text
         arguments[MASK] = torch.zeros_like(ids, dtype=torch.bool)
     if REPLAYED in packed:

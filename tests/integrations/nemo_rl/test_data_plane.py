@@ -167,7 +167,7 @@ def test_the_single_controllers_actor_learns_of_the_job_with_its_policy():
 def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
     config = job.MEGATRON | {"generation": {"backend": "vllm", "vllm_cfg": {"max_model_len": 1024}}}
     scores = [{"role": "environment", "content": ""}], [{}], None, torch.zeros(1), torch.ones(1), None
-    tasks = {"avqa": SimpleNamespace(step=SimpleNamespace(remote=lambda *_: scores))}
+    tasks = {"avqa": SimpleNamespace(step=SimpleNamespace(remote=lambda *_: object()))}
 
     async def rollouts():
         engine = Engine(vllm_checkpoints.write_checkpoint(tmp_path), asynchronous=True, max_model_len=1024)
@@ -178,7 +178,7 @@ def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
         for images in ([Image.open(io.BytesIO(phone_photo()))], [Image.open(io.BytesIO(logo())) for _ in range(2)]):
             batch = job.plain_prompts([(images, "w3")], max_length=1024)
             sample = {key: values[0] for key, values in batch.items()} | {"idx": 0, "extra_env_info": {}}
-            with mock.patch.object(rl("experience.rollouts"), "ray", SimpleNamespace(get=lambda results: results)):
+            with mock.patch.object(rl("experience.rollouts"), "ray", SimpleNamespace(get=lambda _: [scores])):
                 records.append(await manager.run_rollout(sample | {"task_name": "avqa"}))
         return engine, records
 

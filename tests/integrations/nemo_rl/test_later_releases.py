@@ -32,8 +32,12 @@ def test_the_pixels_keep_the_releases_own_packing(monkeypatch):
         attach(message, **arguments)
         vars(message["pixel_values"]).update(preprocess_mode="patchify", preprocess_kwargs={"patch_dim": 16})
 
-    for name in ("preprocess_mode", "preprocess_kwargs"):
-        monkeypatch.setattr(utils.PackedTensor, name, None, raising=False)
+    def init(self, *args, preprocess_mode=None, preprocess_kwargs=None, **options):
+        august_init(self, *args, **{"pad_to_max_shape": bool(preprocess_mode)} | options)
+        self.preprocess_mode, self.preprocess_kwargs = preprocess_mode, preprocess_kwargs
+
+    august_init = utils.PackedTensor.__init__
+    monkeypatch.setattr(utils.PackedTensor, "__init__", init)
     monkeypatch.setattr(utils.attach_image_model_inputs_to_message, "__wrapped__", attach_for_patches)
     seen = []
     flatten = job.rl("data.llm_message_utils").message_log_to_flat_messages

@@ -73,6 +73,7 @@ def test_the_learner_gets_vllms_ids_and_pixels(model, engine, image):
 
     with stock():
         assert not same(run()[1], engine.saw(-4) * 2)
+    engine.llm.renderer.clear_mm_cache()  # in a job, no image gets there unobserved
     logs, images, metrics = run()
     assert ids_of(logs[0]) == ids_of(logs[1]) == [*engine.core.requests[-4].prompt_token_ids, 5]
     assert same(images, engine.saw(-4) * 2) and metrics == {"pixels_verified": 2, "repaired": 2}
