@@ -118,7 +118,8 @@ PROMPT_DIFFERS = Cause("prompt-differs",
     "use one tokenizer and chat template on both sides, and keep the placeholder out of the text before an image.")
 SIZED_DIFFERENTLY = Cause("sized-differently",
     "vLLM and the learner run the checkpoint's processor with other limits on an image's size.",
-    "remove vLLM's `mm_processor_kwargs`, and put any limits into the checkpoint's preprocessor_config.json.")
+    "put any limits into the checkpoint's preprocessor_config.json, and none into vLLM's `mm_processor_kwargs`. "
+    "For Nemotron Omni, raise vLLM's `max_model_len`, or set its `mm_processor_cache_gb` to 0.")
 RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
     "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
     f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")

@@ -116,4 +116,4 @@ def test_a_renamed_field_is_refused_and_the_trainers_own_error_is_left_alone():
     with pytest.raises(UnsupportedUpstreamError, match=r"`train`: .*KeyError: 'input_ids'"):
         trainer.train({"token_ids": IDS})
     with pytest.raises(KeyError, match="loss"):
-        trainer.train({"input_ids": IDS})
+        trainer.train({"input_ids": IDS[:0]})

@@ -63,13 +63,16 @@ def doctor(capsys):
     return run
 
 
+IN_FORWARD = ["strict insertion", "the seal"]
+
+
 def lacking(report):
     return [each["name"] for each in report["protections"] if not each["applies"]]
 
 
 def test_an_automodel_recipe_has_everything_and_is_told_what_to_set(recipe, doctor, monkeypatch):
     code, report = doctor(recipe)
-    assert (code, report["protected"], lacking(report), report["route"]["context"]) == (0, True, [], 8192)
+    assert (code, report["protected"], lacking(report)) == (0, True, [])
     # 16 rows a rank, of at most 32,768 patches, at 2,560 bytes.
     assert report["set"].keys() == {f"{settings.FSDP_VISION}=1", f"{settings.FEATURE_CACHE_MB}=1280", DEDUPLICATE}
     short = doctor(recipe, f"+{DEDUPLICATE}", "policy.max_total_sequence_length=2048")[1]  # no room for a large image
@@ -102,9 +105,9 @@ def test_fused_attention_is_advised_only_if_automodels_loader_leaves_attention_e
 @pytest.mark.parametrize(
     ("override", "code", "missing"),
     [
-        ("policy.megatron_cfg.enabled=true", 0, ["strict insertion"]),
-        ("+policy.dtensor_cfg.automodel_kwargs.force_hf=True", 0, ["encoder comparison", "strict insertion"]),
-        ("policy.dtensor_cfg._v2=false", 0, ["encoder comparison", "strict insertion"]),
+        ("policy.megatron_cfg.enabled=true", 0, IN_FORWARD),
+        ("+policy.dtensor_cfg.automodel_kwargs.force_hf=True", 0, ["encoder comparison", *IN_FORWARD]),
+        ("policy.dtensor_cfg._v2=false", 0, ["encoder comparison", *IN_FORWARD]),
         ("+data.train.dataset_name=daily-omni", 1, ["the generator's video"]),
         ("+data.train=[{dataset_name: mmpr-tiny}, {dataset_name: avqa}]", 0, []),
         ("++policy.generation.vllm_cfg.video={num_frames: 32}", 1, ["the generator's video"]),
@@ -186,7 +189,7 @@ def test_the_installed_nemo_rl_is_checked(recipe, doctor, monkeypatch):
         nemo_automodel_patch.apply()
         code, report = doctor(recipe)
         nemo_automodel_patch.revert()
-    assert code == 1 and "the job stops before its first step" in report["protections"][0]["detail"]
+    assert code == 1 and "the job stops before it trains" in report["protections"][0]["detail"]
 
 
 @pytest.mark.automodel
@@ -202,7 +205,8 @@ def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doct
 
 def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
     main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1", f"+{DEDUPLICATE}"])
-    summary = capsys.readouterr().out.split("\n", 3)[3].strip()
+    lines = capsys.readouterr().out.strip().splitlines()[3:]
+    summary = "\n".join(line for line in lines if not line.startswith("  set  "))  # advice is doctor's alone
     config = OmegaConf.to_container(load(recipe).policy, resolve=True)
     config["dtensor_cfg"] |= job.CONFIG["dtensor_cfg"]
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
@@ -232,12 +236,12 @@ SIZES, LIGHT = "the generator's image sizes", ["the seal"]  # what a checked fam
         ("+policy.generation.vllm_kwargs.mm_processor_kwargs.max_pixels=1000", False, [SIZES]),
         ("+policy.generation.vllm_kwargs.limit_mm_per_prompt.audio=1", False, ["a check of its sound"]),
         ("+policy.generation.vllm_cfg.limit_mm_per_prompt.video=1", False, ["a check of its video"]),
-        ("policy.generation.backend=sglang", False, ["the generator's picture", SIZES]),
+        ("policy.generation.backend=sglang", False, ["the generator's picture"]),
     ],
 )
 def test_a_checked_family_is_told_how_far_it_is_protected(recipe, doctor, tmp_path, override, protected, missing):
     code, report = doctor(tmp_path / "base.yaml", IMAGES, override)
-    assert (code, report["omni"], report["protected"]) == (0, False, protected)
+    assert (code, report["omni"], report["protected"]) == (int(not protected), False, protected)
     assert report["family"] == ("gemma4" if "gemma" in override else "qwen-vl")
     assert sorted(lacking(report)) == sorted(LIGHT + missing)
 

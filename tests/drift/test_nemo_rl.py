@@ -13,9 +13,9 @@ from tests.support.processes import ROOT, Forks
 CALLERS = {name: ROOT / "tests/support" / name for name in ("nemo_rl_job.py", "drift_jobs.py")}
 STAND_IN = {f"nemo_rl_stand_in/{path.relative_to(job.STAND_IN)}": path for path in job.STAND_IN.rglob("*.py")}
 OURS = [*(drift.PACKAGE / "integrations/nemo_rl").rglob("*.py"), drift.PACKAGE / "activation/table.py"]
-# All that both sides spell, the processor's class, and the keys of the config.
+# All that both sides spell, the processor's class, and a method that we know only by its argument.
 NAMES = drift.looked_up(OURS) & drift.defined([*STAND_IN.values(), CALLERS["nemo_rl_job.py"]])
-NAMES = sorted((NAMES | {"NemotronH_Nano_Omni_Reasoning_V3Processor"}) - {"nemo_rl"})
+NAMES = sorted((NAMES | {"NemotronH_Nano_Omni_Reasoning_V3Processor", "get_topk_logits"}) - {"nemo_rl"})
 IMPORTS = """
 import asyncio, importlib, pkgutil, unittest.mock, requests, torch._dynamo, PIL.Image, tests.support.drift
 import nemo_automodel_patch.integrations.automodel.forward, nemo_automodel_patch.integrations.nemo_rl as ours
@@ -62,7 +62,8 @@ def test_unchanged_it_is_wrong_on_stock_and_right_with_us(outcomes):
 @pytest.mark.timeout(3600)
 def test_no_single_change_lets_a_job_train_on_a_misfit(outcomes):
     found = {name: outcomes(name) for name in NAMES}
-    assert {name: jobs for name, jobs in found.items() if "wrong" in jobs.values()} == {}
+    wrong = {name: [job for job, outcome in jobs.items() if outcome == "wrong"] for name, jobs in found.items()}
+    assert not any(wrong.values()), json.dumps({name: jobs for name, jobs in wrong.items() if jobs})
 
     # A name of Python's or of torch's breaks a job on stock too, which proves nothing. Any other crash is our fault.
     crashes = {name: crashed(jobs) for name, jobs in found.items() if crashed(jobs)}

@@ -139,6 +139,39 @@ class TestNotes:
 
 
 @pytest.mark.automodel
+@pytest.mark.usefixtures("fresh_job")
+class TestMessages:
+    def test_one_with_finished_pixels_and_a_packed_record_trains(self, model):
+        """Release 0.3.0 made this record in Gym's actor, of three screens that vLLM had shrunk."""
+
+        def data(seeds):
+            packed, policy = job.rl("data.multimodal_utils").PackedTensor, job.gym_policy()
+            made = reproduce([photo(1080, 1920, seed) for seed in seeds], [1323] * 3, ImageSettings(max_model_len=4096))
+            fields = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes.int()}
+            fields["num_frames"] = torch.ones(3, dtype=torch.int64)
+            fields["image_record"] = torch.tensor(json.loads((HERE / "message-record-0.3.json").read_text()))
+            message = job.message(framed(1323) * 3) | {name: packed(value, 0) for name, value in fields.items()}
+            return policy, job.train_data([[message, job.message([6], "assistant")]])
+
+        assert job.step(*data([0, 1, 2])) == {"geometry_reproduced": 3, "repaired": 3}
+        with pytest.raises(AlignmentError, match="row 0, image 0: the size is right"):
+            job.forward(model, job.sent(*data([3, 1, 2])))
+
+    @pytest.mark.parametrize("field", ["media_sources", "prompt_sources"])
+    def test_sources_of_version_1_give_their_picture(self, field):
+        """The file is red on the left, and transparent on the right."""
+        policy, text = job.gym_policy(), (HERE / "sources-v1.json").read_bytes()
+        packed = job.rl("data.multimodal_utils").PackedTensor(torch.tensor(list(text), dtype=torch.uint8), 0)
+        flat = Image.new("RGB", (64, 48), "white")
+        flat.paste("red", (0, 0, 32, 48))
+        expected = job.NANO([flat], "<image>")
+        ids = framed(int(expected["num_tokens"][0]))
+        message = job.message(ids) | {field: json.loads(text) if field == "media_sources" else packed}
+        sent = job.sent(policy, job.train_data([[message, job.message([6], "assistant")]]))
+        assert torch.equal(sent["pixel_values"].as_tensor(), expected["pixel_values"].bfloat16())
+
+
+@pytest.mark.automodel
 def test_a_trace_of_version_1_is_scored():
     from tests.support import parity
 

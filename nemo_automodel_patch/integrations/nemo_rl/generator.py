@@ -140,6 +140,6 @@ class Recorder:
     def _note(self, row: int, output: Output) -> None:
         with reporting.guard("generate"):
             if self._data[ASK][row] and row not in self._answers:
-                ids, record = list(output.prompt_token_ids), captured_record(output)
+                ids, record = list(required(output, "prompt_token_ids")), captured_record(output)
                 other_ids = None if ids == self._own_ids(row) else ids
                 self._answers[row] = other_ids, record.to_json() if record else None

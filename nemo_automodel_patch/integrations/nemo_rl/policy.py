@@ -14,7 +14,7 @@ from ...activation.edits import Edits
 from ...activation.table import DATA_PLANE
 from ...activation.wrapping import Call, required, wrap
 from ...checkpoint.hub import checkpoint_config
-from ...errors import UnsupportedUpstreamError, count, warn_once
+from ...errors import UnsupportedUpstreamError, count, refusal, warn_once
 from ...families.family import Family, UnknownForm
 from ...media.image.settings import ImageSettings
 from ...media.sound.geometry import SoundSettings
@@ -35,10 +35,10 @@ def install(module: ModuleType, edits: Edits) -> None:
     cls = required(module, "Policy")
     # First, so that it stops the job if one of the others does not fit.
     wrap(edits, cls, "__init__", _start, "self config processor init_optimizer", report=_start)
-    required(cls, "train")
-    for name, method in list(vars(cls).items()):  # by their argument, so that none is missed whatever it is called
-        if inspect.isfunction(method) and not name.startswith("_") and "data" in inspect.signature(method).parameters:
-            wrap(edits, cls, name, send := partial(_send, method=name), "self data", report=send)
+    # The others are known by their argument, so that none is missed whatever it is called.
+    public = {name: value for name, value in vars(cls).items() if inspect.isfunction(value) and name[0] != "_"}
+    for name in {"train", *(name for name in public if "data" in inspect.signature(public[name]).parameters)}:
+        wrap(edits, cls, name, send := partial(_send, method=name), "self data", report=send)
 
 
 def install_shards(module: ModuleType, edits: Edits) -> None:
@@ -46,6 +46,8 @@ def install_shards(module: ModuleType, edits: Edits) -> None:
 
     def shard(call: Call) -> object:
         batch, family = call["self"], Job.current().family
+        if family is None and "imgs_sizes" in batch:  # Omni's field: the policy's own patch may have failed
+            require("nemo_rl")
         if not batch.keys().isdisjoint(FIELDS):
             call["self"] = without_our_fields(batch)
         if NOTES in batch and family and not settings.reporting():  # the policy raises for a refused row later
@@ -146,6 +148,8 @@ def _send(call: Call, *, method: str) -> Any:
     gate, batch = gate_of(call["self"]), call["data"]
     if gate is None and method == "train":
         _warn_if_unseen(call["self"], batch)
+    if gate and method == "train" and "sample_mask" not in batch:
+        raise refusal("`train`", "its batch has no `sample_mask`")
     if gate is None or not {"token_mask", "sample_mask", SAMPLED} & batch.keys():  # prompts, as for a calibration
         return call()
     sent, rows = gate.admit(batch)
