@@ -131,16 +131,3 @@ def required(owner: Any, name: str) -> Any:
     if not hasattr(owner, name):
         raise UnsupportedUpstreamError(f"`{name}` is gone")
     return getattr(owner, name)
-
-
-class Proxy:
-    """A view of `target` with some attributes replaced, for when concurrent calls share the target itself."""
-
-    def __init__(self, target: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _proxied=target)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._proxied, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._proxied, name, value)
