@@ -83,7 +83,8 @@ def test_no_modules_of_activation_import_each_other():
 GENERAL = [
     *("core", "media", "record", "rollout", "insertion", "fsdp", "integrations/nemo_rl", "families/family"),
     *("integrations/automodel/forward", "integrations/automodel/checked", "integrations/automodel/bad_rows"),
-    *("activation/hook", "activation/control", "activation/installing", "audit/models", "diagnose/dump"),
+    *("activation/hook", "activation/control", "activation/installing", "tools/audit/models"),
+    "tools/diagnose/dump",
 ]
 
 
@@ -98,5 +99,5 @@ def test_no_general_part_knows_a_familys_name_or_token_ids(family):
     numbers = [rf"(?<!\*\*)\b{number}\b" for number in ids]
     known = re.compile("|".join([*words, *numbers, "<im(g|age)>", r"placeholder \+ 1"]), re.IGNORECASE)
     assert known.search(inspect.getsource(family))
-    texts = {path: path.read_text().replace("process_nemotron_video_frames", "") for path in files}  # NeMo-RL's name
+    texts = {path: re.sub(r"\w+_nemotron_video_frames?", "", path.read_text()) for path in files}  # NeMo-RL's names
     assert [(path.name, found[0]) for path, text in texts.items() if (found := known.search(text))] == []

@@ -119,7 +119,7 @@ PROMPT_DIFFERS = Cause("prompt-differs",
 SIZED_DIFFERENTLY = Cause("sized-differently",
     "vLLM and the learner run the checkpoint's processor with other limits on an image's size.",
     "put any limits into the checkpoint's preprocessor_config.json, and none into vLLM's `mm_processor_kwargs`. "
-    "For Nemotron Omni, raise vLLM's `max_model_len`, or set its `mm_processor_cache_gb` to 0.")
+    "If vLLM shrank the image, raise its `max_model_len`, or set `mm_processor_cache_gb` to 0.")
 RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
     "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
     f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")

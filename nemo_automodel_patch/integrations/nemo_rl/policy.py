@@ -46,7 +46,7 @@ def install_shards(module: ModuleType, edits: Edits) -> None:
 
     def shard(call: Call) -> object:
         batch, family = call["self"], Job.current().family
-        if family is None and "imgs_sizes" in batch:  # Omni's field: the policy's own patch may have failed
+        if family is None and "imgs_sizes" in batch:  # a strict family's field: the policy's own patch may have failed
             require("nemo_rl")
         if not batch.keys().isdisjoint(FIELDS):
             call["self"] = without_our_fields(batch)
