@@ -1,7 +1,7 @@
 """`plan` and `reproduce`: the generator's geometry and values, rebuilt from the sources and the rollout's runs."""
 
 import operator
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +13,7 @@ from ..core.runs import Run, runs_of
 from ..errors import AlignmentError, Misfit, count
 from ..media.entry import Entry
 from ..media.files import listed
-from ..media.measure import Measurement, same_bits
-from ..media.modality import Parts
+from ..media.measure import Measurement
 from ..media.registry import modality_of
 from ..record.compare import check_number, compare, wrong_media
 from ..record.record import Record, recorded
@@ -91,33 +90,23 @@ class Reproduction:
             items = [item for each in self._loaded for item in each.items or each.options[0].items()]
             fit(runs, items, modality.unit, causes.IMPOSSIBLE_COUNT if modality.resizable else None)
 
-    @property
-    def doubtful_sources(self) -> list[str]:
-        """The digests of all sources if several geometries fit any one of them, and otherwise an empty list."""
-        in_doubt = any(len(each.options) > 1 for each in self._loaded)
-        return [str(each.options[0].source) for each in self._loaded] if in_doubt else []
-
     def batch(self) -> Any:
         """What `reproduce` returns."""
         self.refuse_ambiguity()
         tensor, entries = self.render()
         return batch_of(self.modality.kind, tensor, Record.of(entries))
 
-    def render(self, own: Sequence[Measurement] = (), values: Sequence[Parts] = ()) -> tuple[Tensor, list[Entry]]:
+    def render(self, own: Sequence[Measurement] = ()) -> tuple[Tensor, list[Entry]]:
         """The generator's values as one padded tensor, and the entries that seal them.
 
         Where several geometries fit an item, the one of the learner's `own` values is taken, at `Level.COUNT`.
-        If those `values` are given too, an item that equals them is not measured again.
         """
         modality, made = self.modality, []
         for index, (_, options, *_) in enumerate(self._loaded):
             same = [entry for entry in options if own[index:] and entry.shape[1] == own[index].size]
             made.append(options[0] if len(options) == 1 else replace((same or options)[0], source=None))
         tensor = modality.render([each.data for each in self._loaded], made, self._settings)
-        found = []
-        for index, view in enumerate(modality.views(tensor, made)):
-            known = values[index:] and len(values[index]) == len(view) and all(map(same_bits, values[index], view))
-            found.append(own[index] if known else modality.measure(view))
+        found = list(map(modality.measure, modality.views(tensor, made)))
         made = [replace(entry, fingerprint=each.fingerprint) for entry, each in zip(made, found, strict=True)]
         exact = compare(modality, self._recorded, found) if self._recorded else []
         for index, given in enumerate(self._recorded):
@@ -126,11 +115,11 @@ class Reproduction:
                 made[index] = given
         return tensor, [replace(e, checksum=each.checksum, sealed=True) for e, each in zip(made, found, strict=True)]
 
-    def refuse_ambiguity(self, excused: Container[int] = ()) -> None:
-        """Raises `AlignmentError` if several geometries fit an item whose index is not `excused`."""
+    def refuse_ambiguity(self) -> None:
+        """Raises `AlignmentError` if several geometries fit an item."""
         kind, misfits = self.modality.kind, []
         for index, (_, options, items, doubt) in enumerate(self._loaded):
-            if len(options) > 1 and index not in excused:
+            if len(options) > 1:
                 misfits.append(Misfit(kind, index, placeholders=items[0].features, size=items[0].size, detail=doubt))
         if misfits:
             summary = f"Several grids fit the token count of {len(misfits)} of {count(len(self._loaded), kind)}."

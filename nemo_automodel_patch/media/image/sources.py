@@ -53,15 +53,6 @@ def upright(image: Image.Image) -> Image.Image:
     return image
 
 
-def upright_size(image: Image.Image) -> tuple[int, int]:
-    """The (height, width) of the `upright` image, without turning its pixels."""
-    image.load()
-    with contextlib.suppress(Exception):  # as above
-        if image.getexif().get(ORIENTATION) in (5, 6, 7, 8):
-            return image.width, image.height
-    return image.height, image.width
-
-
 def has_transparency(image: Image.Image, color_key: bool) -> bool:
     """Whether the image may have clear pixels. An RGB file's transparent colour counts with `color_key`."""
     if image.mode == "RGB" and not color_key:
