@@ -1,7 +1,7 @@
-"""The CPU time and memory that a rollout's media cost on the host, in each process of a NeMo-RL job: stock beside ours.
+"""The CPU time, memory and bytes that a step's media cost NeMo-RL's data loader, Gym's actor and driver.
 
-It runs the real NeMo-RL where that is importable, and otherwise the tests' stand-in. vLLM's front end is real. No model
-runs, and nothing is sent between processes.
+It runs the real NeMo-RL where that is importable, and otherwise the tests' stand-in. vLLM's front end is real and gives
+the rollouts their ids, but its work is not counted. No model runs.
 """
 
 # ruff: noqa: E402
@@ -10,6 +10,7 @@ from tests.support import cpu_engine
 cpu_engine.prepare()
 
 import contextlib
+import gc
 import logging
 import statistics
 import sys
@@ -19,88 +20,73 @@ from itertools import count
 
 import torch
 from common import parser
-from host_job import PROCESSES, WORKLOADS, Meter, Run, limit, run_step
+from host_job import WORKLOADS, Run, run_step
+from host_meter import PROCESSES, Meter
 
-from nemo_automodel_patch.integrations.nemo_rl.rollouts.cache import held_bytes
 from tests.support import nemo_rl_job as job
 from tests.support.omni import stock
 
+BOTH = (False, True)
 RUNS = [
-    *(
-        Run("screen", gym, dedup, learner)
-        for gym in (True, False)
-        for dedup in (False, True)
-        for learner in job.LEARNERS
-    ),
-    Run("screen", gym=False, dedup=False, learner="AutoModel", vllm_cache=False),  # as the AutoModel recipes are
-    *(Run(name, gym, dedup) for name in ("scene", "pages") for gym in (True, False) for dedup in (False, True)),
+    *(Run(name, gym, dedup) for name in ("screen", "scene", "pages") for gym in (True, False) for dedup in BOTH),
+    *(Run("screen", gym, dedup, "AutoModel") for gym in (True, False) for dedup in BOTH),
     Run("video", gym=True, dedup=True),
-    *(Run("episode", gym=True, dedup=dedup, group=2) for dedup in (False, True)),
+    *(Run("episode", gym=True, dedup=False, group=2, turns=turns) for turns in (5, 10, 20)),
+    Run("episode", gym=True, dedup=True, group=2, turns=20),
 ]
-_seeds = count(1)  # each step has new pictures, so that no cache knows them
+COLUMNS = ("run", *(f"{process}, ms" for process in PROCESSES), "time", "peak MiB", "memory", "MiB from Gym", "bytes")
+_seeds = count(1)  # each round has new pictures, so that no cache knows them
 
 
 def measured(run: Run, repeats: int) -> tuple[list[Meter], list[Meter]]:
-    """Stock's steps and ours, taken in turns."""
+    """Stock's steps and ours, taken in turns on the same pictures, after a small step that is not counted."""
     theirs, ours = [], []
-    for _ in range(repeats):
+    for each in [replace(run, group=1, turns=1), *[run] * repeats]:
+        seed = next(_seeds)
         with stock():
-            theirs.append(run_step(run, next(_seeds)))
-        ours.append(run_step(run, next(_seeds)))
-    return theirs, ours
+            theirs.append(run_step(each, seed))
+        ours.append(run_step(each, seed))
+        if theirs[-1].trained != ours[-1].trained:
+            raise RuntimeError(f"{run}: stock trains on {theirs[-1].trained} rows, and we on {ours[-1].trained}")
+        gc.collect()
+        gc.freeze()  # or a collection would walk through all of vLLM, which the measured processes do not hold
+    return theirs[1:], ours[1:]
 
 
-def ratio(theirs: list[Meter], ours: list[Meter], processes: tuple[str, ...] = PROCESSES) -> str:
-    found = [ours.total(processes) / theirs.total(processes) for theirs, ours in zip(theirs, ours, strict=True)]
-    return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
+def medians(theirs: list[float], ours: list[float], digits: int = 0) -> str:
+    return f"{statistics.median(theirs):,.{digits}f} / {statistics.median(ours):,.{digits}f}" if any(theirs) else ""
+
+
+def ratios(theirs: list[float], ours: list[float]) -> list[float]:
+    return [mine / other for other, mine in zip(theirs, ours, strict=True)]
 
 
 def row(run: Run, repeats: int) -> Iterator[str]:
-    theirs, ours = measured(run, repeats)
-    yield str(run)
+    sides = measured(run, repeats)
+    yield str(run) + ("" if sides[0][0].trained else ", masked")
     for process in PROCESSES:
-        times = [
-            statistics.median(each.seconds[process] for each in side) * 1000 / run.group for side in (theirs, ours)
-        ]
-        peaks = [max(each.peaks[process] for each in side) / 2**20 / run.group for side in (theirs, ours)]
-        yield "{:.0f} / {:.0f} ms, {:.0f} / {:.0f} MiB".format(*times, *peaks) if max(times) >= 0.5 else ""
-    yield f"{limit(run) * 1000 / run.group:.0f} ms"
-    if theirs[0].trained < ours[0].trained:
-        yield from ["stock masks these", ""]
-    else:
-        yield from [ratio(theirs, ours), ratio(theirs, ours, tuple(each for each in PROCESSES if each != "vLLM"))]
-
-
-def growth(small: Run, large: Run, repeats: int) -> str:
-    """How our added time, and the memory that our cache holds afterwards, grow from one run to the other."""
-    figures = []
-    for run in (small, large):
-        theirs, ours = measured(run, repeats)
-        own = statistics.median(each.total() for each in ours)
-        added = statistics.median(each.total() - other.total() for other, each in zip(theirs, ours, strict=True))
-        figures.append(f"{run}: ours {own:.2f} s, of which added {added:+.2f} s; cache {held_bytes() / 2**20:.0f} MiB")
-    return "\n".join(figures)
+        yield medians(*([1000 * step.seconds[process] for step in side] for side in sides))
+    found = ratios(*([sum(step.seconds.values()) for step in side] for side in sides))
+    yield f"**{statistics.median(found):.2f}** ({min(found):.2f} to {max(found):.2f})"
+    peaks = [[sum(step.peaks.values()) / 2**20 for step in side] for side in sides]
+    sent = [[step.sent / 2**20 for step in side] for side in sides]
+    for (theirs, ours), digits in ((peaks, 0), (sent, 1)):
+        yield medians(theirs, ours, digits)
+        yield f"{statistics.median(ratios(theirs, ours)):.2f}" if any(theirs) else ""
 
 
 def main() -> None:
     arguments = parser(__doc__, repeats=3)
     arguments.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    arguments.add_argument("--growth", action="store_true", help="also run ten times the rollouts, and the turns")
     options, out = arguments.parse_args(), sys.stdout
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
-    print("NeMo-RL." if job.REAL else "A stand-in for NeMo-RL.", "For one rollout, stock / ours:")
-    print("| run |", " | ".join(PROCESSES), "| the limit | ours over stock | the same without vLLM |")
+    print("NeMo-RL." if job.REAL else "A stand-in for NeMo-RL.", "For one step, stock / ours, and ours over stock:")
+    print("|", " | ".join(COLUMNS), "|")
     with contextlib.redirect_stdout(sys.stderr):
-        measured(Run("scene", gym=True, dedup=False, group=1), 1)  # imports, and vLLM's first request
-        for run in (run for run in RUNS if run.workload in options.workloads and (job.REAL or run.workload != "video")):
-            print("|", " | ".join(row(run, options.repeats)), "|", file=out, flush=True)
-        for small, field in (
-            (Run("screen", gym=True, dedup=False, group=8), "group"),
-            (Run("screen", gym=False, dedup=False, group=8), "group"),
-            (Run("episode", gym=True, dedup=False, group=1, turns=2), "turns"),
-        ) * options.growth:
-            print(growth(small, replace(small, **{field: 10 * getattr(small, field)}), options.repeats), file=out)
+        for run in RUNS:
+            if run.workload in options.workloads and (job.REAL or run.workload != "video"):
+                print("|", " | ".join(row(run, options.repeats)), "|", file=out, flush=True)
 
 
 if __name__ == "__main__":
