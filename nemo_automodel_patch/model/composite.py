@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self, cast
 
@@ -18,6 +19,7 @@ from transformers.modeling_utils import local_torch_dtype
 from .. import settings
 from ..checkpoint.catalogue import stays_float32
 from ..checkpoint.model_io import load_into
+from ..core.fit import Media
 from ..families.nemotron_omni import NemotronOmni
 from ..fsdp.opt_in import register, require_wrapping
 from ..insertion.cache import Lookup
@@ -249,7 +251,11 @@ class NemotronHOmniForCausalLM(HFCheckpointingMixin, nn.Module, MoEFSDPSyncMixin
             return embeds
         return insert(self, self.get_input_embeddings()(ids), placements, partial(self._encode, lookup=lookup))
 
-    _encode = encode
+    def _encode(self, media: Media, lookup: Lookup | None = None) -> list[Tensor]:
+        # Every context-parallel rank encodes everything, so ring attention must not intercept the encoders.
+        suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
+        with suspend(self.cp_mesh) if suspend else nullcontext():
+            return encode(self, media, lookup)
 
     def prepare_model_inputs_for_cp(self, batch: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
         """Tells AutoModel how to shard `batch` for context parallelism. 0.5 gives no batch, and gets embeddings."""

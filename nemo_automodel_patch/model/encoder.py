@@ -1,29 +1,48 @@
-"""Turns the composite's images, video and sound into token embeddings, through its encoders and projectors."""
+"""Turns a model's images, video and sound into token embeddings. It needs no AutoModel."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from math import prod
 from typing import Any
 
 import torch
 from einops import rearrange
-from nemo_automodel.components.models.nemotron_omni import model as omni
 from torch import Tensor, nn
 
 from ..core.fit import Media
 from ..insertion.cache import Lookup
 from .config import NemotronHOmniConfig
 
+_EPSILON = 1e-5
 
-class VisionProjector(omni.SoundProjection):
-    """Applies Super 3.5's LayerNorm if there is one, the pixel shuffle, and the same MLP as the sound path has.
+
+class RMSNorm(nn.Module):
+    """Computes in float32 whatever its dtype, as AutoModel's and vLLM's projectors do."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(width))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, features: Tensor) -> Tensor:
+        exact = features.float()
+        scale = torch.rsqrt(exact.pow(2).mean(-1, keepdim=True) + _EPSILON)
+        return (exact * scale * self.weight.float()).to(features.dtype)
+
+
+class VisionProjector(nn.Module):
+    """Applies Super 3.5's LayerNorm if there is one, the pixel shuffle, and an MLP.
 
     The first two happen inside `forward`, so that FSDP has gathered the norm's weights by then.
     """
 
     def __init__(self, config: NemotronHOmniConfig) -> None:
+        super().__init__()
         merge, width = round(1 / config.downsample_ratio), config.vit_hidden_size
-        super().__init__(width * merge**2, config.projector_hidden_size, config.llm_config.hidden_size)
+        self.norm = RMSNorm(width * merge**2)
+        self.linear1 = nn.Linear(width * merge**2, config.projector_hidden_size, bias=False)
+        self.linear2 = nn.Linear(config.projector_hidden_size, config.llm_config.hidden_size, bias=False)
         self.merge = merge
         self.vision_final_layernorm = (
             nn.LayerNorm(width, eps=config.vision_config.layer_norm_eps) if config.vision_final_layernorm else None
@@ -39,22 +58,19 @@ class VisionProjector(omni.SoundProjection):
             rearrange(image, "(h y w x) c -> (h w) (y x c)", h=rows // self.merge, y=self.merge, x=self.merge)
             for image, (rows, _) in zip(images, grids, strict=True)
         ]
-        return super().forward(torch.cat(merged))
+        return self.linear2(self.linear1(self.norm(torch.cat(merged))).relu().square())
 
 
 def encode(model: Any, media: Media, lookup: Lookup | None = None) -> list[Tensor]:
     """Returns the projected features of `media`, in order. `lookup` is this forward's view of the feature cache."""
-    # Every context-parallel rank encodes everything, so ring attention must not intercept the encoders.
-    suspend = getattr(omni, "cp_dispatcher_suspended", None)  # 0.5 encodes before it starts the ring
-    with suspend(model.cp_mesh) if suspend else nullcontext():
-        if media.kind == "clip":
-            return [_encode_sound(model, *media.data)]
-        if media.kind == "image":
-            return [encode_images(model, media.data.crops(), lookup, media.data.places if lookup else None)]
-        frames = model.video_temporal_patch_dim
-        filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data.tensors())
-        tubelets = [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
-        return [encode_images(model, tubelets)]
+    if media.kind == "clip":
+        return [_encode_sound(model, *media.data)]
+    if media.kind == "image":
+        return [encode_images(model, media.data.crops(), lookup, media.data.places if lookup else None)]
+    frames = model.video_temporal_patch_dim
+    filled = (torch.cat([video, *[video[-1:]] * (-len(video) % frames)]) for video in media.data.tensors())
+    tubelets = [each for video in filled for each in rearrange(video, "(n t) c h w -> n (t c) h w", t=frames)]
+    return [encode_images(model, tubelets)]
 
 
 def encode_images(

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ..checkpoint import companions, hub, refit_stream
-from ..checkpoint.folder import read_json, require_file, spellings_in, untrained
+from ..checkpoint import companions, hub, plan, refit_stream, validate
+from ..checkpoint.folder import open_checkpoint, read_json, require_file, spellings_in, untrained
+from ..checkpoint.layouts import Layout
 from ..checkpoint.model_io import read_tensor, save_weights, stored_shapes
 from ..checkpoint.staging import check_destination, resolved, staged
 from ..errors import CheckpointError, log
@@ -61,6 +62,15 @@ def follow_tensors(config: NemotronHOmniConfig, options: dict[str, Any]) -> dict
         log(f"{config.name_or_path} has no MTP tensors, so the model is built with that head off.")
         return options | {"num_nextn_predict_layers": 0}
     return options
+
+
+def check_values(config: NemotronHOmniConfig, layout: Layout) -> None:
+    """Raises `CheckpointError` if a loader that only renames the checkpoint's tensors to `layout` would lose any."""
+    folder = config.local_folder()
+    if folder is not None and any(folder.glob("*.safetensors")):
+        checkpoint = open_checkpoint(folder)
+        validate.check_unquantised_dtypes(checkpoint.groups)
+        plan.check_values(checkpoint.groups, layout, lambda name: checkpoint.tensors[name].values())
 
 
 def save(model: Any, destination: str | os.PathLike[str], *, tokenizer: Any = None, overwrite: bool = False) -> None:
