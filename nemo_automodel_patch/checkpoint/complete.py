@@ -7,11 +7,10 @@ from ..errors import CheckpointError, printable
 from . import origin, plan, saves, validate
 from .catalogue import SPELLINGS
 from .folder import MANIFEST, Checkpoint, StrPath, open_base, open_checkpoint, require_file
-from .layouts import AUTOMODELS, PRIME
+from .layouts import AUTOMODELS, PRIME, PRIME_OURS
 
 # The parts that a trainer may leave out as a whole, by what their tensors' names hold.
 _PARTS = {".mtp.": "MTP head", "sound_": "sound encoder", ".video_embedder.": "video embedder"}
-_PRIME_MARKER = "STABLE"  # Prime-RL ends each save with this file, and writes the weights under HF names
 
 
 def open_whole(source: StrPath, base: StrPath | None = None) -> Checkpoint:
@@ -56,10 +55,10 @@ def _filled(checkpoint: Checkpoint, base: Checkpoint) -> Checkpoint:
 def _check_parts(checkpoint: Checkpoint, compared: bool) -> None:
     """Raises if a declared part is absent. Only the MTP head may be: no answer depends on it."""
     folder, absent = checkpoint.folder, _absent_parts(checkpoint)
-    from_prime = (folder / _PRIME_MARKER).exists() or (checkpoint.layout is PRIME and not (folder / MANIFEST).exists())
-    if (
-        compared or not from_prime
-    ):  # Prime-RL always drops the head, so there only the base can show that there was none
+    in_its_layout = checkpoint.layout in (PRIME, PRIME_OURS) and not (folder / MANIFEST).exists()
+    from_prime = in_its_layout or (folder / saves.PRIME_MARKER).exists()
+    # Prime-RL always drops the head, so there only the base can show that there was none.
+    if compared or not from_prime:
         absent.discard("MTP head")
     if absent:
         remedy = origin.ASK if not compared else f"{printable(checkpoint.base)} lacks that too; give another --base."

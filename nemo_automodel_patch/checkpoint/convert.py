@@ -97,6 +97,8 @@ def convert_checkpoint(
         raise ValueError(f"the shard size must be positive, not {shard_bytes}")
     if rounding is not None and (rounding not in ROUNDINGS or not merge):
         raise ValueError(f"--rounding goes with --merge, and is {' or '.join(ROUNDINGS)}")
+    if Path(source, saves.PRIME_ADAPTER).is_dir():  # the weights beside it lack what the LoRA has learnt
+        source = Path(source, saves.PRIME_ADAPTER)
     with saves.naming_lost_shards(saves.weights_in(Path(source))):
         checkpoint = given = open_whole(source, base)
         records, lost = {}, 0.0

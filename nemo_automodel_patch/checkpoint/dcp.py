@@ -93,10 +93,11 @@ def saved_names(folder: Path) -> list[str]:
     return list(_read_metadata(folder)[0])
 
 
-def read_tensors(folder: Path) -> dict[str, Stored]:
-    """Returns where each tensor is stored. Raises `CheckpointError` if a file is missing or damaged."""
+def read_tensors(folder: Path, prefix: str = "") -> dict[str, Stored]:
+    """Returns where each tensor with this `prefix` is stored. Raises `CheckpointError` for a lost or damaged file."""
     shapes, places = _read_metadata(folder)
     tensors = {name: shape for name, shape in shapes.items() if shape is not None and not name.endswith("_extra_state")}
+    tensors = {name: shape for name, shape in tensors.items() if name.startswith(prefix)}
     files = sorted({file for _, _, file, _, _ in places})
     raise_faults(
         [file for file in files if Path(file).name != file], "file", f"outside the folder, named by {METADATA}"

@@ -94,6 +94,8 @@ def _is_adapter(names: Collection[str]) -> bool:
 
 def _open_adapter(folder: Path, config: dict[str, Any], stored: dict[str, Stored], base: Path | None) -> Checkpoint:
     options = read_json(folder / peft.CONFIG)
+    if (folder / saves.PRIME_MARKER).exists():  # a broadcast lacks the prefix, without which PEFT loads nothing
+        stored = {PEFT_PREFIX + name.removeprefix(PEFT_PREFIX): tensor for name, tensor in stored.items()}
     rank_is_scaled = bool(read_json(folder / peft.AUTOMODEL_CONFIG).get("moe_rank_scaling"))
     tensors = peft.with_stacks_apart(stored, options, rank_is_scaled)
     layout = plan.detect(tensors, OF_ADAPTERS)

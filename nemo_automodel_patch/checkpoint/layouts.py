@@ -101,6 +101,13 @@ class Layout:
         key = None if self is HF else HF.parse(name)
         return key if key and not self.holds(key.pattern) else None
 
+    def released_name(self, name: str) -> str:
+        """Returns the HF name of a tensor that this layout only renames. Raises `KeyError` if it is unknown."""
+        key = self.parse(name)
+        if key is None:
+            raise KeyError(name)
+        return key.pattern.replace("*", str(key.part))
+
     def _pattern_of(self, stem: str) -> tuple[str, Form] | None:
         prefix, bare = _split_prefix(stem)
         if self is HF:
@@ -147,10 +154,10 @@ def _split_tower(prefix: str, qkv: str, output: str) -> list[Rule]:
 
 
 def _projector(own: str) -> list[Rule]:
-    modules = {0: "norm", 1: "linear1", 3: "linear2"}
-    return [Rule(f"mlp1.{index}.{{rest}}", f"{own}{module}.{{rest}}") for index, module in modules.items()]
+    return [Rule(f"mlp1.{index}.{{rest}}", f"{own}{module}.{{rest}}") for index, module in MLP1.items()]
 
 
+MLP1 = {0: "norm", 1: "linear1", 3: "linear2"}  # the projector's modules, by their released numbers
 _UNCHANGED = Rule("{rest}", "{rest}")
 _ENDS = (Rule("embeddings.{rest}", "embed_tokens.{rest}"), Rule("norm_f.{rest}", "norm.{rest}"))
 _REMOTE_QKV = ("query", "key", "value")
@@ -158,29 +165,62 @@ _NEVER_HELD = ("vision_model.radio_model.input_conditioner.{rest}", f"{VIT}.bloc
 
 HF = Layout("hf", [_UNCHANGED])
 
-PRIME = Layout(
-    "prime",
-    [
-        *_under(
-            "language_model.backbone.layers.{n}.",
-            "model.language_model.layers.{n}.",
-            Rule("mixer.{mamba}", "mamba.{mamba}"),
-            Rule("mixer.{attention}", "self_attn.{attention}"),
-            Rule("mixer.gate.e_score_correction_bias", "mlp.router.selection_bias"),
-            Rule("mixer.gate.{rest}", "mlp.router.gate.{rest}"),
-            Rule("mixer.experts.*.up_proj.weight", "mlp.experts.up_proj", Form.STACKED),
-            Rule("mixer.experts.*.down_proj.weight", "mlp.experts.down_proj", Form.STACKED),
-            Rule("mixer.shared_experts.{rest}", "mlp.shared_expert.{rest}"),
-            Rule("mixer.{rest}", "mlp.{rest}"),
-        ),
+
+def _prime(name: str, layer: list[Rule], vision: list[Rule], qkv: tuple[str, ...] = ()) -> Layout:
+    """Returns a variant of Prime-RL's layout. The rules of `layer` go before those that all variants have."""
+    usual = [
+        Rule("mixer.{mamba}", "mamba.{mamba}"),
+        Rule("mixer.{attention}", "self_attn.{attention}"),
+        Rule("mixer.shared_experts.{rest}", "mlp.shared_expert.{rest}"),
+        Rule("mixer.{rest}", "mlp.{rest}"),
+    ]
+    rules = [
+        *_under("language_model.backbone.layers.{n}.", "model.language_model.layers.{n}.", *layer, *usual),
         *_under("language_model.backbone.", "model.language_model.", *_ENDS),
         *_under("language_model.lm_head.", "lm_head."),
-        *_split_tower("model.vision_model.", "attention.attention.*", "attention.output.dense"),
-        *_projector("model.vision_projector.mlp1."),
+        *vision,
         *_under("vision_projector.", "model.vision_projector."),
+    ]
+    return Layout(name, rules, (*_NEVER_HELD, "language_model.mtp.{rest}", "sound_{rest}"), qkv)
+
+
+_PRIME_VISION = [
+    *_split_tower("model.vision_model.", "attention.attention.*", "attention.output.dense"),
+    *_projector("model.vision_projector.mlp1."),
+]
+# Prime-RL's own Omni class.
+PRIME = _prime(
+    "prime",
+    [
+        Rule("mixer.gate.e_score_correction_bias", "mlp.router.selection_bias"),
+        Rule("mixer.gate.{rest}", "mlp.router.gate.{rest}"),
+        Rule("mixer.experts.*.up_proj.weight", "mlp.experts.up_proj", Form.STACKED),
+        Rule("mixer.experts.*.down_proj.weight", "mlp.experts.down_proj", Form.STACKED),
     ],
-    aside=(*_NEVER_HELD, "language_model.mtp.{rest}", "sound_{rest}"),
-    qkv=_REMOTE_QKV,
+    _PRIME_VISION,
+    _REMOTE_QKV,
+)
+# The class that this package gives Prime-RL, on an earlier backbone. It is only read.
+PRIME_OURS = _prime(
+    "prime (this package's model)",
+    [
+        Rule("mixer.gate.weight", "mlp.router.gate"),
+        Rule("mixer.gate.{rest}", "mlp.router.{rest}"),
+        Rule("mixer.experts.*.up_proj.weight", "mlp.experts.w1", Form.STACKED),
+        Rule("mixer.experts.*.down_proj.weight", "mlp.experts.w2", Form.STACKED),
+    ],
+    [*_under("vision_model.", "model.vision_model."), *_projector("model.vision_projector.")],
+)
+# Its own class renames a LoRA only in part as it writes it.
+_PRIME_LORA = _prime(
+    "prime",
+    [
+        Rule("mixer.{mamba}", "mamba.{mamba}"),
+        Rule("mixer.shared_experts.{rest}", "mixer.shared_expert.{rest}"),
+        Rule("mixer.{rest}", "mixer.{rest}"),
+    ],
+    _PRIME_VISION,
+    _REMOTE_QKV,
 )
 
 # For LoRAs only: transformers renames a checkpoint's weights as it loads them, but PEFT does not rename an adapter's.
@@ -239,7 +279,7 @@ def automodel(*, tower: Tower, fp32_holder: bool) -> Layout:
 
 
 AUTOMODELS = tuple(automodel(tower=tower, fp32_holder=holder) for tower in TOWERS for holder in (True, False))
-ALL = (HF, *AUTOMODELS, PRIME)
+ALL = (HF, *AUTOMODELS, PRIME, PRIME_OURS)
 # AutoModel 0.7 saves a LoRA under HF names, except on a tower with q, k and v apart, which keeps its own.
 _MIXED = [Layout("automodel", [*rules, _UNCHANGED], qkv=qkv) for rules, qkv in _TOWERS.values() if qkv]
-OF_ADAPTERS = (*ALL, TRANSFORMERS, *_MIXED)
+OF_ADAPTERS = (*ALL, TRANSFORMERS, *_MIXED, _PRIME_LORA)

@@ -34,7 +34,8 @@ def converted_options(adapter: Checkpoint, target: Layout, planned: Sequence[Out
         stacks = [module for module in modules if ".experts." in module]
         options["target_modules"] = [module for module in modules if module not in stacks]
         options["target_parameters"] = stacks
-    elif isinstance(listed, str) or options.get("target_parameters"):  # a regular expression cannot be renamed
+    elif isinstance(listed, str) or options.get("target_parameters") or "experts" in (listed or ()):
+        # A regular expression cannot be renamed, and PEFT cannot adapt Prime-RL's "experts" as one module.
         options["target_modules"] = modules
         options.pop("target_parameters", None)
     elif isinstance(listed, list):

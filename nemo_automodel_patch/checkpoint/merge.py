@@ -71,6 +71,13 @@ def merged(adapter: Checkpoint, base: StrPath | None, rounding: Rounding | None)
     """Returns the checkpoint `base`, by default the run's, with `adapter` in it. Raises `CheckpointError`."""
     if not adapter.is_adapter:
         raise CheckpointError(f"{printable(adapter.folder)} holds other tensors than a LoRA's, so it cannot be merged")
+    in_full = adapter.options.get("modules_to_save")
+    if in_full and base is None and all(map(is_lora, adapter.tensors)):
+        raise CheckpointError(
+            f"the run also trained {printable(in_full)} in full, and this adapter lacks them, as Prime-RL's do.\n"
+            "Fix: they are in that step's folder in weights/. Copy it without lora_adapters/, convert the copy to hf, "
+            "and name the result with --base."
+        )
     if not (base := base or origin.base_of(adapter.folder)):
         raise CheckpointError(
             f"neither the adapter's {peft.CONFIG} nor its step's config.yaml leads to a base on this machine.\n"

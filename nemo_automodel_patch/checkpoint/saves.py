@@ -11,7 +11,10 @@ from .blocks import Block, assemble
 from .shard import Stored, parse_json, read_shard
 
 COMPANIONS = ".hf_metadata"
-_WITHIN_A_STEP = ("", "model", "weights/model", "policy/weights/model")
+_WITHIN_A_STEP = ("", "model", "weights/model", "policy/weights/model", "trainer")
+PRIME_MARKER = "STABLE"  # Prime-RL ends each broadcast and each folder of weights with this file
+PRIME_ADAPTER = "lora_adapters"  # in its folder of weights, which then holds the base without that LoRA
+_PRIME_MODEL = "app.model."  # its trainer saves the optimiser beside the model
 _RANK_FILE = re.compile(r"shard-([0-9]+)-model-[0-9]+-of-[0-9]+\.safetensors")
 
 
@@ -77,7 +80,7 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
     if not files and not (folder / dcp.METADATA).exists():
         raise CheckpointError(f"{printable(folder)} has no {dcp.METADATA}: the save did not end, or a copy left it out")
     if not files:
-        return dcp.read_tensors(folder)
+        return _read_dcp(folder)
     blocks: dict[str, list[Block]] = {}
     for path in files:
         tensors, notes = read_shard(path)
@@ -90,6 +93,20 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
                 case _:
                     raise CheckpointError(f"{printable(path)} does not say where its part of {printable(name)} belongs")
     return assemble(blocks, {})
+
+
+def _read_dcp(folder: Path) -> dict[str, Stored]:
+    names = [name for name in dcp.saved_names(folder) if name.startswith(_PRIME_MODEL)]
+    if not names:
+        return dcp.read_tensors(folder)
+    if any("lora_A" in name for name in names):
+        raise CheckpointError(
+            f"{printable(folder)} is Prime-RL's state for resuming a LoRA run, which lacks the LoRA's scale.\n"
+            f"Fix: convert that step's folder in broadcasts/, or its {PRIME_ADAPTER}/ in weights/."
+        )
+    tensors = dcp.read_tensors(folder, _PRIME_MODEL).items()
+    # Its experts have an empty third matrix, for the sake of kernels that expect a gate.
+    return {name.removeprefix(_PRIME_MODEL): tensor for name, tensor in tensors if tensor.nbytes}
 
 
 @contextlib.contextmanager
