@@ -120,6 +120,9 @@ SIZED_DIFFERENTLY = Cause("sized-differently",
     "vLLM and the learner run the checkpoint's processor with other limits on an image's size.",
     "put any limits into the checkpoint's preprocessor_config.json, and none into vLLM's `mm_processor_kwargs`. "
     "If vLLM shrank the image, raise its `max_model_len`, or set `mm_processor_cache_gb` to 0.")
+UNOBSERVED = Cause("unobserved",
+    "what shows through a transparent pixel depends on vLLM's release and options, and no probe has reached it.",
+    "save the images without transparency, or see in the orchestrator's log why vLLM could not be observed.")
 RESIZED_BETWEEN_TURNS = Cause("resized-between-turns",
     "the engine gave an image another size than in an earlier turn, so no one sequence holds every turn.",
     f"set vLLM's `mm_processor_cache_gb` to 0, or {_PIN}.")

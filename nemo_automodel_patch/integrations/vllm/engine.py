@@ -8,11 +8,13 @@ from ... import settings
 from ...activation.wrapping import required
 from ...errors import AlignmentError
 
+MODULE = "vllm.model_executor.models.nano_nemotron_vl"
 MODEL, PROCESSOR = "NemotronH_Nano_VL_V2", "NanoNemotronVLMultiModalProcessor"
 # The fields that hold a processed item. With `device_resize` an image has only RAW_PIXELS, and is resized on the GPU.
 PIXELS, RAW_PIXELS, FRAMES = "pixel_values_flat", "pixel_values_raw", "pixel_values_flat_video"
 REFUSES = "nemo-automodel-patch refuses this request: "
 MEL, MEL_MASK = "input_audio_features", "feature_attention_mask"
+ONE_GRID = "nemo_automodel_patch_one_grid"  # our field in a server's list of models
 
 
 def vllm_class(module: str, name: str) -> Any:
@@ -26,6 +28,11 @@ def input_processor_class() -> Any:
 def serves(renderer: Any, module: ModuleType) -> bool:
     """Whether `renderer` belongs to the model that `module` defines. A process may hold engines of several models."""
     return isinstance(getattr(renderer, "mm_processor", None), getattr(module, PROCESSOR))
+
+
+def tiler_of(renderer: Any) -> Any:
+    """What sizes this renderer's images at dynamic resolution, or None."""
+    return getattr(renderer.mm_processor.info.get_hf_processor(), "dynamic_tiler", None)
 
 
 def refuse(request: Any, renderer: Any, why: str) -> NoReturn:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedUpstreamError
-from .engine import PIXELS
+from .engine import PIXELS, tiler_of
 from .grids import Tiler
 
 _DTYPES = {name: getattr(torch, name) for name in ("bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32")}
@@ -30,6 +30,7 @@ class FrontEnd(NamedTuple):
     max_model_len: int
     pruning_rate: float | None = None  # a server does not say
     tiler: Tiler | None = None  # what sizes images at dynamic resolution; a server's is out of reach
+    one_grid: bool = False  # what a server says of its tiler
 
 
 class Reader(NamedTuple):
@@ -86,8 +87,7 @@ def of_engine(llm: Any) -> FrontEnd:
         ids = prompt["prompt_token_ids"][place.offset : place.offset + place.length]
         return Rendered(item.get_data(), ids, place.get_num_embeds())
 
-    tiler = getattr(llm.renderer.mm_processor.info.get_hf_processor(), "dynamic_tiler", None)
-    return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate, tiler)
+    return FrontEnd(render, llm.model_config.max_model_len, config.video_pruning_rate, tiler_of(llm.renderer))
 
 
 def _messages(modality: str, url: str) -> list[dict[str, Any]]:

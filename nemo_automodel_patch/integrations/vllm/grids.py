@@ -5,6 +5,7 @@ tokens. Every way into an engine sizes images in its tiler's `compute_params`, b
 """
 
 import math
+import sys
 from dataclasses import replace
 from types import ModuleType
 from typing import Protocol
@@ -16,6 +17,7 @@ from ...activation.wrapping import Call, required, wrap
 from ...media.image.geometry import RESERVED_TOKENS, one_grid, plan
 from ...media.image.settings import ImageSettings
 from ...media.settings import MERGE
+from .engine import MODULE, ONE_GRID, serves, tiler_of
 
 
 class _Sized(Protocol):
@@ -38,6 +40,19 @@ class Tiler(Protocol):
 
 def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, required(module, "DynamicResolutionImageTiler"), "compute_params", _compute_params, "self")
+
+
+def install_statement(module: ModuleType, edits: Edits) -> None:
+    """Makes a server's list of models say whether its tiler is seen to give one grid."""
+
+    async def show(call: Call) -> object:
+        models, renderer = await call(), call["self"].renderer
+        omni = sys.modules.get(MODULE)
+        if omni is not None and serves(renderer, omni) and (tiler := tiler_of(renderer)) is not None:
+            setattr(models.data[0], ONE_GRID, gives_one_grid(tiler, _with_limits_of(tiler, ImageSettings())))
+        return models
+
+    wrap(edits, required(module, "OpenAIServingModels"), "show_available_models", show, "self")
 
 
 def _compute_params(call: Call) -> list[_Sized]:

@@ -132,7 +132,7 @@ def _observe(front: FrontEnd, stated: ImageSettings) -> ImageSettings:
     settings = _choose(photo, "a rotated photo", (replace(settings, resize=each) for each in RESIZES))
     settings = _transparency(probes, settings)
     if front.tiler is None:  # to make a server shrink an image, a probe would have to fill its whole context
-        return settings
+        return replace(settings, one_grid=front.one_grid)
     return replace(settings, one_grid=gives_one_grid(front.tiler, settings))
 
 

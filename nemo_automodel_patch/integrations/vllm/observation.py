@@ -14,8 +14,7 @@ def observe(llm: Any, *, expected: Any = None, api_key: str | None = None, modal
     Args:
         llm: an `LLM`, an `AsyncLLM`, or the address of a server that has `/v1/chat/completions/render`.
         expected: settings that supply what no probe can find out, and the first guess at the rest. The default is an
-            engine's own config, or for a server the released checkpoints' settings. A server's `one_grid` is taken
-            from them unconfirmed.
+            engine's own config, or for a server the released checkpoints' settings.
         api_key: the server's, if it asks for one. Without it, an address's `user:password@` is basic authentication.
         modality: "image", "video" or "sound", for `ImageSettings`, `VideoSettings` or `SoundSettings`.
 
