@@ -30,6 +30,11 @@ def reporting() -> bool:
     return _read(MODE) == "report"
 
 
+def disables(name: str, value: str) -> bool:
+    """Whether a process with this variable would not enforce."""
+    return value.strip().lower() in {SWITCH: _NO, MODE: ("report",)}.get(name, ())
+
+
 def fsdp_vision() -> bool:
     """Whether AutoModel's own Omni class opts in to FSDP that survives uneven image counts."""
     return _flag(FSDP_VISION)

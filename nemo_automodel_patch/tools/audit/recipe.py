@@ -1,4 +1,4 @@
-"""Reads the model, the limits and the datasets from a recipe of NeMo-RL or AutoModel, for `audit` and `parity`."""
+"""Reads the model, the limits and the datasets from a trainer's recipe, for `audit` and `parity`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 from ...media.image.settings import WHITE, ImageSettings
 from ...media.video.geometry import sampling
+from ..prime_config import PrimeConfig, is_prime_config
 from ..recipe_file import opened_recipe
 from . import loaders
 from .dataset import Dataset, is_hub_name
@@ -48,8 +49,28 @@ def read_recipe(path: Path, overrides: Sequence[str], data: str | None) -> Recip
     Raises:
         OSError, ValueError: it cannot be read, or lacks what the audit needs.
     """
+    if is_prime_config(path):
+        return _of_prime(PrimeConfig(path, overrides), data)
     with opened_recipe(path, overrides) as config:
         return _recipe(path, config, data)
+
+
+def _of_prime(config: PrimeConfig, data: str | None) -> Recipe:
+    if data is None:
+        raise ValueError(
+            f"{config.path} names environments, whose images only their code knows; name a dataset as DATA"
+        )
+    engine, starts = "inference.vllm", [Path(), *config.path.absolute().parents]
+    images = config.first(int, f"{engine}.limit_mm_per_prompt.image")
+    background = config.first(list, f"{engine}.media_io_kwargs.image.rgba_background_color") or WHITE
+    return Recipe(
+        model=_found(config.model, starts),
+        max_model_len=config.first(int, f"{engine}.max_model_len"),
+        most={} if images is None else {"image": images},
+        background=ImageSettings(background=tuple(background)).background,
+        processor_kwargs=config.first(dict, f"{engine}.mm_processor_kwargs") or {},
+        datasets=[Dataset(data)],
+    )
 
 
 def _recipe(path: Path, config: Any, data: str | None) -> Recipe:

@@ -16,7 +16,13 @@ _STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3, verdict.UNEXPLAINED: 3}
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Exits with 0 if healthy, 1 on a fault, 2 if it could not run, and 3 if it cannot tell."
-    parser.add_argument("dumps", metavar="DUMP", type=Path, nargs="+", help=f"a {dump.PATTERN}, or a folder of them")
+    parser.add_argument(
+        "dumps",
+        metavar="DUMP",
+        type=Path,
+        nargs="+",
+        help=f"a {dump.PATTERN}, a folder of them, or Prime-RL's token exports",
+    )
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
     parser.add_argument("--html", metavar="FILE", type=Path, help="write a page with plots")
     parser.add_argument(
@@ -43,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     files = dump.find(arguments.dumps)
     if arguments.html and arguments.html.match(f"{dump.PATTERN}*"):
         raise ValueError(f"--html {arguments.html} would overwrite a dump")
-    check_destinations({"--html": arguments.html}, files)
+    check_destinations({"--html": arguments.html}, [file for each in files for file in dump.files_of(each)])
 
     judge = verdict.Judge(arguments.healthy_error)
     steps = report.read(files, dump.placeholders(arguments.placeholder), judge, arguments.worst)

@@ -1,4 +1,7 @@
-"""Reads NeMo-RL's `train_data_step*.jsonl` dumps, which hold one rollout a line, and finds the media in a rollout."""
+"""Reads dumps, which hold one rollout a line, and finds the media in a rollout.
+
+A dump is one step: a `train_data_step*.jsonl` of NeMo-RL's, or a folder of Prime-RL's token exports.
+"""
 
 import gzip
 import json
@@ -15,6 +18,7 @@ from ...core.runs import NOWHERE, Tokens, find_runs
 from ...errors import redacted
 from ...families.family import Placeholder
 from ...families.registry import FAMILIES
+from . import exports
 
 PATTERN = "train_data_step*.jsonl"
 # NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
@@ -28,6 +32,7 @@ _LONGER_THAN_PROSE = 16  # a run this long is media even without start and end t
 
 @dataclass(frozen=True)
 class DumpRow:
+    file: Path
     index: int  # NeMo-RL's `idx`
     line: int
     masked: bool  # kept out of the loss
@@ -67,13 +72,15 @@ def find(paths: Iterable[Path]) -> list[Path]:
     files = []
     for path in paths:
         found = [*path.rglob(PATTERN), *path.rglob(f"{PATTERN}.gz")] if path.is_dir() else [path]
+        found += exports.steps_in(path) if path.is_dir() else []
         found = [each for each in found if not (each.suffix == ".gz" and each.with_suffix("") in found)]
         if not found and in_parquet([path]):
             raise ValueError(f"{path} has its dumps as {_PARQUET}, which is not read. Have NeMo-RL write JSON.")
         if not found:
             raise ValueError(
                 f"{path} holds no {PATTERN}. NeMo-RL writes them below `logger.log_dir`, "
-                "unless `env.should_log_nemo_gym_responses` is true."
+                "unless `env.should_log_nemo_gym_responses` is true. Nor does it hold Prime-RL's token_exports/, "
+                "which need `trainer.enable_token_export`."
             )
         files += found
     distinct = {file.resolve(): file for file in files}
@@ -86,12 +93,33 @@ def in_parquet(paths: Iterable[Path]) -> list[Path]:
 
 
 def step_of(path: Path) -> int | None:
-    found = re.search(r"step(\d+)", path.name)
+    found = re.search(r"step_?(\d+)", path.parent.name if path.match(exports.FILES) else path.name)
     return int(found[1]) if found else None
+
+
+def files_of(path: Path) -> list[Path]:
+    return sorted(path.glob(exports.FILES)) if path.is_dir() else [path]
 
 
 def rows(path: Path) -> Iterator[DumpRow]:
     """Yields a dump's rows. Raises `CutOff` at the end of a truncated file, and `ValueError` for other damage."""
+    if not path.is_dir():
+        yield from _rows_of_file(path)
+        return
+    found, is_cut = list[DumpRow](), False
+    for file in files_of(path):
+        try:
+            for row in _rows_of_file(file):
+                found.append(row)
+        except CutOff:
+            is_cut = True
+    # Prime-RL spreads a prompt's rollouts over its ranks. They share their noise, so they must be judged together.
+    yield from sorted(found, key=lambda row: row.ids.tobytes())
+    if is_cut:
+        raise CutOff
+
+
+def _rows_of_file(path: Path) -> Iterator[DumpRow]:
     broken, index = None, 0
     with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
         for number, line in enumerate(_whole(file, path), 1):
@@ -107,7 +135,7 @@ def rows(path: Path) -> Iterator[DumpRow]:
                     raise broken from None
                 continue
             try:
-                yield _row(fields, index, number)
+                yield _row(fields, path, index, number)
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: {error}") from None
             index += 1
@@ -129,9 +157,11 @@ def _may_be_cut(line: bytes) -> bool:
     return line.startswith((b"{", b"\0")) and not re.search(rb"},?[\r\n]", line[-4:])
 
 
-def _row(fields: Any, index: int, line: int) -> DumpRow:
+def _row(fields: Any, file: Path, index: int, line: int) -> DumpRow:
     if not isinstance(fields, dict):
         raise ValueError("a row must be a JSON object")
+    if exports.LEARNER in fields:
+        fields = exports.as_dump(fields)
     mask = _numbers(fields, "token_loss_mask")
     generator = _numbers(fields, "generation_logprobs", len(mask))
     learner = _numbers(fields, "prev_logprobs", len(mask))
@@ -142,7 +172,16 @@ def _row(fields: Any, index: int, line: int) -> DumpRow:
         index = fields["idx"]
     agent = _agent(fields.get("agent_ref"))
     return DumpRow(
-        index, line, masked, ids, positions, generator[positions], learner[positions], agent, fields.get("content")
+        file,
+        index,
+        line,
+        masked,
+        ids,
+        positions,
+        generator[positions],
+        learner[positions],
+        agent,
+        fields.get("content"),
     )
 
 

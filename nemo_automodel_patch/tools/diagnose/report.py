@@ -109,7 +109,7 @@ def _add(step: Step, row: dump.DumpRow, runs: list[dump.MediaRun], worst: int) -
 
     listed = step.worst_masked if row.masked else step.worst
     if len(listed) < worst or (listed and measure.error_sum / measure.tokens > listed[-1]["error"]):
-        listed.append(_entry(step.path, row, runs, measure))
+        listed.append(_entry(row, runs, measure))
         listed[:] = _by_falling_error(listed)[:worst]
     if row.masked:
         return
@@ -147,11 +147,11 @@ def _doubling(breakdown: str, number: int) -> Bucket:
     return Bucket(breakdown, top, f"{top // 2 + 1}-{top}" if top > 2 else str(top))
 
 
-def _entry(path: Path, row: dump.DumpRow, runs: list[dump.MediaRun], measure: Measure) -> dict[str, Any]:
+def _entry(row: dump.DumpRow, runs: list[dump.MediaRun], measure: Measure) -> dict[str, Any]:
     furthest = np.abs(row.differences()).argmax()
     return {
-        "file": str(path),
-        "step": dump.step_of(path),
+        "file": str(row.file),
+        "step": dump.step_of(row.file),
         "index": row.index,
         "line": row.line,
         **{name: value for name, value in measure.figures().items() if name != "rows"},
@@ -165,7 +165,7 @@ def _entry(path: Path, row: dump.DumpRow, runs: list[dump.MediaRun], measure: Me
 def read(files: Sequence[Path], known: Sequence[Placeholder], judge: verdict.Judge, worst: int) -> Iterator[Step]:
     """Yields each dump's sums in order. Parsing JSON takes nearly all the time, so large dumps use a pool."""
     read_one = partial(_read_step, known=known, healthy_gap=judge.healthy_gap, worst=worst)
-    is_large = sum(file.stat().st_size for file in files) >= _WORTH_A_POOL
+    is_large = sum(file.stat().st_size for each in files for file in dump.files_of(each)) >= _WORTH_A_POOL
     return parallel_map(read_one, files, min(cores(), _MOST_PROCESSES) if is_large else 1)
 
 

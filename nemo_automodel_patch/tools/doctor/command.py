@@ -16,6 +16,8 @@ from ...activation.control import is_gone, status
 from ...activation.table import LOADED_MODELS, PATCHES, Patch
 from ...errors import count, redacted
 from ..common import as_json, quietly
+from ..prime_config import is_prime_config
+from . import prime, recipe
 from .installed import described, import_failure
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
@@ -25,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--patches", action="store_true", help="also list every patch, and each other family's proof")
     subject = parser.add_mutually_exclusive_group()
-    subject.add_argument("--config", type=Path, metavar="RECIPE", help="predict a NeMo-RL recipe's protection")
+    subject.add_argument("--config", type=Path, metavar="RECIPE", help="predict a NeMo-RL or Prime-RL job's protection")
     subject.add_argument("--device", help="compare the composite's packed path on this device with a plain one")
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="changes to the recipe, as NeMo-RL takes them"
@@ -37,9 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"to examine a recipe, write: doctor --config {arguments.overrides[0]}")
     with quietly():
         if arguments.config is not None:
-            from . import recipe
-
-            report, text = recipe.examine(arguments.config, arguments.overrides)
+            examine = prime.examine if is_prime_config(arguments.config) else recipe.examine
+            report, text = examine(arguments.config, arguments.overrides)
             passed = report["protected"] or not report["route"]
         elif arguments.device is not None:
             if why := import_failure(f"{__package__}.kernels"):
@@ -65,10 +66,14 @@ def _examine() -> dict[str, Any]:
     checks = [patch for patch in checks if not is_gone(patch.target)]
     families = [] if absent["strict-insertion"] else [_prove_family(patch, absent[patch.name]) for patch in checks]
     refused, outcome = (False, why) if (why := absent["strict-insertion"]) else _prove("comparison")
+    of_prime = _prove_prime() if prime.is_installed() else None
+    # Prime-RL never calls AutoModel, so where it is installed only its own hooks say anything.
+    proven = refused if of_prime is None else of_prime["refused"]
     versions = {"nemo-automodel-patch": __version__, "python": platform.python_version()}
     return {
-        "protected": refused and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
+        "protected": proven and not settings.problems() and not any(patch["state"] == "failed" for patch in patches),
         "proof": {"refused": refused, "outcome": outcome},
+        "prime_rl": of_prime,
         "families": families,
         "mode": "report" if settings.reporting() else "enforce",
         "bad_settings": settings.problems(),
@@ -85,6 +90,12 @@ def _prove(module: str, *arguments: Any) -> tuple[bool, str]:
         return importlib.import_module(f"{__package__}.{module}").run_mismatch(*arguments)
     except Exception as error:
         return False, described(error)
+
+
+def _prove_prime() -> dict[str, Any]:
+    obstacle = prime.obstacle()
+    refused, outcome = (False, obstacle) if obstacle else _prove("prime")
+    return {"refused": refused, "outcome": outcome}
 
 
 def _prove_family(patch: Patch, absent: str) -> dict[str, Any]:
@@ -111,7 +122,10 @@ def _as_text(report: dict[str, Any], every_patch: bool) -> str:
     shown = [each for each in report["patches"] if every_patch or each["state"] in ("failed", "unchecked")]
     width = max(len(patch["name"]) for patch in report["patches"])
     lines += [f"  {each['name']:{width}}  {each['state']:10}  {each['detail']}".rstrip() for each in shown]
-    lines += ["A mismatch, run through the installed Omni class:", f"  {report['proof']['outcome']}"]
+    if report["prime_rl"]:
+        lines += ["A mismatch, run through Prime-RL's trainer:", f"  {report['prime_rl']['outcome']}"]
+    if report["versions"]["nemo-automodel"] or not report["prime_rl"]:
+        lines += ["A mismatch, run through the installed Omni class:", f"  {report['proof']['outcome']}"]
     if families := report["families"]:
         refused = sum(each["refused"] for each in families)
         lines += [f"A mismatch for each other vision model: {refused} of {len(families)} refused it"]
@@ -127,6 +141,8 @@ def _as_text(report: dict[str, Any], every_patch: bool) -> str:
 def _verdict(report: dict[str, Any]) -> str:
     if not report["protected"]:
         return f"NOT PROTECTED: {_fix(report)}."
+    if report["prime_rl"]:
+        return "PROTECTED for Prime-RL, if vLLM has this package too."
     unchecked = [each["name"] for each in report["families"] if not each["refused"]]
     return f"PROTECTED for Nemotron Omni, but NOT for {', '.join(unchecked)}." if unchecked else "PROTECTED"
 
@@ -143,4 +159,6 @@ def _fix(report: dict[str, Any]) -> str:
         return f"install the wheel in this environment, or put {report['location']}/activation/site on PYTHONPATH"
     if "failed" in states:
         return "install a supported release of what the failed patch targets, or a newer nemo-automodel-patch"
+    if report["prime_rl"]:
+        return report["prime_rl"]["outcome"]
     return "run this with the learner's Python, in which nemo-automodel 0.5 to 0.7 can be imported"

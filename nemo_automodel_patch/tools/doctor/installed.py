@@ -25,6 +25,8 @@ def import_failure(module: str) -> str:
         importlib.import_module(package)
         if is_gone(module):
             return f"this {package} does not have it"
+        if module.startswith("prime_rl.") and not is_gone("prime_rl._compat"):
+            importlib.import_module("prime_rl._compat")  # its programs start with this, and its models need it
         importlib.import_module(module)
     except Exception as error:  # a broken neighbour is a finding, not a crash
         return f"{module} cannot be imported: {described(error)}"

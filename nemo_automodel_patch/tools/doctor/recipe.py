@@ -43,7 +43,7 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     if not isinstance(policy, Mapping) or not policy.get("model_name"):
         raise ValueError(f"{path} is not a NeMo-RL recipe: it has no `policy.model_name`")
     model = str(policy["model_name"])
-    family = _family(model, policy)
+    family = family_of(model, "policy.model_name", (policy.get("generation") or {}).get("bad_words") or ())
     omni = family is NemotronOmni
     report: dict[str, Any] = {"recipe": str(path), "model": model, "omni": omni, "family": family and family.name}
     heading = f"{printable(path)}\nmodel: {printable(model)}"
@@ -68,19 +68,21 @@ def _report(path: Path, config: Any) -> tuple[dict[str, Any], str]:
     return report, f"{heading}\nThis is a prediction; {'; '.join(basis)}.\n{text}"
 
 
-def _family(model: str, policy: Mapping[str, Any]) -> type[Family] | None:
-    """Returns a model's family, by its config if that is on this machine, and otherwise by what the recipe says."""
+def family_of(model: str, key: str, banned: Sequence[str] = ()) -> type[Family] | None:
+    """Returns the family of the model that a recipe has under `key`, by its config or else by its name.
+
+    `banned` are the words that the recipe keeps the generator from writing, which may give the model away.
+    """
     if checkpoint_config(model):
         return known_family("", model)
     named = known_family(re.sub(r"[.-]", "_", Path(model).name.lower().replace("gemma-", "gemma")), "")
-    banned = (policy.get("generation") or {}).get("bad_words") or ()
     if _OMNI_NAME.search(model) or (named is None and "<so_embedding>" in banned):
         return NemotronOmni
     if named or _HUB_NAME.fullmatch(model):
         return named
     raise ValueError(
         f"{printable(model)} has no config.json here, and its name does not say which model it is. "
-        "Add policy.model_name=NAME, with its folder or its name on the hub."
+        f"Add {key}=NAME, with its folder or its name on the hub."
     )
 
 

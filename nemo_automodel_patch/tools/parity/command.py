@@ -39,7 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("data", metavar="DATASET", nargs="?", help="rows in any form that `audit` reads")
     add("--model", metavar="DIR", help="the learner's checkpoint: a folder, or a name on the hub")
     add("--generator-model", metavar="DIR", help="vLLM's checkpoint, such as an export or a merge (default: the same)")
-    add("--config", metavar=("RECIPE", "KEY=VALUE"), nargs="+", help="a NeMo-RL recipe: the data, model and engine")
+    add(
+        "--config",
+        metavar=("RECIPE", "KEY=VALUE"),
+        nargs="+",
+        help="a NeMo-RL or Prime-RL recipe: the data, model and engine",
+    )
     add("--dump", metavar="FILE", type=Path, help="score this training dump's worst rows; --model is its step's")
     add("--max-model-len", metavar="N", type=positive, help=f"the generator's context (default: {_CONTEXT})")
     add("--dtype", choices=_DTYPES, help="of both sides (default: the checkpoint's)")
