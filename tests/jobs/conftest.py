@@ -7,7 +7,7 @@ from tests.jobs import datasets, models, trees
 from tests.jobs.container import Container
 from tests.jobs.job import Job
 
-_figures = []
+figures = []
 
 
 @pytest.fixture(scope="session")
@@ -41,7 +41,7 @@ def new_job(container, inputs, tmp_path, request):
     yield new
     for job in jobs:
         if job.dumps():
-            _figures.append(f"{request.node.name}, {job.folder.name}: {job.range_of_errors()}")
+            figures.append(f"{request.node.name}, {job.folder.name}: {job.range_of_errors()}")
 
 
 @pytest.fixture
@@ -60,6 +60,6 @@ def train(new_job):
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _figures:
+    if figures:
         terminalreporter.section("each kind of row's log-prob error, from its best step to its worst")
-        terminalreporter.write_line("\n".join(_figures))
+        terminalreporter.write_line("\n".join(figures))

@@ -39,6 +39,18 @@ GYM_SERVERS = ["responses_api_models/vllm_model", "responses_api_agents/simple_a
 ABSENT = {"nemo_automodel", "nemo_automodel_patch", "cv2", "opencv_python_headless", "av", "bin", "__pycache__"}
 
 
+def link_packages(site, sources):
+    """Links each package into `site` from the first of the `sources` that has it."""
+    linked = set()
+    for source in sources:
+        for entry in source.iterdir():
+            name = entry.name.partition("-")[0]  # a package's metadata has its version in its name
+            key = name.lower(), entry.suffix
+            if name not in ABSENT and entry.suffix != ".pth" and "__editable__" not in name and key not in linked:
+                (site / entry.name).symlink_to(entry)
+                linked.add(key)
+
+
 class Container:
     """`bin` has the container's commands, `venvs` its environments, and `shared` is the guide's $SHARED."""
 
@@ -86,14 +98,8 @@ class Container:
 
     def _create(self, kind):
         venv.create(self.venvs / kind, symlinks=True)
-        site, linked = self._site(kind), set()
-        for source in [HERE / "libraries", *(OVERLAYS / name for name in LISTS[kind]), sysconfig.get_path("purelib")]:
-            for entry in Path(source).iterdir():
-                name = entry.name.partition("-")[0]  # a package's metadata has its version in its name
-                key = name.lower(), entry.suffix
-                if name not in ABSENT and entry.suffix != ".pth" and "__editable__" not in name and key not in linked:
-                    (site / entry.name).symlink_to(entry)
-                    linked.add(key)
+        site, overlays = self._site(kind), [OVERLAYS / name for name in LISTS[kind]]
+        link_packages(site, [HERE / "libraries", *overlays, Path(sysconfig.get_path("purelib"))])
         (site / "on_cpu").symlink_to(HERE / "on_cpu")
         (site / "cpu_engine").symlink_to(ROOT / "tests/support/cpu_engine")
         (site / "on_cpu.pth").write_text(f"import on_cpu; on_cpu.start({kind!r})\n")
