@@ -143,6 +143,14 @@ def restated(error: AlignmentError, misfits: Iterable[Misfit], summary: str | No
     return AlignmentError(summary or error.summary, misfits, cause)
 
 
+def to_be_masked(masked: int, samples: int, what: str) -> tuple[str, bool]:
+    """Says how many of a step's samples cannot be trained on `what`, and whether so many may be masked."""
+    summary, limit = f"{masked} of {count(samples, 'sample')} cannot be trained on {what}", settings.max_masked()
+    if 0 < limit < masked / samples:
+        summary += f", more than {settings.MAX_MASKED}={limit:g} allows"
+    return summary, masked / samples <= limit
+
+
 def refusal(what: str, why: str) -> UnsupportedUpstreamError:
     """Returns the error that stops a job because `what` cannot be protected, for the reason `why`."""
     return UnsupportedUpstreamError(

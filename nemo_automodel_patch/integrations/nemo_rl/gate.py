@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import reporting, settings
 from ...activation.control import require
-from ...errors import AlignmentError, count, listed, restated
+from ...errors import AlignmentError, listed, restated, to_be_masked
 from ...families.family import Family
 from ...media.entry import Level
 from ...media.registry import modality_of
@@ -103,17 +103,14 @@ class Gate:
     def _within_limit(self, broken: Sequence[Row], samples: int) -> AlignmentError:
         """Returns one error for all the `broken` rows if they may be masked, and otherwise raises it."""
         masked = len({row.index for row in (*self._taken.values(), *broken) if not row.exempt})
-        limit = settings.max_masked()
         problems = [(row.index, row.problem) for row in broken if row.problem is not None]
         misfits = [misfit for index, problem in problems for misfit in listed(problem, sample=index)]
         indices = [f"sample {row.index} is row {row.in_dataset}" for row in broken if row.in_dataset is not None]
         what = f"the given images ({', '.join(indices)} of the dataset)" if indices else "what the generator saw"
-        summary = f"{masked} of {count(samples, 'sample')} cannot be trained on {what}"
-        if 0 < limit < masked / samples:
-            summary += f", more than {settings.MAX_MASKED}={limit:g} allows"
+        summary, allowed = to_be_masked(masked, samples, what)
         index, first = problems[0]
         error = restated(first, misfits, f"{summary}. Sample {index}: {first.summary}")
-        if masked / samples > limit:
+        if not allowed:
             self._taken, self.pending = {}, []
             raise error
         return error

@@ -15,7 +15,7 @@ from ... import reporting, settings
 from ...activation.control import is_gone, require
 from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call, required, wrap
-from ...errors import AlignmentError, UnsupportedUpstreamError, count, listed, log, restated
+from ...errors import AlignmentError, UnsupportedUpstreamError, listed, log, restated, to_be_masked
 from . import pixels, tally
 from .tally import Image, Step, key_of, trainer
 
@@ -146,11 +146,10 @@ def _decide(verdicts: Sequence[Verdict]) -> None:
         if verdict.refusal:
             raise UnsupportedUpstreamError(verdict.refusal)
     problems = [each for verdict in verdicts for each in verdict.problems.items()]
-    samples, limit = sum(verdict.samples for verdict in verdicts), settings.max_masked()
-    if not problems or len(problems) / samples <= limit:
+    if not problems:
         return
-    summary = f"{len(problems)} of {count(samples, 'sample')} cannot be trained on what the generator saw"
-    if limit:
-        summary += f", more than {settings.MAX_MASKED}={limit:g} allows"
-    name, first = problems[0]
-    raise restated(first, first.misfits, f"{summary}. The first is {name}: {first.summary}")
+    samples = sum(verdict.samples for verdict in verdicts)
+    summary, allowed = to_be_masked(len(problems), samples, "what the generator saw")
+    if not allowed:
+        name, first = problems[0]
+        raise restated(first, first.misfits, f"{summary}. The first is {name}: {first.summary}")
