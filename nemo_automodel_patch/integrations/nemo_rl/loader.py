@@ -118,7 +118,10 @@ def _apply_chat_template(processor: Processor, pictures: _Pictures, messages: li
 
 
 def _as_image(decoded: Image.Image | Tensor) -> Image.Image:
-    return Image.fromarray(decoded.movedim(-3, -1).numpy()) if isinstance(decoded, Tensor) else decoded
+    if not isinstance(decoded, Tensor):
+        return decoded
+    # The values of a 16-bit file wrap around here, so it differs from vLLM's picture and is replaced.
+    return Image.fromarray(decoded.movedim(-3, -1).numpy().astype(np.uint8))
 
 
 @functools.cache

@@ -14,7 +14,8 @@ from ...activation.edits import Edits
 from ...activation.table import DATA_PLANE
 from ...activation.wrapping import Call, required, wrap
 from ...checkpoint.hub import checkpoint_config
-from ...errors import UnsupportedUpstreamError, count, refusal, warn_once
+from ...core import causes
+from ...errors import AlignmentError, UnsupportedUpstreamError, count, refusal, warn_once
 from ...families.family import Family, UnknownForm
 from ...media.image.settings import ImageSettings
 from ...media.sound.geometry import SoundSettings
@@ -27,6 +28,7 @@ from .job import Job, Processor, checkpoint_of, family_of, known_family, load_pr
 from .learners import as_text, with_routes
 from .route import AUTOMODEL, PRUNING
 from .rows import Row
+from .sources import NO_PIXELS
 
 _GATE = "_nemo_automodel_patch_gate"  # on each policy that has a processor: its `Gate`, or None
 
@@ -48,6 +50,9 @@ def install_shards(module: ModuleType, edits: Edits) -> None:
         batch, family = call["self"], Job.current().family
         if family is None and "imgs_sizes" in batch:  # a strict family's field: the policy's own patch may have failed
             require("nemo_rl")
+        if any(part.shape == NO_PIXELS for part in segments(batch.get("pixel_values"))):
+            summary = "A batch was flattened by a way that this package does not wrap, so its pixels were never made."
+            raise AlignmentError(summary, cause=causes.NOT_REPORTED)
         if not batch.keys().isdisjoint(FIELDS):
             call["self"] = without_our_fields(batch)
         if NOTES in batch and family and not settings.reporting():  # the policy raises for a refused row later

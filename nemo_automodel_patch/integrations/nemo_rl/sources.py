@@ -16,8 +16,8 @@ from .batches import NOTES, RECORD, Message, segments
 
 SOURCES = "media_sources"
 VERSION = 1
-# The shape of `pixel_values` on a message that has only sources. No model takes it, so a message that reaches a
-# learner by an unknown way stops the job. Without it, Megatron would train on the placeholders as text.
+# The shape of `pixel_values` on a message that has only sources. A batch that still has it when it is sharded
+# stops the job. Without it, Megatron would train on the placeholders as text.
 NO_PIXELS = (1, 1)
 
 Refusal = dict[str, Any]  # an `AlignmentError` as plain data

@@ -186,7 +186,7 @@ def test_the_single_controller_trains_on_vllms_pixels(tmp_path):
         plane = Plane(config, job.plain_policy)
         engine, records = asyncio.run(rollouts())
         metrics = plane.train_in_parts(list(map(plane.commit, records)))
-    assert metrics == {"pixels_verified": 6, "repaired": 6}
+    assert metrics == {"pixels_verified": 6, "repaired": 6, "protected": 1}
     for batch, request in zip(plane.fetched, (0, 2), strict=True):
         ids = engine.core.requests[request].prompt_token_ids
         assert same(images_in(batch), 2 * engine.saw(request)) and batch["input_ids"][0].tolist() == [*ids, 5]

@@ -1,6 +1,7 @@
 """The plain path, on which the learner tokenises the prompt, with a real vLLM engine."""
 
 import asyncio
+import functools
 import io
 
 import numpy as np
@@ -32,6 +33,7 @@ def shared(folder):
 
 @pytest.fixture
 def engine(shared):
+    shared.llm.renderer.clear_mm_cache()  # what stock has left there has no record
     shared.start()
     return shared
 
@@ -113,7 +115,7 @@ def test_text_that_vllm_would_tokenise_otherwise_gets_the_learners_ids(engine):
 def test_a_processor_with_other_limits_than_the_engine_gets_the_engines_ids_and_pixels(engine, monkeypatch):
     monkeypatch.setattr(job.Processor.image_processor, "min_num_patches", 16)
     with stock():
-        assert ids_of(plain(engine, [([photo(96, 128)], "w3")])["message_log"][0]).count(IMAGE) == 12
+        assert ids_of(plain(engine, [([photo(96, 128, 1)], "w3")])["message_log"][0]).count(IMAGE) == 12
     data = job.train_data(plain(engine, [([photo(96, 128)], "w3")])["message_log"])
     assert data["input_ids"][0, :-1].tolist() == engine.core.requests[-1].prompt_token_ids
     assert same(images_in(data), engine.saw())
@@ -206,7 +208,7 @@ def test_a_second_expansion_that_happens_anyway_is_caught(engine, monkeypatch):
 
 def test_each_token_keeps_its_experts_and_a_refused_row_can_be_masked(engine, monkeypatch):
     """The engine routes each token to the expert that has its id for a number, and misreads the second prompt."""
-    generate = engine.llm.generate
+    generate = functools.partial(type(engine.llm).generate, engine.llm)
 
     def routing(*args, **kwargs):
         outputs = generate(*args, **kwargs)

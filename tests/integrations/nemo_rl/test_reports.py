@@ -70,7 +70,7 @@ def engine(shared):
 def same(found, expected):
     """In bfloat16, as the learner gets them: a float32 rounding may move a value by one step."""
     return len(found) == len(expected) and all(
-        one.shape == other.shape and torch.allclose(one.float(), other, rtol=2**-7, atol=1e-4)
+        one.shape == other.shape and torch.allclose(one.float(), other.float(), rtol=2**-7, atol=1e-4)
         for one, other in zip(found, expected, strict=True)
     )
 
@@ -146,7 +146,7 @@ def test_deduplicated_rollouts_are_repaired(model, engine):
 
 @BOTH_WAYS
 def test_a_grid_that_has_a_twin_is_known_from_the_ids(model, engine, deduplicated):
-    draw = random.Random(int(deduplicated))
+    draw = random.Random(0)
     for seed in range(3):
         sizes = [(side, side) for side in draw.choices([640, 800, 1024], k=2)]
         turn = engine.chat([url(*size, 20 + 2 * seed + index + 10 * deduplicated) for index, size in enumerate(sizes)])
@@ -173,4 +173,5 @@ def test_static_tiles_are_cut_as_vllm_cut_them(model, tmp_path):
     expected = [tile for each in tiling.core.requests[-1].mm_features for tile in vllm_engine.tower_input(each.data)]
     data = job.train_data([[job.message(ids, images=urls, processor=processor), job.message(response, "assistant")]])
     assert len(expected) > 2 and same(job.forward(model, job.sent(policy, data)).images, expected)
-    assert job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 2}
+    stock_is_right = same(job.NANO([photo(300, 300)], "<image>")["pixel_values"], expected[-1:])  # it is one tile
+    assert stock_is_right and job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1}
