@@ -9,7 +9,7 @@ from ...activation.table import PATCHES
 from ...errors import UnsupportedUpstreamError, count, warn_once
 from .actors import Actor, run_in
 
-_IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.")]
+_IN_VLLM = [patch.name for patch in PATCHES if patch.target.startswith("vllm.") and not patch.niche]
 _RELIED_ON = [
     patch.name for patch in PATCHES if patch.target.startswith("nemo_rl.") or (patch.model and not patch.lenient)
 ]

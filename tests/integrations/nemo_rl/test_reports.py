@@ -15,7 +15,7 @@ from tests.support import nemo_rl_job as job
 from tests.support import vllm_checkpoints, vllm_engine
 from tests.support.nemo_rl_job import IMAGE
 from tests.support.omni import stock
-from tests.support.vllm_images import data_url, logo, phone_photo, url
+from tests.support.vllm_images import data_url, logo, phone_photo, photo, url
 
 pytestmark = pytest.mark.vllm
 BOTH_WAYS = pytest.mark.parametrize("deduplicated", [False, True], ids=["in the actor", "deduplicated"])
