@@ -47,14 +47,15 @@ def install_shards(module: ModuleType, edits: Edits) -> None:
     """Every batch is sharded on its way to any workers. This is where teachers and value models get theirs."""
 
     def shard(call: Call) -> object:
-        batch, family = call["self"], Job.current().family
+        batch = call["self"]
+        if not batch.keys().isdisjoint(FIELDS):  # first, so that in report mode no error of ours can let them through
+            call["self"] = without_our_fields(batch)
+        family = Job.current().family
         if family is None and "imgs_sizes" in batch:  # a strict family's field: the policy's own patch may have failed
             require("nemo_rl")
         if any(part.shape == NO_PIXELS for part in segments(batch.get("pixel_values"))):
             summary = "A batch was flattened by a way that this package does not wrap, so its pixels were never made."
             raise AlignmentError(summary, cause=causes.NOT_REPORTED)
-        if not batch.keys().isdisjoint(FIELDS):
-            call["self"] = without_our_fields(batch)
         if NOTES in batch and family and not settings.reporting():  # the policy raises for a refused row later
             notes = [part_of(batch, NOTES, row) for row in range(len(batch["input_ids"]))]
             refused = [row for row, parts in enumerate(notes) if parts and "refusals" in json_in(parts[0])]

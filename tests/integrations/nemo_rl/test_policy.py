@@ -283,3 +283,12 @@ def test_a_policy_on_gym_that_is_given_no_processor_loads_one(monkeypatch):
     """As in NeMo-RL's distillation loop. Gym's actor has one all the same, and sends sources."""
     monkeypatch.setattr("nemo_automodel_patch.integrations.nemo_rl.policy.load_processor", lambda config: job.NANO)
     assert job.step(job.gym_policy(processor=None), job.train_data([shrunk()]))["repaired"] == 1
+
+
+def test_a_batch_whose_pixels_were_never_made_stops_when_it_is_sharded():
+    job.gym_policy(job.MEGATRON)
+    log = healthy()
+    with stock():  # as if NeMo-RL had found another way to flatten
+        data = job.train_data([[{key: value for key, value in each.items() if key != "media_sources"} for each in log]])
+    with pytest.raises(AlignmentError, match="its pixels were never made"):
+        data.shard_by_batch_size(1)
