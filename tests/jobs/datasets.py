@@ -15,6 +15,7 @@ ROWS = 32  # an asynchronous job reads ahead
 KINDS = {
     "pictures": ["healthy", "turned", "transparent", "jpeg"],
     "uneven": ["healthy", "text", "mixed", "shrunk"],
+    "fitting": ["healthy", "text", "mixed", "turned"],  # the plain path masks what would have to be shrunk
     "sounds": ["healthy", "sound", "text", "chirps"],
     "videos": ["healthy", "wide", "webm", "tall"],  # NeMo-RL wants a video in every row
 }

@@ -39,7 +39,7 @@ def test_qwen(train):
 
 
 # A random policy samples placeholders if it may, and Megatron's model takes each for a slot.
-SAMPLES_PLACEHOLDERS = shipped.MEGATRON_CLEVR.but({"policy.generation.bad_words": ["<image>"]}, dataset="uneven")
+SAMPLES_PLACEHOLDERS = shipped.MEGATRON_CLEVR.but({"policy.generation.bad_words": ["<image>"]}, dataset="fitting")
 
 
 def test_a_refused_row_stops_the_job_and_is_named(new_job):
