@@ -46,7 +46,7 @@ def test_the_released_settings_are_seen_in_an_engine_and_through_its_server(tmp_
     llm, core = start(write_checkpoint(tmp_path))
     assert observe(llm) == released(one_grid=True)
     with server(tmp_path, "--api-key=right") as address:
-        assert observe(f"{address}/v1", api_key="right") == released()
+        assert observe(f"{address}/v1", api_key="right") == released(one_grid=True)
         with pytest.raises(ValueError, match="answered 401"):
             observe(address, api_key="wrong")
     assert core.requests == []
@@ -61,7 +61,7 @@ def test_an_asynchronous_engine_is_observed_from_its_own_event_loop(small):
 
 def test_a_server_with_other_limits_is_measured(small):
     with server(small) as address:
-        assert observe(address) == released(min_num_patches=64, max_num_patches=1200)
+        assert observe(address) == released(min_num_patches=64, max_num_patches=1200, one_grid=True)
 
 
 def test_a_server_that_does_not_render_is_told_which_flag_it_needs(small):
