@@ -370,6 +370,7 @@ class Group:
 @contextlib.contextmanager
 def local_ray():
     """Only this one entry is put back: `patch.dict` would also forget every module that is imported meanwhile."""
+    rl("models.generation.vllm.vllm_worker")  # it looks for the real Ray when it is imported
     before = sys.modules.get("ray")
     sys.modules["ray"] = SimpleNamespace(get=lambda results, timeout=None: results, is_initialized=lambda: False)
     try:

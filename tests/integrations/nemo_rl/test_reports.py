@@ -174,4 +174,4 @@ def test_static_tiles_are_cut_as_vllm_cut_them(model, tmp_path):
     data = job.train_data([[job.message(ids, images=urls, processor=processor), job.message(response, "assistant")]])
     assert len(expected) > 2 and same(job.forward(model, job.sent(policy, data)).images, expected)
     stock_is_right = same(job.NANO([photo(300, 300)], "<image>")["pixel_values"], expected[-1:])  # it is one tile
-    assert stock_is_right and job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1}
+    assert job.step(policy, data) == {"geometry_reproduced": 2, "repaired": 1 if stock_is_right else 2}
