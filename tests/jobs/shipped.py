@@ -16,6 +16,7 @@ MEGATRON_MMPR = Recipe(
     overrides={"policy.megatron_cfg.defer_fp32_logits": True},  # without it, NeMo-RL refuses its own recipe
 )
 CIRCLE_CLICK = Recipe(f"{_NANO}-circle-click-2n8g-megatron-tp2ep8.v1.yaml", ("megatron", "gym"), gpus=2)
+CIRCLE_CLICK = CIRCLE_CLICK.but({"policy.megatron_cfg.optimizer.lr": 1e-3})  # at the large rate, it soon stops looking
 VIDEO = Recipe(f"{_NANO}-2n8g-megatron-tp4ep4-gym-video.v1.yaml", ("megatron", "gym", "video"), dataset="videos")
 VIDEO = VIDEO.but(_SLOW)  # at the large rate, the toy stops looking at the video within three steps
 ASYNC_VIDEO = VIDEO.but(file=f"{_NANO}-16n8g-megatron-tp4ep4-async-gym-video.v1.yaml", gpus=2)
