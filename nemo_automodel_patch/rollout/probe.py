@@ -1,6 +1,7 @@
 """Compares the generator's vision encoder with the learner's, by the features that each gives one test picture."""
 
 import hashlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,16 @@ from ..media.image.settings import ImageSettings
 from ..media.pixels import normalise
 from ..media.settings import MERGE
 
-# At the released depth and width, with random weights, two bfloat16 encoders lie up to NOISE apart if their attention
-# rounds differently, and each lies about as far from float32. Equal kernels give 0, but vLLM chooses its own.
-# A trained tower may round worse, so the learner also measures its own noise.
-NOISE = 0.02
-MARGIN = 3
+# With trained towers, healthy pairs lay up to 3 times the learner's own noise apart. On the probe picture, a tower in
+# fp8 or without its last bias lay more than 5 times the noise away.
+MARGIN = 4
+LEAST_NOISE = 0.0125  # a tower that happens to round well on one picture must not narrow the limit
 
 
 class Probe(NamedTuple):
     """What a learner's vision encoder makes of the probe picture."""
 
-    features: Tensor  # float32 and flat, on the CPU
+    features: Tensor  # float32 [tokens, width], on the CPU
     noise: float  # the gap that its own rounding causes; 0 unless it was asked for
     trains: bool  # whether any of the encoder's weights is trainable
 
@@ -49,21 +49,50 @@ def probe_pixels(settings: ImageSettings) -> Tensor:
 
 
 def nudged(pixels: Tensor) -> Tensor:
-    """Returns bfloat16 `pixels` with each value's last bit flipped, so that every later step rounds anew."""
-    return (pixels.view(torch.int16) ^ 1).view(torch.bfloat16)
+    """Returns bfloat16 `pixels` with the last bit of every fourth column flipped, so that later steps round anew.
+
+    Flipping all of them would change the picture by more than rounding does, and widen the limit.
+    """
+    bits = pixels.clone().view(torch.int16)
+    bits[..., ::4] ^= 1
+    return bits.view(torch.bfloat16)
 
 
 def gap(features: Tensor, reference: Tensor) -> float:
-    """The relative error of `features`: the norm of the difference over that of `reference`. Infinite if undefined."""
-    if features.shape != reference.shape:
-        return float("inf")
-    ratio = (features.double() - reference.double()).norm() / reference.double().norm()
-    return float(ratio) if ratio.isfinite() else float("inf")
+    """How far one encoder's features lie from another's, as a relative error.
+
+    It is the median token's error, unless a smaller share of the tokens is off by more in proportion: the worst
+    twentieth counts by a tenth of its error. A norm would not do, since rounding alone can change a few of a trained
+    tower's tokens entirely. Nor would the median alone, which is blind to half of them.
+
+    Two bfloat16 encoders differ if their gap is above `MARGIN` times the noise. The noise is the gap between the
+    reference and its own float32 run on the same picture, and at least `LEAST_NOISE`.
+
+    Args:
+        features: as many values as `reference`, in its order and in any shape.
+        reference: [..., width], one row for each token.
+
+    Returns:
+        The gap, or infinity if the sizes differ or a value is not finite.
+    """
+    if features.numel() != reference.numel():
+        return math.inf
+    if reference.numel() == 0:
+        return 0.0
+    reference = reference.double().reshape(-1, reference.shape[-1])
+    sizes = reference.norm(dim=-1)
+    sizes = sizes.clamp(min=sizes.median() / 10 + 1e-30)  # a token whose terms cancel is small, with the usual error
+    errors = (features.double().reshape_as(reference) - reference).norm(dim=-1) / sizes
+    if not errors.isfinite().all():
+        return math.inf
+    worse_half = errors.topk(math.ceil(len(errors) / 2)).values
+    shares = torch.arange(1, len(worse_half) + 1, dtype=torch.float64, device=errors.device) / len(worse_half)
+    return float((worse_half * shares).max())
 
 
 def limit(own_noise: float) -> float:
     """The largest gap allowed: the user's, or else what rounding explains, given the learner's own noise."""
-    return environment.max_encoder_gap() or MARGIN * max(NOISE, own_noise if np.isfinite(own_noise) else 0)
+    return environment.max_encoder_gap() or MARGIN * max(LEAST_NOISE, own_noise if math.isfinite(own_noise) else 0)
 
 
 def require_same_encoder(gaps: list[float], own_noise: float) -> None:

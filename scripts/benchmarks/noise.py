@@ -1,9 +1,10 @@
 """How far rounding alone puts vLLM's vision encoder from AutoModel's, at the released depth and width.
 
-Both get the same random weights and the probe picture. This is where `rollout.probe.NOISE` comes from.
+Both get the same random weights and the probe picture. The gap must stay well under the job's limit.
 """
 
 import argparse
+import math
 import os
 from types import SimpleNamespace
 from typing import Any
@@ -95,7 +96,7 @@ def main() -> None:
     arguments.add_argument("--layers", type=int, default=32)
     arguments.add_argument("--seeds", type=int, default=2)
     options = arguments.parse_args()
-    largest = 0.0
+    largest, margin = 0.0, math.inf
     for seed in range(options.seeds):
         model = learner(options.layers, seed)
         theirs, eager = vllm_features(model, options.layers), learner_probe(model, with_noise=False)
@@ -107,7 +108,8 @@ def main() -> None:
         }
         show(f"In bfloat16: {options.layers} layers, seed {seed}", {name: f"{gap:.2%}" for name, gap in gaps.items()})
         largest = max(largest, *gaps.values())
-    verdict(f"at most {largest:.2%}", f"within NOISE, {probe.NOISE:.1%}", largest <= probe.NOISE)
+        margin = min(margin, probe.limit(fused.noise) / max(gaps.values()))
+    verdict(f"at most {largest:.2%}, and the limit is {margin:.1f} times as much", "at least twice", margin >= 2)
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def on_megatron(environment):
     actor, settings = start_actor("Megatron", environment), ImageSettings()
     probe = megatron_workers.encode_probe([actor], settings, with_noise=True)
     megatron_workers.gather_weights([actor])
-    exact = torch.equal(probe.features, 2 * probe_pixels(settings).float().flatten())
+    exact = torch.equal(probe.features.flatten(), 2 * probe_pixels(settings).float().flatten())
     calls = ray.get(actor.calls_after_a_forward_pass.remote())
     ray.kill(actor)
     return {"exact": exact, "noise": probe.noise, "trains": probe.trains, "calls": calls}

@@ -33,8 +33,8 @@ def encode_probe(model: Any, family: Family, settings: ImageSettings, *, with_no
         (media,) = family.items({"pixel_values": pixels.to(device, dtype)}, sizes)
         with _whole(tower, device, dtype):
             if own := getattr(model, "_encode", None):  # the composite's
-                return own(media)[0].float().flatten().cpu()
-            return family.encode(model, media, None)[0].float().flatten().cpu()
+                return own(media)[0].float().flatten(end_dim=-2).cpu()
+            return family.encode(model, media, None)[0].float().flatten(end_dim=-2).cpu()
 
     trains = not (frozen(tower) and frozen(projector))
     with (

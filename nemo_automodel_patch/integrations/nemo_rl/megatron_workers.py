@@ -57,7 +57,7 @@ def encode_probe(workers: Sequence[Actor], image_settings: ImageSettings, *, wit
                 frames = torch.ones(1, dtype=torch.int32, device=device)
                 with torch.no_grad():
                     encoded = model._encode_images(pixels, sizes, None, frames)
-                features.append(encoded.float().flatten().cpu().numpy())
+                features.append(encoded.float().flatten(end_dim=-2).cpu().numpy())
         finally:
             for module, (training, hooks) in zip(modules, before, strict=True):
                 module.training, module._forward_pre_hooks = training, hooks

@@ -51,7 +51,7 @@ class MegatronImpl:
         omni.vision_model.register_parameter("scale", torch.nn.Parameter(torch.ones(1)))
         torch.nn.init.constant_(omni.vision_projection.weight, 2.0)
         omni.vision_model.register_forward_pre_hook(lambda *_: self.calls.append("gathered in forward"))
-        omni._encode_images = lambda pixels, *_: omni.vision_projection(omni.vision_model(pixels)[..., None])
+        omni._encode_images = lambda pixels, *_: omni.vision_projection(omni.vision_model(pixels)[..., None])[..., 0]
         self.model, self.calls = torch.nn.Module(), []
         self.model.module = omni
 
