@@ -55,10 +55,16 @@ def check_rows(batch: Batch, family: Family, route: Route) -> tuple[list[Row], n
         sampled = (batch["token_mask"] if "token_mask" in batch else torch.stack(segments(batch[SAMPLED]))).numpy() != 0
     prompts, slots = np.where(sampled, _RESPONSE, ids), np.zeros(ids.shape, dtype=bool)
     names = [name for name, value in batch.items() if is_packed(value) and name != SAMPLED]
-    rows = []
+    rows, last = [], None
     for index in range(len(ids)):
         media = {name: parts for name in names if (parts := part_of(batch, name, index))}
-        rows.append(_Check(batch, family, route, index, prompts[index], media, slots[index]).run())
+        check = _Check(batch, family, route, index, prompts[index], media, slots[index])
+        if last is not None and check.repeats(last):
+            rows.append(replace(last.row, index=index))
+            slots[index] = last.slots
+        else:
+            rows.append(check.run())
+            last = check
     return rows, slots
 
 
@@ -73,6 +79,19 @@ class _Check:
     prompt: np.ndarray
     media: dict[str, list[Tensor]]  # its segments in each packed field
     slots: np.ndarray
+
+    def repeats(self, other: "_Check") -> bool:
+        """Returns whether this row is sure to fit as `other` did, since it is another response to the same prompt."""
+        if other.row.problem or not self.family.strict or MASK in self.batch or self.media.keys() != other.media.keys():
+            return False
+        for name, parts in self.media.items():
+            if list(map(id, parts)) != list(map(id, other.media[name])):
+                return False
+        end = (other.prompt == _RESPONSE).argmax() + 1  # the prompt and the first sampled token
+        if other.row.idle or not np.array_equal(self.prompt[:end], other.prompt[:end]):
+            return False
+        rest = self.batch["input_ids"].numpy()[[self.index, other.index], end - 1 :]
+        return not any(tokens.placeholder in rest for tokens in self.family.tokens.values())
 
     def run(self) -> Row:
         notes: Notes = json_in(self.media[NOTES][0]) if NOTES in self.media else {}

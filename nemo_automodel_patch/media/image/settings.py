@@ -62,7 +62,7 @@ class ImageSettings:
             raise ValueError(f"tile_size must be a multiple of {MERGE * self.patch_size}, not {self.tile_size}")
         require_arithmetic(self)
         levels = three_numbers("background", self.background)
-        if not all(level in range(256) for level in levels):
+        if not all(level.is_integer() and 0 <= level <= 255 for level in levels):
             raise ValueError(f"background must be three whole numbers from 0 to 255, not {self.background!r}")
         object.__setattr__(self, "background", tuple(map(int, levels)))
 

@@ -3,17 +3,19 @@
 import pickle
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from nemo_automodel_patch import AlignmentError
-from nemo_automodel_patch.integrations.nemo_rl import gate
+from nemo_automodel_patch.integrations.nemo_rl import gate, rows
+from nemo_automodel_patch.integrations.nemo_rl.policy import gate_of
 from nemo_automodel_patch.media.image import modality
 from tests.integrations.nemo_rl.test_policy import healthy
 from tests.support import file_server
 from tests.support import nemo_rl_job as job
-from tests.support.omni import framed, stock
+from tests.support.omni import SOUND, framed, stock
 from tests.support.vllm_images import data_url, encoded, logo, photo, url
 
 BOTH_WAYS = pytest.mark.parametrize("deduplicated", [False, True], ids=["in the actor", "deduplicated"])
@@ -97,3 +99,43 @@ def test_the_driver_checks_a_row_once_a_step_unless_it_is_written_to(learner):
         data["input_ids"][0, 9] = 5
         with pytest.raises(AlignmentError):
             policy.train(data, None, gbs=1)
+
+
+@pytest.mark.parametrize("learner", job.LEARNERS.values(), ids=job.LEARNERS)
+def test_a_rollout_gets_the_result_of_the_one_before_only_if_its_own_check_would_give_that(learner):
+    policy, random = job.gym_policy(learner), np.random.default_rng(0)
+    known = gate_of(policy)
+    logs = [*group(url(480, 640), True, rollouts=6), *group(url(512, 512), True, slots=256, rollouts=6)]
+    logs += [[job.message([5] * 4), job.message([6], "assistant")] for _ in range(6)]
+    for log in logs:  # a later turn, which has only text
+        log += [job.message([5] * 4), job.message([6] * 4, "assistant")]
+    data = job.train_data(logs, pixel_dtype=torch.float32)  # the stand-in's cast would copy each row's pixels
+
+    def results(batch):
+        found, slots = rows.check_rows(batch, known.family, known.route)
+        return [vars(row) | {"problem": str(row.problem)} for row in found], slots.tolist()
+
+    with mock.patch.object(rows, "pair_all", wraps=rows.pair_all) as pair:
+        results(data)
+    assert pair.call_count == 3
+
+    for _ in range(100):
+        batch = data.select_indices(list(range(18)))
+        for row in random.choice(18, 5, replace=False):
+            ids, end = batch["input_ids"][row], data["input_lengths"][row]
+            at = random.choice([random.integers(end), random.integers(end - 12, end)])
+            match random.integers(6):
+                case 0:
+                    ids[at] = int(random.choice([job.IMAGE, job.OPEN, job.CLOSE, SOUND, 5]))
+                case 1:
+                    ids[end - 8 : end - 5] = torch.tensor([job.OPEN, job.IMAGE, job.CLOSE])
+                case 2:
+                    batch["token_mask"][row, at] = not batch["token_mask"][row, at]
+                case 3:
+                    batch["token_mask"][row] = 0
+                case _:  # another prompt's ids with this one's picture
+                    for name in ("input_ids", "token_mask"):
+                        batch[name][row] = data[name][(row + 6) % 18]
+        with mock.patch.object(rows._Check, "repeats", return_value=False):
+            expected = results(batch)
+        assert results(batch) == expected
