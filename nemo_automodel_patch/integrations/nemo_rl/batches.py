@@ -61,11 +61,15 @@ def pack(rows: Tensor | list[Tensor | None], *, pad: bool = False, like: Packed 
     cls = importlib.import_module("nemo_rl.data.multimodal_utils").PackedTensor
     if not pad:
         return cls(rows, 0)
-    if "preprocess_mode" not in cls.__init__.__code__.co_varnames:
+    if not can_patchify():
         return cls(rows, 0, pad_to_max_shape=True)
-    # Later releases may also cut images into patches, as they do with `like`.
     mode = getattr(like, "preprocess_mode", None) or "pad_to_max_shape"
     return cls(rows, 0, preprocess_mode=mode, preprocess_kwargs=getattr(like, "preprocess_kwargs", None))
+
+
+def can_patchify() -> bool:
+    """Returns whether this is a later release, whose packed fields may cut images into patches and not pad them."""
+    return hasattr(pack([None]), "preprocess_mode")
 
 
 def json_tensor(content: object) -> Tensor:

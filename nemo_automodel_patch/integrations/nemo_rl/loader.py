@@ -26,7 +26,7 @@ from ...media.pixels import padded
 from ...media.sound import sources as sounds
 from ...media.sound.geometry import SoundHeader, SoundSettings, plan_sound
 from ..served import is_served, padded_sounds, with_served_pictures
-from .batches import Message, is_packed, pack
+from .batches import Message, can_patchify, is_packed
 from .job import Job, Processor, family_of
 from .sources import carry
 
@@ -151,7 +151,7 @@ def _of_mixed_sizes(process: Callable[..., Mapping[str, Any]], images: Sequence[
     if isinstance(pixels, list):
         tiles = list(map(torch.as_tensor, pixels))
         made.setdefault("imgs_sizes", [tile.shape[1:] for tile in tiles])
-        if hasattr(pack(tiles[0]), "preprocess_mode") and len({tile.shape for tile in tiles}) > 1:
+        if can_patchify() and len({tile.shape for tile in tiles}) > 1:
             pixels = [tile[None] for tile in tiles]  # later releases refuse padding
         else:
             pixels = padded(tiles)  # the model crops by `imgs_sizes`
