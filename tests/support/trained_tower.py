@@ -121,17 +121,19 @@ class Encoder(nn.Module):
             return self(pixels)
 
     def on_four_ranks(self, pixels):
-        """As tensor parallelism rounds: each rank's share of a block's two outputs is rounded, and then their sum."""
-
         def in_shares(layer, inputs, _):
-            shares = map(F.linear, inputs[0].chunk(4, -1), layer.weight.chunk(4, -1))
-            return sum(shares, layer.bias)
+            return linear_on_four_ranks(inputs[0], layer.weight, layer.bias)
 
         with contextlib.ExitStack() as hooks:
             for name, layer in self.named_modules():
                 if name.endswith(("attn.proj", "mlp.fc2")):
                     hooks.enter_context(layer.register_forward_hook(in_shares))
             return self(pixels)
+
+
+def linear_on_four_ranks(inputs, weight, bias):
+    """As tensor parallelism rounds a block's two outputs: each rank's share, and then their sum."""
+    return sum(map(F.linear, inputs.chunk(4, -1), weight.chunk(4, -1)), bias)
 
 
 def in_fp8(weights):
@@ -146,3 +148,7 @@ def in_fp8(weights):
 
 def without_last_bias(weights):
     return {LAST_BIAS: torch.zeros_like(weights[LAST_BIAS])}
+
+
+if __name__ == "__main__":  # for a run that will have no network
+    download(SMALL)

@@ -155,7 +155,8 @@ if os.environ.get("TRITON_INTERPRET"):
 _vllm("v1.attention.backends.cpu_attn").CPUAttentionBackend.supports_head_size = classmethod(lambda cls, size: True)
 _vllm("model_executor.layers.utils").dispatch_cpu_unquantized_gemm = _keep_weights_unpacked
 _radio = "model_executor.models.radio" if release() >= (0, 35) else "transformers_utils.configs.radio"
-_vllm(_radio).VIT_TIMM_DIM_BY_NAME.update(TOWERS)
+RADIO_SIZES = _vllm(_radio).VIT_TIMM_DIM_BY_NAME
+RADIO_SIZES.update(TOWERS)
 _encoders_torch = _TorchForEncoders()
 _vllm("model_executor.models.nano_nemotron_vl").torch = _vllm("model_executor.models.parakeet").torch = _encoders_torch
 
