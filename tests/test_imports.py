@@ -23,6 +23,7 @@ ALLOWED = {
     "insertion": {"core", "media", "record", "families", "fsdp"},
     "rollout": {"core", "media", "record"},
     "checkpoint": set(),
+    "logprobs": set(),
     "model": {"core", "families", "fsdp", "insertion", "checkpoint", *OUTSIDE},
 }
 ALLOWED["integrations"] = {*ALLOWED, *OUTSIDE}

@@ -3,13 +3,14 @@
 import gzip
 import json
 import math
+import re
 import tracemalloc
 from html.parser import HTMLParser
 
 import pytest
 
 from nemo_automodel_patch.cli.main import main
-from nemo_automodel_patch.tools.diagnose import evidence
+from nemo_automodel_patch.logprobs import evidence
 from tests.support.dumps import diagnose, prompt, rollout, write
 from tests.support.processes import run_python
 from tests.support.vllm_images import photo
@@ -31,8 +32,7 @@ def test_it_ends_with_the_verdict_and_needs_no_torch(tmp_path):
         assert main(["diagnose", "{write(tmp_path, ROWS)}", "--html", "{tmp_path}/page.html"]) == 0
         assert "torch" not in sys.modules
     """)
-    assert [line.split(":")[0] for line in done.stdout.splitlines()[-3::2]] == ["Verdict", "Next"]
-    assert "Verdict: healthy." in done.stdout
+    assert re.search(r"\nVerdict: healthy.\n(.+\n){1,2}Next: .*\n$", done.stdout)
 
 
 def test_a_file_is_read_up_to_a_cut_anywhere(tmp_path, capsys):
@@ -76,6 +76,7 @@ def test_a_byte_order_mark_and_windows_lines_change_nothing(tmp_path, capsys):
         ({"token_loss_mask": None}, "`token_loss_mask` must hold the numbers of one rollout"),
         ('{"content": [["distilled"]], "input_lengths": [4], "idx": 1}', "distillation"),
         ('{"token_ids": [[1, 2', "not a row of JSON Lines"),
+        ({"token_ids": [[-1] * 32]}, "`token_ids` must be from 0"),
         ("[1]", "JSON object"),
     ],
 )
@@ -86,6 +87,12 @@ def test_damage_before_the_end_is_refused_with_its_line(tmp_path, capsys, change
     path.write_text("\n".join(lines))
     error = refusal(capsys, path)
     assert f"{path}, line 2: " in error and message in error
+
+
+def test_a_line_of_3_gib_is_refused_without_being_read(tmp_path, capsys):
+    with write(tmp_path, ROWS).open("ab") as file:
+        file.truncate(3 << 30)
+    assert "a line of over 512 MiB" in refusal(capsys, tmp_path)
 
 
 def test_paths_that_cannot_work_are_refused(tmp_path, capsys):

@@ -46,6 +46,17 @@ def test_the_breakdowns(tmp_path, capsys):
     assert gaps("image_tokens") == {"3-4": 0.4, "129-256": 0.2, "513-1024": 0.367}
     assert gaps("turn") == {"1": 0.2, "2": 0.5}
     assert gaps("agent") == {"a": 0.367, "b": 0.225}
+    assert gaps("position") == {"1": 0.25, "2": 0.5}
+    assert gaps("edge") == {"first token": 0.5, "last token": 0.5, "only token": 0.2}
+    assert gaps("token") == {"2000": 0.25, "2001": 0.5} and by["token"]["2000"]["rows"] == 5
+
+
+def test_positions_count_from_the_start_of_each_answer(tmp_path, capsys):
+    row = joined(rollout(prompt(), [0.1] * 3), rollout(prompt(), [0.1] * 9))
+    by = diagnose(capsys, write(tmp_path, [row]))["by"]
+    tokens = {name: {label: each["tokens"] for label, each in by[name].items()} for name in ("position", "edge")}
+    assert tokens["position"] == {"1": 2, "2": 2, "3-4": 3, "5-8": 4, "9-16": 1}
+    assert tokens["edge"] == {"first token": 2, "inside": 8, "last token": 2}
 
 
 def test_a_folders_steps_are_in_order_and_share_one_list_of_the_worst(tmp_path, capsys, monkeypatch):

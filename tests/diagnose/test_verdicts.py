@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from nemo_automodel_patch.logprobs.verdict import FAULTS as FAULT_CODES
 from tests.support.dumps import NOISY, QUIET, diagnose, joined, prompt, rollout, simulate, write
 
 FAULTS = {
@@ -143,3 +144,50 @@ def test_a_few_rows_are_too_little(tmp_path, capsys):
 
 def test_a_model_with_less_noise_can_be_held_to_less(tmp_path, capsys):
     assert verdict(tmp_path, capsys, simulate(0, NOISY), options=["--healthy-error", 1.02])[0] == "everything"
+
+
+def test_media_are_judged_against_the_runs_own_text(tmp_path, capsys):
+    rows = simulate(11, 0.028, faults=lambda _, has_media: 0.15 * has_media, spikes=0)
+    code, found = verdict(tmp_path, capsys, rows)
+    errors = [found["by"]["media"][name]["error"] for name in ("with media", "without media")]
+    assert code == "all-media-rows" and errors == pytest.approx([1.039, 1.009], abs=0.003)
+
+    alone = [row for row in rows if 18 in row.ids]
+    code, found = verdict(tmp_path, capsys, alone)
+    assert code == "too-little-evidence" and found["verdict"]["headline"] == "cannot tell"
+    assert verdict(tmp_path, capsys, alone, options=["--healthy-error", 1.05])[0] == "healthy"
+
+
+def test_a_jump_far_below_the_limit_points_to_the_refit(tmp_path, capsys):
+    steps = [simulate(seed, 0.02, faults=lambda *_, seed=seed: 0.1 * (seed == 2), length=30) for seed in range(4)]
+    code, found = verdict(tmp_path, capsys, *steps)
+    assert code == "everything" and found["steps"][2]["trained"]["error"] < 1.04
+    assert "step3" in found["verdict"]["reason"] and "refit" in found["verdict"]["reason"]
+
+
+@pytest.mark.parametrize("length", [3, 30])
+@pytest.mark.parametrize("seed", range(3))
+def test_twice_the_runs_noise_is_never_healthy_and_its_noise_is_never_a_fault(tmp_path, capsys, seed, length):
+    def step(number, fault):
+        return simulate(100 + 2 * seed + number, 0.02, faults=fault, length=length, spikes=0)
+
+    first = step(0, lambda *_: 0)
+    assert verdict(tmp_path, capsys, first, step(1, lambda *_: 0))[0] not in FAULT_CODES
+    doubled = []
+    for fault in (lambda *_: 0.065, lambda _, has_media: 0.065 * has_media, lambda index, _: 0.25 * (index % 8 == 1)):
+        code, found = verdict(tmp_path, capsys, first, step(1, fault))
+        before, after = (each["with_media"]["error"] - 1 for each in found["steps"])
+        if after >= 2 * before:
+            doubled.append(code)
+    assert len(doubled) >= 2 and "healthy" not in doubled
+
+
+def test_the_tokens_that_carry_the_error_are_named(tmp_path, capsys):
+    rows = simulate(12, QUIET, length=40)
+    for row in rows:
+        row.ids[-1], row.learner[-1] = 11, row.learner[-1] - 3  # as if the template ended a turn otherwise
+    code, found = verdict(tmp_path, capsys, rows)
+    assert code in FAULT_CODES and next(iter(found["by"]["token"])) == "11"
+    assert (
+        "The turns' last token has" in found["verdict"]["reason"] and "The token 11 has" in found["verdict"]["reason"]
+    )

@@ -26,6 +26,18 @@ def assert_protected(job, steps=range(1, STEPS + 1), learns=True):
     for by_kind in errors.values():
         assert by_kind.keys() == set(KINDS[job.recipe.dataset]) and by_kind["healthy"] < HEALTHY, errors
         assert all(abs(error - by_kind["healthy"]) < WITHIN for error in by_kind.values()), errors
+    assert_watched(job)
+    assert set(job.metric("logprob_error/stands_out")) == {0} and "the log-prob error" not in job.log
+
+
+def assert_watched(job):
+    """In every step, NeMo-RL's own error lies between those that we log for media and for text."""
+    assert "NOT watched" not in job.log
+    ours = [job.metric("logprob_error/media")]
+    if "text" in KINDS[job.recipe.dataset]:
+        ours.append(job.metric("logprob_error/text"))
+    for theirs, *parts in zip(job.metric("token_mult_prob_error"), *ours, strict=True):
+        assert min(parts) - 1e-5 < theirs < max(parts) + 1e-5
 
 
 def encoder_gaps(job):

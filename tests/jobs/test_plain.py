@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.jobs import shipped
-from tests.jobs.judging import HEALTHY, STEPS, assert_protected, encoder_gaps
+from tests.jobs.judging import HEALTHY, STEPS, assert_protected, assert_watched, encoder_gaps
 
 pytestmark = [pytest.mark.jobs, pytest.mark.timeout(0)]
 
@@ -15,6 +15,10 @@ def test_vllm_gets_the_newest_weights_from_two_megatron_ranks(train):
     healthy_rows = [errors["healthy"] for errors in stock.errors().values()]
     assert healthy_rows[0] < HEALTHY and min(healthy_rows[1:]) > 1.1  # wrong from the first update on
     assert reported.dumps() == stock.dumps() and "would repair 1 refit (stale-weights)" in reported.log
+    assert_watched(reported)
+    assert reported.metric("logprob_error/stands_out") == [0, 1, 1]
+    (said,) = [step for step in re.split(r"=+ Step ", reported.log) if "the log-prob error has JUMPED" in step]
+    assert said.startswith("2/") and "A jump points to the refit" in said
     assert_protected(enforced)
     assert len(encoder_gaps(enforced)) == STEPS
 

@@ -40,6 +40,7 @@ def forward(model, input_ids, position_ids=None, *, seq_lens=None, mm_kwargs=Non
 class DataLoader:
     def get_batch(self): return self.micro_batches
 """,
+    "trainer/rl/loss.py": "def compute_loss(trainer_logprobs, inference_logprobs): return 0.5",
     "trainer/utils.py": """
 class Tensors:
     def compute_stats(self): return {"loss/mean": 0.5}
@@ -121,4 +122,5 @@ def micro_batch(*samples, settings=OBSERVED):
         image.offset = start + 1
     batch = {"input_ids": ids, "loss_mask": sampled, "mm_token_type_ids": (ids == 18).long(), "rl_weights": None}
     batch |= {"sequence_lengths": list(map(len, rows)), "env_names": ["maths"] * ids.shape[1]}
+    batch["inference_logprobs"] = -1.0 * sampled
     return batch | {"mm_refs": found if images else None}

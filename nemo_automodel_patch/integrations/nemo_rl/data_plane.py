@@ -14,6 +14,8 @@ from ...activation.edits import Edits
 from ...activation.wrapping import Call, required, wrap
 from ...core import causes
 from ...errors import AlignmentError
+from ...logprobs.watch import never_stopping, not_watched
+from . import logprobs
 from .batches import Batch, without_our_fields
 from .job import Job
 from .learners import for_workers
@@ -99,6 +101,11 @@ def _train(call: Call, *, whole: bool) -> object:
             mask[[row.index - first for row in broken]] = 0
             policy.write_to_dataplane(meta, {"sample_mask": mask})
         gate.pending += rows
+        with never_stopping():
+            if "train_fields" in call.parameters and not set(logprobs.FIELDS) <= set(call["train_fields"]):
+                not_watched(logprobs.SKIPPED)
+            else:
+                gate.observe(policy.read_from_dataplane(meta, select_fields=list(logprobs.FIELDS)), rows)
     return _finish(call) if whole else call()
 
 

@@ -10,6 +10,7 @@ from ... import reporting, settings
 from ...activation.control import require
 from ...errors import AlignmentError, listed, restated, to_be_masked
 from ...families.family import Family
+from ...logprobs.watch import Sample, Watch, never_stopping
 from ...media.entry import Level
 from ...media.registry import modality_of
 from . import liveness
@@ -18,6 +19,7 @@ from .batches import Batch, is_packed
 from .claim import Claim
 from .job import logger
 from .learners import for_workers
+from .logprobs import samples_of
 from .route import MEGATRON, Route
 from .rows import Row, check_rows
 
@@ -32,6 +34,7 @@ class Gate:
         self.claim = Claim(route, "nemo-automodel-patch" if family.strict else f"nemo-automodel-patch, {family.name}")
         self.encoder_gap: float | None = None  # between the two vision encoders, when they were last compared
         self.pending: list[Row] = []  # the rows so far of a step that comes in several batches
+        self._watch, self._samples = Watch(), list[Sample]()
         self._taken: dict[int, Row] = {}  # by index, the rows that this step has masked or has reported
         self._kinds = {"image"}  # the modalities that have metrics; another joins when it first comes
         self._required: set[str] = set()  # the kinds whose needs have been checked
@@ -111,9 +114,14 @@ class Gate:
         index, first = problems[0]
         error = restated(first, misfits, f"{summary}. Sample {index}: {first.summary}")
         if not allowed:
-            self._taken, self.pending = {}, []
+            self._taken, self.pending, self._samples = {}, [], []
             raise error
         return error
+
+    def observe(self, batch: Batch, rows: Sequence[Row]) -> None:
+        """Notes the log-probs of a batch that is about to be trained on, or of a part of one."""
+        with never_stopping():
+            self._samples += samples_of(batch, rows, self.family)
 
     def close_step(self, rows: Sequence[Row]) -> dict[str, float]:
         """Returns the step's metrics, given the `rows` of its final batch, and starts the next step's count."""
@@ -138,6 +146,9 @@ class Gate:
         metrics |= {"images/masked_samples": 0 if reports else len(taken), "images/protected": int(self.claim.holds)}
         if self.encoder_gap is not None:
             metrics["images/encoder_gap"] = self.encoder_gap
+        samples, self._samples = self._samples, []
+        with never_stopping():
+            metrics |= self._watch.step(samples)
         return metrics
 
 

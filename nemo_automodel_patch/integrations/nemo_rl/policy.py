@@ -162,7 +162,10 @@ def _send(call: Call, *, method: str) -> Any:
     if not settings.reporting():
         replays = gate.trains and gate.route.replay and method in ("train", "get_logprobs")  # not the reference policy
         call["data"] = with_routes(sent) if replays else sent
-    return end_step(call, gate, rows) if method == "train" else call()
+    if method != "train":
+        return call()
+    gate.observe(batch, rows)
+    return end_step(call, gate, rows)
 
 
 def end_step(train: Call, gate: Gate, rows: Sequence[Row]) -> dict[str, Any]:

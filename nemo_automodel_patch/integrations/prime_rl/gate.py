@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ... import reporting, settings
@@ -16,7 +17,9 @@ from ...activation.control import is_gone, require
 from ...activation.edits import Edits, NotNeeded
 from ...activation.wrapping import Call, required, wrap
 from ...errors import AlignmentError, UnsupportedUpstreamError, listed, log, restated, to_be_masked
+from ...logprobs.watch import never_stopping
 from . import pixels, tally
+from .logprobs import Logprobs, Place
 from .tally import Image, Step, key_of, trainer
 
 _WEIGHTS = ("ce_weights", "ref_kl_weights")  # a token with one of these trains whatever the loss mask says
@@ -28,6 +31,7 @@ class Sample:
     """One rollout in a packed micro-batch. `span` is its place there."""
 
     name: str
+    number: int  # its micro-batch's
     micro_batch: dict[str, Any]
     span: slice
     images: list[Image]
@@ -36,6 +40,10 @@ class Sample:
     def trains(self) -> bool:
         """False for the copies with which Prime-RL fills up a rank."""
         return any(stream.any() for stream in self._streams("loss_mask", *_WEIGHTS))
+
+    def place(self) -> Place:
+        first_media = min((image.offset - self.span.start for image in self.images), default=None)
+        return Place(self.name, self.number, self.span, first_media, list(map(key_of, self.images)))
 
     def mask(self) -> None:
         """Takes it out of the loss, and makes text of its placeholders so that it needs no pixels."""
@@ -66,9 +74,15 @@ def install(module: ModuleType, edits: Edits) -> None:
         if trainer.takes_images:
             with reporting.guard("a step's images"):
                 require("prime_rl")
-            trainer.step = Step(call["self"].receiver.data_rank)
+            trainer.step = Step(call["self"].receiver.data_rank, logprobs=Logprobs(list(micro_batches)))
             admit(micro_batches, trainer.step)
         return micro_batches
+
+    def compute_loss(call: Call) -> Any:
+        if trainer.step is not None:
+            with never_stopping():  # they stay on the device, since a copy would make the host wait before `backward`
+                trainer.step.logprobs.learner.append(torch.cat(call["trainer_logprobs"]).detach())
+        return call()
 
     def compute_stats(call: Call) -> Any:
         return call() if trainer.step is None else call() | tally.close(trainer.step)
@@ -78,6 +92,9 @@ def install(module: ModuleType, edits: Edits) -> None:
     wrap(edits, required(module, "DataLoader"), "get_batch", get_batch, "self", report=get_batch)
     statistics = required(importlib.import_module("prime_rl.trainer.utils"), "Tensors")
     wrap(edits, statistics, "compute_stats", compute_stats, report=compute_stats)
+    with never_stopping():
+        loss = importlib.import_module("prime_rl.trainer.rl.loss")
+        wrap(edits, loss, "compute_loss", compute_loss, "trainer_logprobs", report=compute_loss)
 
 
 def admit(micro_batches: Sequence[dict[str, Any]], step: Step) -> None:
@@ -102,6 +119,7 @@ def _judge(micro_batches: Sequence[dict[str, Any]], step: Step) -> Verdict:
     for sample in list(_samples(micro_batches, step.data_rank)):
         problem, trains = _problem_of(sample, known), sample.trains
         samples += trains
+        step.logprobs.places.append(sample.place())
         if trains and problem is None:
             step.trained.update(map(key_of, sample.images))
         elif trains and problem is not None:
@@ -125,7 +143,7 @@ def _samples(micro_batches: Sequence[dict[str, Any]], rank: int) -> Iterator[Sam
             own = [image for image in images if start <= image.offset < start + length]
             source = micro_batch["env_names"][start] if length else ""
             name = f"sample {index} of micro-batch {number} on data rank {rank}, from {source!r}"
-            yield Sample(name, micro_batch, slice(start, start + length), own)
+            yield Sample(name, number, micro_batch, slice(start, start + length), own)
             start += length
 
 

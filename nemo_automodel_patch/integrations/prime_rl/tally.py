@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from ... import settings
 from ...errors import log
+from ...logprobs.watch import Sample, Watch, never_stopping
 from ...media.entry import Level
+from .logprobs import Logprobs
 
 _Value = TypeVar("_Value")
 _PROTECTED = (
@@ -40,6 +42,7 @@ class Step:
     made: dict[int, bool] = field(default_factory=dict)  # those that we have made, and whether that was a repair
     refused_images: int = 0
     refused_samples: int = 0
+    logprobs: Logprobs = field(default_factory=Logprobs)
 
 
 @dataclass
@@ -50,6 +53,7 @@ class Trainer:
     is_omni: bool = False
     step: Step | None = None  # None in fine-tuning
     has_claimed: bool = False
+    watch: Watch = field(default_factory=Watch)
 
 
 trainer = Trainer()
@@ -62,14 +66,21 @@ def of_each_data_rank(step: Step, value: _Value) -> dict[int, _Value]:
     return dict(found)
 
 
-def close(step: Step) -> dict[str, int]:
+def close(step: Step) -> dict[str, float]:
     """Returns the step's metrics. All ranks must call this."""
     level = Level.GEOMETRY if trainer.is_omni else Level.COUNT
     own = Counter[object]({"images": step.refused_images, "samples": step.refused_samples})
     for key, number in step.trained.items():
         own[level if key in step.made else "unseen"] += number
         own["repairs"] += number if step.made.get(key) else 0
-    total = sum(of_each_data_rank(step, own).values(), Counter[object]())
+    samples, watched = list[Sample](), dict[str, float]()
+    with never_stopping():
+        samples = list(step.logprobs.samples({} if settings.reporting() else step.made))
+    step.logprobs = Logprobs()  # frees the micro-batches
+    ranks = of_each_data_rank(step, (own, samples)).values()
+    total = sum((counts for counts, _ in ranks), Counter[object]())
+    with never_stopping():
+        watched = trainer.watch.step([sample for _, part in ranks for sample in part], speaks=dist.get_rank() == 0)
 
     metrics = {str(each).replace(" ", "_"): total[each] for each in reversed(Level)}
     if settings.reporting():
@@ -81,4 +92,4 @@ def close(step: Step) -> dict[str, int]:
             log(_PROTECTED, logging.INFO)
         metrics |= {"repaired": total["repairs"], "masked": total["images"], "masked_samples": total["samples"]}
         metrics["protected"] = int(trainer.has_claimed and not total["unseen"])
-    return {f"images/{name}": value for name, value in metrics.items()}
+    return {f"images/{name}": value for name, value in metrics.items()} | watched

@@ -8,10 +8,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ...errors import printable
+from ...logprobs import verdict
 from ..common import aligned, as_json, check_destinations, whole_number, wrapped, write_page
-from . import dump, page, report, tables, verdict
+from . import dump, page, report, tables
 
-_STATUS = {verdict.HEALTHY: 0, verdict.TOO_LITTLE: 3, verdict.UNEXPLAINED: 3}
+_STATUS = {verdict.HEALTHY: 0, verdict.CANNOT_TELL: 3, verdict.UNEXPLAINED: 3}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--healthy-error",
         metavar="X",
         type=_error,
-        default=verdict.HEALTHY_ERROR,
-        help="the highest token_mult_prob_error of this model's healthy runs (default: %(default)s)",
+        help=f"the highest token_mult_prob_error of this model's healthy runs (default: {verdict.HEALTHY_ERROR}, and "
+        f"{verdict.QUIET_ERROR} to clear media without any text beside them)",
     )
 
 
@@ -52,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_destinations({"--html": arguments.html}, [file for each in files for file in dump.files_of(each)])
 
     judge = verdict.Judge(arguments.healthy_error)
-    steps = report.read(files, dump.placeholders(arguments.placeholder), judge, arguments.worst)
+    steps = report.read(files, dump.placeholders(arguments.placeholder), arguments.worst)
     with tqdm(steps, total=len(files), unit=" dumps", leave=False, delay=1, disable=None) as bar:
         found = report.build(bar, judge, arguments.worst)
     found["notes"] += [

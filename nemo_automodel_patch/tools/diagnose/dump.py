@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -18,39 +18,26 @@ from ...core.runs import NOWHERE, Tokens, find_runs
 from ...errors import redacted
 from ...families.family import Placeholder
 from ...families.registry import FAMILIES
+from ...logprobs.rollouts import CEILING as CEILING
+from ...logprobs.rollouts import Rollout
 from . import exports
 
 PATTERN = "train_data_step*.jsonl"
-# NeMo-RL's float32 overflows just above exp(88). Larger differences, and those that are no number, count as this.
-CEILING = 88.0
 _PARQUET = "train_data_parquet"
-_UNSURE = -0.5  # a log-prob of the generator at which the learner's is never exactly 0
+_LONGEST_LINE = 2**29  # bytes. A rollout of a million tokens has a fifth of that.
+_MOST_IDS = 2**22  # sixteen times the largest vocabulary
 _EXCERPT = 100
 _GIVEN = "as given"
 _LONGER_THAN_PROSE = 16  # a run this long is media even without start and end tokens
 
 
 @dataclass(frozen=True)
-class DumpRow:
+class DumpRow(Rollout):
     file: Path
     index: int  # NeMo-RL's `idx`
     line: int
-    masked: bool  # kept out of the loss
-    ids: np.ndarray  # the whole row; empty if the dump has none
-    positions: np.ndarray  # of the sampled tokens
-    generator: np.ndarray  # each side's log-probs of those
-    learner: np.ndarray
     agent: str | None
     content: Any
-
-    def differences(self) -> np.ndarray:
-        """Returns the learner's log-probs minus the generator's, clipped to `CEILING`."""
-        with np.errstate(invalid="ignore"):
-            return np.nan_to_num(self.learner - self.generator, nan=CEILING).clip(-CEILING, CEILING)
-
-    def zeroed(self) -> np.ndarray:
-        """True for each token that top-p or top-k left out for the learner. NeMo-RL writes 0 as its log-prob."""
-        return (self.learner == 0) & (self.generator < _UNSURE)
 
     def files(self) -> list[str]:
         """The paths and URLs of the media that the conversation names."""
@@ -143,9 +130,12 @@ def _rows_of_file(path: Path) -> Iterator[DumpRow]:
         raise CutOff
 
 
-def _whole(file: Iterable[bytes], path: Path) -> Iterator[bytes]:
+def _whole(file: IO[bytes] | gzip.GzipFile, path: Path) -> Iterator[bytes]:
     try:
-        yield from file
+        while line := file.readline(_LONGEST_LINE):
+            if len(line) == _LONGEST_LINE:
+                raise ValueError(f"{path} has a line of over {_LONGEST_LINE >> 20} MiB, which cannot be one rollout")
+            yield line
     except EOFError:
         raise CutOff from None
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -166,23 +156,14 @@ def _row(fields: Any, file: Path, index: int, line: int) -> DumpRow:
     generator = _numbers(fields, "generation_logprobs", len(mask))
     learner = _numbers(fields, "prev_logprobs", len(mask))
     ids = _numbers(fields, "token_ids", len(mask)) if "token_ids" in fields else np.empty(0)
+    if not ((ids >= 0) & (ids < _MOST_IDS)).all():
+        raise ValueError(f"`token_ids` must be from 0 to {_MOST_IDS - 1}")
     masked = "sample_loss_mask" in fields and not _numbers(fields, "sample_loss_mask", 1)[0]
     positions = np.flatnonzero(mask[1:]) + 1  # as in NeMo-RL's loss: nothing predicts the first token
     if isinstance(fields.get("idx"), int):
         index = fields["idx"]
-    agent = _agent(fields.get("agent_ref"))
-    return DumpRow(
-        file,
-        index,
-        line,
-        masked,
-        ids,
-        positions,
-        generator[positions],
-        learner[positions],
-        agent,
-        fields.get("content"),
-    )
+    rollout = masked, ids.astype(int), positions, generator[positions], learner[positions]
+    return DumpRow(*rollout, file, index, line, _agent(fields.get("agent_ref")), fields.get("content"))
 
 
 def _numbers(fields: dict[str, Any], name: str, length: int | None = None) -> np.ndarray:

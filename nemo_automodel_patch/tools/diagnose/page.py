@@ -38,7 +38,7 @@ def _plots(report: Report) -> Iterator[str]:
     yield pages.plot("Share of rows that are wrong", labels, series("share_of_wrong_rows", judged), _LOWEST)
     yield pages.plot("Share of tokens with a large error", labels, series("share_of_large_errors", judged), _LOWEST**2)
     yield pages.plot("NeMo-RL's error by step", labels, series("error", steps), _LOWEST, 1, healthy)
-    for name in ("images", "image_tokens", "turn"):
+    for name in ("images", "image_tokens", "turn", "position"):
         classes = report["by"][name]
         if len(classes) > 1:
             pooled: pages.Series = {"all steps": (pages.GREY, [each["typical_error"] for each in classes.values()])}

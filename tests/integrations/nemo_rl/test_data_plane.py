@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import os
 import pickle
 from types import SimpleNamespace
@@ -78,7 +79,7 @@ class Plane:
         with mock.patch.object(rl("models.policy.tq_policy"), "ray", SimpleNamespace(get=list)):
             return self._counts(self.policy.finish_train_step())
 
-    def synchronous(self, logs):
+    def synchronous(self, logs, **columns):
         """As `SyncRolloutActor` writes a step, and as its driver then writes the mask anew."""
         lengths, mask = torch.tensor([len(log[0]["token_ids"]) for log in logs]), torch.ones(len(logs))
         flatten = rl("experience.sync_rollout_actor")._flatten_rollout_message_log_for_tq
@@ -89,7 +90,7 @@ class Plane:
         meta = rl("data_plane.column_io").kv_first_write(
             batch, sample_ids=names, dp_client=self.client, partition_id="train"
         )
-        self.policy.write_to_dataplane(meta, {"sample_mask": mask})
+        self.policy.write_to_dataplane(meta, {"sample_mask": mask} | columns)
         return self._counts(self.policy.train_from_meta(meta, None, gbs=len(logs)))
 
     @staticmethod
@@ -127,6 +128,15 @@ def test_rows_are_repaired_masked_and_counted(learner, way, with_pixels, model, 
         assert (last["input_ids"] == IMAGE).sum() == last["imgs_sizes"].as_tensor().prod(1).sum() // 1024
     else:
         assert job.forward(model, last).images[-1].shape == (3, 480, 640)
+
+
+def test_the_log_probs_are_watched(with_pixels):
+    scores = {"generation_logprobs": torch.full((2, 500), -2.0), "prev_logprobs": torch.full((2, 500), -2.1)}
+    scores["prev_logprobs"][1] = -2.3
+    plane = Plane(job.MEGATRON)
+    metrics = plane.synchronous([healthy(), shrunk()], **scores)
+    assert metrics["logprob_error/repaired"] == pytest.approx(math.exp(0.3))
+    assert metrics["logprob_error/media"] == pytest.approx((math.exp(0.1) + math.exp(0.3)) / 2)
 
 
 @WAYS

@@ -1,5 +1,6 @@
 """A step of Prime-RL's trainer: what is stopped, masked and counted."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +19,9 @@ NOTHING |= {"masked_samples": 0, "protected": 0}
 
 @pytest.fixture
 def step(august, one_rank):
-    """Runs Prime-RL's part of a step on these micro-batches, and returns our metrics."""
+    """Runs Prime-RL's part of a step on these micro-batches, and returns our metrics with this prefix."""
 
-    def run(*micro_batches, model_type="nemotron_h_omni", vlm=True):
+    def run(*micro_batches, model_type="nemotron_h_omni", vlm=True, prefix="images/"):
         model = SimpleNamespace(config=SimpleNamespace(model_type=model_type), model=torch.nn.Module())
         august("trainer.model").get_model(SimpleNamespace(built=model, vlm=vlm))
         loader = august("trainer.rl.data").DataLoader()
@@ -29,9 +30,11 @@ def step(august, one_rank):
         for batch in loader.get_batch():
             if batch["mm_refs"]:
                 august("trainer.multimodal").materialize_mm_refs(batch["mm_refs"], PROCESSOR, adapter)
+            scores = batch.get("learner", batch["inference_logprobs"]), batch["inference_logprobs"]
+            august("trainer.rl.loss").compute_loss(*(each[0].split(batch["sequence_lengths"]) for each in scores))
         metrics = august("trainer.utils").Tensors().compute_stats()
         assert metrics.pop("loss/mean") == 0.5
-        return {name.removeprefix("images/"): value for name, value in metrics.items()}
+        return {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
 
     return run
 
@@ -45,13 +48,30 @@ def test_the_metrics_count_the_images_that_train(step, warnings, caplog):
     assert found == NOTHING | {"geometry_reproduced": 3, "repaired": 2, "protected": 1} and "PROTECTED" in warnings()
 
 
+def test_the_log_prob_error_is_logged_for_media_repaired_media_and_text(step, warnings):
+    batch = micro_batch([HEALTHY], [ROTATED], [], [])
+    batch["learner"] = batch["inference_logprobs"].masked_scatter(
+        batch["loss_mask"], torch.tensor([-1.1, -1.3, -0.5, -9])
+    )
+    batch["rl_weights"] = (batch["learner"] != -9).float()  # another model wrote the last sample
+    expected = {"media": (math.exp(0.1) + math.exp(0.3)) / 2, "repaired": math.exp(0.3), "text": math.exp(0.5)}
+    assert step(batch, prefix="logprob_error/") == pytest.approx(expected | {"stands_out": 0})
+    assert "log-prob" not in warnings()
+
+
+def test_log_probs_of_an_unknown_form_stop_nothing(step, warnings):
+    batch = micro_batch([HEALTHY])
+    batch["learner"] = batch["inference_logprobs"].to("meta")
+    assert step(batch, prefix="")["images/protected"] == 1 and "log-probs are NOT watched" in warnings()
+
+
 def test_another_family_is_counted_too(step):
     found = step(micro_batch([HEALTHY, ROTATED]), model_type="qwen3_5")
     assert found == NOTHING | {"count_matched": 2, "repaired": 1, "protected": 1}
 
 
 def test_a_job_without_images_gets_no_metrics(step):
-    assert step(micro_batch([]), model_type="qwen3", vlm=None) == {}
+    assert step(micro_batch([]), model_type="qwen3", vlm=None, prefix="") == {}
 
 
 @pytest.mark.parametrize(("image", "code"), [(MISCOUNTED, "impossible-count"), (DAMAGED, "unreadable")])

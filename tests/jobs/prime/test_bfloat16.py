@@ -12,4 +12,4 @@ ROUNDING = 3e-4  # below the least that Prime-RL reports of its healthy runs
 def test_eight_steps_on_two_ranks(new_job):
     job = new_job("eight steps in bfloat16", STEPS).train()
     assert job.mismatch().keys() == KINDS.keys() and max(job.mismatch().values()) < ROUNDING, job.mismatch()
-    assert job.metric("images/protected") == [1] * 8
+    assert job.metric("images/protected") == [1] * 8 and job.metric("logprob_error/stands_out") == [0] * 8

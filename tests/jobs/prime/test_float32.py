@@ -52,6 +52,9 @@ def test_eight_steps_on_two_ranks_train_on_what_vllm_saw(whole):
     assert whole.metric("images/repaired") == [8, 1, 4, 0, 4, 2, 0, 8]
     assert set(whole.metric("images/protected")) == {1} and set(whole.metric("images/masked")) == {0}
     assert "prime-rl-model is live" in whole.log and "Prime-RL: PROTECTED" in whole.log
+    assert whole.metric("logprob_error/stands_out") == [0] * 8 and "log-prob" not in whole.log
+    for name, steps in (("media", 7), ("repaired", 6)):
+        assert whole.metric(f"logprob_error/{name}") == pytest.approx([1] * steps, abs=1e-5)
 
 
 def test_a_job_resumes(new_job, whole):
@@ -126,6 +129,8 @@ def test_report_mode_trains_as_stock_does_and_counts(new_job, on_stock):
     job = new_job("report mode", ONE_BY_ONE, ranks=1, variables=OWN_CLASS | REPORT).run()
     assert job.samples() == on_stock.samples() and "refuses these sizes" in job.log
     assert job.metric("images/would_repair") == [0, 1, 1, 1, 1] and set(job.metric("images/protected")) == {0}
+    healthy, *wrong = job.metric("logprob_error/media")
+    assert healthy < 1 + WRONG and min(wrong) > 1.005
 
 
 def test_control_stock_has_no_model(new_job):
