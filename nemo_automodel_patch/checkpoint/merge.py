@@ -106,6 +106,17 @@ def merged(adapter: Checkpoint, base: StrPath | None, rounding: Rounding | None)
     return Merge(replace(whole, tensors=tensors | weights), record, lost)
 
 
+def unrounded(adapter: Checkpoint, base: StrPath) -> Checkpoint:
+    """Returns the checkpoint `base` with `adapter` in it, where each weight that it changes stays in float32."""
+    checkpoint = merged(adapter, base, "nearest").checkpoint
+    exact = {
+        name: replace(tensor, dtype="F32", weight=tensor.weight.widened("F32"))
+        for name, tensor in checkpoint.tensors.items()
+        if isinstance(tensor, _Merged)
+    }
+    return replace(checkpoint, tensors=checkpoint.tensors | exact)
+
+
 def _check_options(options: peft.Options) -> None:
     unknown = [
         f"{name} = {value!r}"

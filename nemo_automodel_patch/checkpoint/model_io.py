@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..errors import raise_faults
 from . import layouts, plan, validate
-from .folder import StrPath, open_checkpoint
+from .folder import Checkpoint, StrPath, open_checkpoint
 from .installed import layout_named
 from .shard import TORCH_NAMES, Stored
 from .state import weights_of
@@ -51,10 +51,10 @@ def load_into(
 
 
 def readers_for(
-    slots: Mapping[str, Tensor], folder: StrPath, unused: tuple[str, ...] = ()
+    slots: Mapping[str, Tensor], folder: StrPath | Checkpoint, unused: tuple[str, ...] = ()
 ) -> dict[str, Callable[[torch.dtype], Tensor]]:
     """For each of a model's tensors, a function that reads it in a dtype. Raises `CheckpointError` unless all fit."""
-    checkpoint = open_checkpoint(folder)
+    checkpoint = folder if isinstance(folder, Checkpoint) else open_checkpoint(folder)
     layout = plan.detect(slots, layouts.AUTOMODELS)
     validate.check_unquantised_dtypes(checkpoint.groups)
     plan.check_values(checkpoint.groups, layout, lambda name: checkpoint.tensors[name].values())
@@ -74,6 +74,12 @@ def readers_for(
             faults.append(f"wrong shape: {name} is stored as {list(output.shape)}, not {list(slots[name].shape)}")
     raise_faults(faults, "tensor", "on which the checkpoint and the model disagree")
     return {name: partial(_read, output, checkpoint.tensors) for name, output in outputs.items()}
+
+
+def released_readers(checkpoint: Checkpoint) -> dict[str, Callable[[torch.dtype], Tensor]]:
+    """For each tensor of a checkpoint in any layout, by its released name, a function that reads it in a dtype."""
+    outputs = plan.outputs(checkpoint.groups, layouts.HF)
+    return {output.name: partial(_read, output, checkpoint.tensors) for output in outputs}
 
 
 def read_tensor(stored: Stored) -> Tensor:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
-_TYPES = {str: "text", int: "a whole number", bool: "true or false", dict: "a table", list: "a list"}
+_TYPES = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "a table", list: "a list"}
 
 
 def is_prime_config(path: Path) -> bool:
@@ -38,7 +38,7 @@ class PrimeConfig:
                 value = value.get(name) if isinstance(value, dict) else None
             if value is None or value == "None":  # TOML has no null, so Prime-RL takes this word
                 continue
-            if type(value) is not kind:
+            if type(value) is not kind and (kind, type(value)) != (float, int):
                 raise ValueError(f"{self.path}: `{key}` must be {_TYPES[kind]}, not {value!r}")
             return value
         return None

@@ -137,8 +137,8 @@ def test_without_any_decoder_a_video_row_is_left_out_and_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cv2", None)
     monkeypatch.setitem(sys.modules, DECODER, None)
     found = parity.report(both, "--model", model, "--tokens", 4)
-    assert (found["verdict"]["code"], [row["media"] for row in found["rows"]]) == ("agree", [["image"]])
-    assert "rows.jsonl, line 2 was left out: there is no OpenCV" in " ".join(found["notes"])
+    assert (found["verdict"]["code"], [row["media"] for row in found["rows"]]) == ("partial", [["image"]])
+    assert "rows.jsonl, line 2 was left out: there is no OpenCV" in found["verdict"]["not_compared"][0]
     status, printed = parity.run(only_video, "--model", model, "--json")
     assert status == 2 and "no row can be used" in printed
 
@@ -150,6 +150,6 @@ def test_a_row_that_only_the_engine_can_decode_is_named_and_never_passes_alone(m
     monkeypatch.setitem(sys.modules, "av", None)
     words = "--model", parity.model(), "--half", "learner", "--trace"
     found = parity.report(*words, tmp_path / "both")
-    assert "line 2, since the learner cannot decode its sound" in " ".join(found["notes"])
+    assert "line 2, since the learner cannot decode its sound" in found["verdict"]["not_compared"][0]
     status, printed = parity.run(*words, tmp_path / "alone", "--json")
     assert status == 2 and "can score none of the rows" in printed

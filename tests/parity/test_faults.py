@@ -95,6 +95,10 @@ FAULTS = {
         ("encoder", None, "image"),
         {"tensors": without_final_layernorm, "kind": "super"},
     ),
+    "another epsilon": (
+        ("layer", 0, "Mamba"),
+        {"config": lambda config: config["llm_config"].update(layer_norm_epsilon=1e-2)},
+    ),
     "another scale of Super's experts": (
         ("layer", 1, "experts"),
         {"config": lambda config: config["llm_config"].update(routed_scaling_factor=2.5), "kind": "super"},
@@ -114,6 +118,9 @@ def test_a_planted_fault_is_named_in_bfloat16(fault):
     found = parity.report(parity.dataset(kind), *words, in_engine=how.get("in_engine", contextlib.nullcontext))
     verdict = found["verdict"]
     assert (verdict["code"], verdict["layer"], verdict["part"]) == place, verdict
+    assert bool(found["checkpoint_differences"]) == ("in_engine" not in how)
+    if fault == "another epsilon":
+        assert verdict["causes"].startswith("`llm_config.layer_norm_epsilon` is 0.01 for the generator and 1e-05 ")
     if (
         verdict["code"] == "layer" and "tensors" in how
     ):  # each layer gets the engine's input, so the fault does not spread

@@ -31,7 +31,7 @@ def test_each_kind_of_row_comes_once_before_any_comes_twice_and_bad_rows_are_nam
     images = [*[[url(32, 32)]] * 50, ["gone.png"], *rare]
     rows, notes = picked(tmp_path, [{"prompt": "<image> what?", "images": each} for each in images], 5)
     assert {row.name for row in rows[:5]} == {f"rows.jsonl, line {number}" for number in (1, 52, 53, 54, 55)}
-    assert len(rows) == 10 and rows[0].text == "what?"
+    assert len(rows) == 10 and rows[0].turns == [("user", "<image> what?")]
     assert notes[0].startswith("1 row could not be used. The first: rows.jsonl, line 51: no such file")
 
 
@@ -40,6 +40,41 @@ def test_a_file_is_taken_as_it_is_unless_the_recipes_loader_changes_it(tmp_path)
     rows = [{"prompt": "", "image": "logo.png"}]
     assert picked(tmp_path, rows, 1)[0][0].files == [("image", logo())]
     assert picked(tmp_path, rows, 1, loader=GYM)[0][0].files[0][1][25] == 2  # a PNG's colour type: RGB
+
+
+def test_the_longest_row_comes_first_and_whole(tmp_path):
+    rows = [{"prompt": "a", "image": url(32, 32)}, {"prompt": "b" * 3000}, {"prompt": "c" * 30_000}]
+    assert picked(tmp_path, rows, 1)[0][0].turns == [("user", "c" * 30_000)]
+
+
+PICTURE = url(32, 32)
+OPENAI = [
+    {"role": "system", "content": "s"},
+    {"role": "user", "content": "u"},
+    {"role": "assistant", "content": "a"},
+    {"role": "user", "content": [{"type": "text", "text": "v"}, {"type": "image_url", "image_url": {"url": PICTURE}}]},
+]
+SHARED = [("human", "u"), ("gpt", "a"), ("human", "v\n<image>"), ("gpt", "the answer")]
+LAYOUTS = {
+    "chat": {"rejected": [{"role": "user", "content": "other"}], "messages": OPENAI},
+    "a list": OPENAI,
+    "a table's cell": {"prompt": json.dumps(OPENAI)},
+    "Gym": {"responses_create_params": {"instructions": "s", "input": OPENAI[1:]}},
+    "ShareGPT": {"system": "s", "conversations": [{"from": a, "value": b} for a, b in SHARED], "image": PICTURE},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_row_keeps_its_turns_and_its_images_place(layout, tmp_path):
+    (row,), left_out = picked(tmp_path, [LAYOUTS[layout]], 1)
+    assert row.turns == [("system", "s"), ("user", "u"), ("assistant", "a"), ("user", "v\n<image>")]
+    assert len(row.files) == 1 and not left_out
+
+
+def test_the_recipes_prompt_file_is_applied_and_tools_are_named(tmp_path):
+    rows = [{"prompt": "<image>what?", "image": PICTURE, "tools": [{"name": "zoom"}]}]
+    (row,), left_out = picked(tmp_path, rows, 1, template="Think: {} Go.")
+    assert row.turns == [("user", "<image>\nThink: what? Go.")] and "tool definitions" in left_out[0]
 
 
 def rounded_twice(exact, seed):
@@ -63,9 +98,9 @@ def test_values_that_are_no_numbers_never_agree(side):
     values[side][0, 0] = torch.nan
     values[0][1] += 1  # the float32 run only measures the noise
     assert Gap("layer", "", *between(values[0], values[1:])).differs
-    assert Gap(
-        "decode", "", *between_logprobs(values[0].flatten(), values[1].flatten(), [v.flatten() for v in values[1:]])
-    ).differs
+    assert (
+        between_logprobs("", (values[0] - values[1]).flatten(), (values[1] - values[2]).flatten()).differs or side == 2
+    )
 
 
 @given(SEEDS)
@@ -85,22 +120,43 @@ def test_a_flip_at_a_near_tie_is_noise_and_a_rounded_bias_is_not(seed):
     assert gap(theirs, bias.bfloat16().float())[1].differs
 
 
-def test_a_few_flipped_tokens_are_noise_and_one_that_is_far_off_is_not():
-    exact = noise(100)
-    theirs, ours = (each.float() for each in rounded_twice(exact, 0))
-    theirs[:4] += 0.6
-    assert not Gap("decode", "", *between_logprobs(theirs, ours, [ours, exact])).differs
-    assert Gap("decode", "", *between_logprobs(theirs, exact, [exact])).differs  # float32 has no flips
-    theirs[5] += 9
-    assert Gap("decode", "", *between_logprobs(theirs, ours, [ours, exact])).differs
+def logprob_gap(seed, tokens, fault, size=0.02):
+    """Both sides round independently by `size`. `fault` changes the differences in place."""
+    theirs, ours = (size * noise(tokens, seed=seed + n) for n in (1, 2))
+    fault(differences := theirs - ours)
+    return between_logprobs("", differences, ours)
 
 
-def report_of(gaps, name="row"):
-    engine = {"model": "a", "vllm": "0", "dtype": "float32", "notes": []}
+@given(SEEDS, st.sampled_from([4, 64, 384, 3000]))
+def test_rounding_and_a_flip_that_only_one_side_has_are_noise(seed, tokens):
+    assert not logprob_gap(seed, tokens, lambda differences: differences[0].add_(1.5 * (tokens > 4))).differs
+
+
+LOGPROB_FAULTS = {
+    "one token of 500 far off": lambda differences: differences[::500].add_(12),
+    "one token of 500 off by 4": lambda differences: differences[::500].sub_(4),
+    "a token in 25 off by 1.9": lambda differences: differences[::25].add_(1.9),
+    "every token twice as far off": lambda differences: differences.mul_(2),
+}
+
+
+@pytest.mark.parametrize("fault", LOGPROB_FAULTS)
+@given(seed=SEEDS, size=st.sampled_from([1e-4, 0.005, 0.03]))
+def test_whatever_doubles_the_error_counts_however_rare_it_is(fault, seed, size):
+    assert logprob_gap(seed, 1500, LOGPROB_FAULTS[fault], size).differs
+
+
+def test_a_flip_in_the_learners_own_run_excuses_nothing():
+    rounding = (0.02 * noise(384)).index_fill(0, torch.tensor(0), 30)
+    assert between_logprobs("", 0.1 * noise(384, seed=1), rounding).differs
+
+
+def report_of(gaps, name="row", differences=(), **more):
+    engine = {"model": "a", "vllm": "0", "dtype": "float32", "notes": []} | more
     engine["samples"] = [{"row": 0, "tokens": 3, "scored_tokens": 1, "traced_tokens": 3}]
     learner = {"learner": {"model": name, "class": "C", "device": "cpu"}, "gaps": gaps, "notes": [name]}
     learner["differences"] = [{"row": 0, "with_package": [0.0], "without_package": None}]
-    return verdict.build([Row(name, "")], engine, learner, [])
+    return verdict.build([Row(name, [])], engine, learner, {"differences": differences})
 
 
 PLACES = [("prompt", None), ("media", None), ("encoder", None), ("layer", 2), ("layer", 10), ("head", None)]
@@ -112,6 +168,14 @@ def test_the_verdict_is_the_first_place_that_differs_whatever_the_order_of_the_g
     found = report_of([Gap(code, "p", float((code, layer) in wrong), row=0, layer=layer) for code, layer in order])
     first = next((each for each in PLACES if each in wrong), ("agree", None))
     assert (found["verdict"]["code"], found["verdict"]["layer"]) == first
+
+
+def test_nothing_is_called_agreement_beside_a_differing_file_or_a_part_that_was_not_compared():
+    agreeing, unrun = [Gap("decode", "", 0.0)], {"asked": {"not_compared": ["Megatron <b>"]}}
+    assert report_of(agreeing, differences=["`x` differs"])["verdict"]["code"] == "checkpoint"
+    assert (found := report_of(agreeing, **unrun))["verdict"]["code"] == "partial"
+    assert "Not compared: Megatron &lt;b&gt;" in page.render(found) and "they agree" not in page.render(found)
+    assert report_of([Gap("decode", "", 1.0)], **unrun)["verdict"]["not_compared"] == ["Megatron <b>"]
 
 
 def test_users_text_stays_text_on_the_page():

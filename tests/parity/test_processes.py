@@ -47,7 +47,8 @@ def test_one_command_runs_vllm_in_its_environment_and_automodels_own_class_in_an
     done = run([*command, parity.dataset(), *words, "--html", tmp_path / "page.html"], cwd=ROOT, check=False)
     printed = " ".join(done.stdout.split())
     assert done.returncode == 1 and "Verdict: they first part at layer 4 (Mamba)." in printed, done.stdout + done.stderr
-    assert "as NemotronOmniForConditionalGeneration" in printed and printed.count("DIFFERS") == 2  # and the log-probs
+    assert f"The two checkpoints differ: `{LAYERS}4.mixer.D` differs" in done.stderr
+    assert "as NemotronOmniForConditionalGeneration" in printed and printed.count("DIFFERS") == 3  # with two summaries
     assert "Note:" not in printed and "Gap by layer" in (tmp_path / "page.html").read_text()
 
 
@@ -66,7 +67,7 @@ def test_at_ten_times_the_layers_the_learner_holds_no_more(tmp_path):
 @pytest.fixture
 def words(tmp_path, monkeypatch):
     """A command line that gets as far as starting the engine. It has no weights, so the learner is not tried first."""
-    monkeypatch.setattr("nemo_automodel_patch.tools.parity.command._rehearse", lambda job: None)
+    monkeypatch.setattr("nemo_automodel_patch.tools.parity.command._rehearse", lambda job: {})
     (tmp_path / "config.json").write_text(json.dumps({"architectures": ["NemotronH_Omni_Reasoning_V3"]}))
     (tmp_path / "rows.jsonl").write_text('{"prompt": "abc"}')
     return [str(tmp_path / "rows.jsonl"), "--model", str(tmp_path)]
@@ -100,12 +101,13 @@ def test_an_engine_that_fails_is_explained_and_leaves_no_process(failure, words,
     assert is_gone(int((tmp_path / "worker").read_text())) and not [*tmp_path.glob("parity-*/")]
 
 
-@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
 def test_the_engine_ends_with_the_command(sent, words, tmp_path):
     code = "import time; from nemo_automodel_patch.tools.parity.halves import serve; serve(lambda *_: time.sleep(600))"
     lines = f"sleep 600 & echo $$ $! > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/ids"
     python = script(tmp_path, lines, f'exec {sys.executable} -c "{code}" "$3"')
     start = "from nemo_automodel_patch.tools.parity import command; command._rehearse = lambda job: None; "
+    start += "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "  # the tests may run under nohup
     start += "from nemo_automodel_patch.cli.main import main; main()"
     with subprocess.Popen(
         [sys.executable, "-c", start, "parity", *words, "--engine-python", python],
@@ -133,6 +135,7 @@ def test_a_missing_vllm_is_named(words, capsys):
         (["--html", "{}/rows.jsonl"], "would overwrite"),
         (["--engine-args", '{{"pipeline_parallel_size": 2}}'], "`pipeline_parallel_size` must be 1"),
         (["--generator-model", "{}/no/such/folder"], "is not a local folder"),
+        (["--base", "{}"], "--base goes with a LoRA"),
         (["--engine-python", "{}/none"], "No such file"),
     ],
 )

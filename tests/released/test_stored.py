@@ -172,9 +172,10 @@ class TestMessages:
 
 
 @pytest.mark.automodel
-def test_a_trace_of_version_1_is_scored():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_trace_of_each_version_is_scored(version):
     from tests.support import parity
 
-    words = "--half", "learner", "--trace", Path(__file__).with_name("trace-v1")
+    words = "--half", "learner", "--trace", Path(__file__).with_name(f"trace-v{version}")
     found = parity.report(*words, "--model", parity.model("nano", "bfloat16"))
     assert found["verdict"]["code"] == "agree" and found["rows"][0]["media"] == ["image"]

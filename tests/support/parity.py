@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.tools.parity import halves
-from tests.support import cpu_engine, vllm_checkpoints, vllm_engine
+from tests.support import checkpoints, cpu_engine, vllm_checkpoints, vllm_engine
 from tests.support.media_files import sound_file, video_file
 from tests.support.rollouts import Request, sample
 from tests.support.vllm_images import encoded, photo
@@ -102,6 +102,22 @@ def changed(folder, tensors=None, config=None):
     return copy
 
 
+def lora(folder, base, size=0.05):
+    """A LoRA of `base` in PEFT's form, and a function that merges it by hand, that many times over."""
+    name, noise = f"{LAYERS}2.mixer.o_proj", torch.Generator().manual_seed(0)
+    weight = load_file(base / "model.safetensors")[f"{name}.weight"]
+    a = torch.randn(2, weight.shape[1], generator=noise)
+    b = size * float(weight.std()) * torch.randn(len(weight), 2, generator=noise)
+    factors = {f"base_model.model.{name}.lora_A.weight": a, f"base_model.model.{name}.lora_B.weight": b}
+    checkpoints.write_adapter(folder, factors, r=2, lora_alpha=4, base_model_name_or_path=str(base))
+
+    def merge(times):
+        merged = (weight.float() + times * 2 * b @ a).to(weight.dtype)
+        return changed(base, lambda tensors: tensors.update({f"{name}.weight": merged}))
+
+    return folder, merge
+
+
 def with_own_code(folder):
     """A copy with a tower and a processor as code, as the released checkpoints have. Ours stand in for them."""
     copy = changed(folder, config=lambda config: config["auto_map"].update(AutoProcessor="processing.Processor"))
@@ -111,23 +127,24 @@ def with_own_code(folder):
     return copy
 
 
-def dump(data, generator, learner, *, names_files):
-    """A dump as NeMo-RL writes it, from a real engine and the composite's own `forward`."""
+def dump(data, generator, learner, *, names_files, temperature=1.0, **engine):
+    """A dump as NeMo-RL writes it, from a real engine with these arguments and the composite's own `forward`."""
     from nemo_automodel_patch import NemotronHOmniForCausalLM, rollout
     from nemo_automodel_patch.integrations.vllm import captured_record
 
-    llm = vllm_engine.start(generator, max_model_len=CONTEXT)[0]
+    llm = vllm_engine.start(generator, max_model_len=CONTEXT, **engine)[0]
     model, lines = NemotronHOmniForCausalLM.from_pretrained(learner), []
     for index, files in enumerate([[data.with_name("0.png")], []]):
         images = tuple(Image.open(file).convert("RGB") for file in files)
-        (output,) = sample(llm, Request(image=images, text=f"abc {index}"), max_tokens=8)
+        (output,) = sample(llm, Request(image=images, text=f"abc {index}"), max_tokens=8, temperature=temperature)
         prompt, (answer,), record = output.prompt_token_ids, output.outputs, captured_record(output)
         ids, media = torch.tensor([[*prompt, *answer.token_ids]]), {}
         if images:
             made = rollout.reproduce(images, record.token_counts, record[0].settings, record)
             media = {"pixel_values": made.pixel_values, "imgs_sizes": made.imgs_sizes}
         given = torch.arange(ids.shape[1])[None] < len(prompt)
-        scored = model(input_ids=ids, media_token_validity_mask=given, return_logprobs=True, **media).logprobs
+        options = {"media_token_validity_mask": given, "return_logprobs": True, "temperature": temperature}
+        scored = model(input_ids=ids, **options, **media).logprobs
         sampled = [step[token].logprob for token, step in zip(answer.token_ids, answer.logprobs, strict=True)]
         row = {"token_ids": ids.tolist(), "token_loss_mask": (~given).tolist(), "prev_logprobs": scored.tolist()}
         parts = [{"type": "image", "image": str(file if names_files else images[0])} for file in files]
@@ -169,9 +186,9 @@ def _here(half, python, job, progress, in_engine):
                 del CONFIG_MAPPING._extra_content[name]
             return json.loads(json.dumps(learner.main(job, progress)))
     options = engine.DEFAULTS | job["engine_args"] | engine.TAPS
-    notes = engine.prepare_rows(job)
+    remarks = engine.prepare_rows(job)
     with in_engine(llm := vllm_engine.start(job["generator_model"], **options)[0]):
-        return engine.write_trace(llm, job, progress, notes)
+        return engine.write_trace(llm, job, progress, remarks)
 
 
 def halves_here(in_engine=contextlib.nullcontext):
@@ -190,5 +207,5 @@ def report(*words, **options):
     status, printed = run(*words, "--json", **options)
     found = json.loads(printed.splitlines()[-1])
     assert "error" not in found, found["error"]
-    assert status == (found["verdict"]["code"] != "agree")
+    assert status == {"agree": 0, "partial": 3}.get(found["verdict"]["code"], 1)
     return found

@@ -86,4 +86,6 @@ def _arguments(scoring: Scoring, sample: Sample, made: Mapping[str, Any]) -> dic
 def _logprobs(model: Any, sample: Sample, arguments: Mapping[str, Any]) -> torch.Tensor:
     device = model.device if model.device.type != "meta" else "cpu"
     given = {name: value.to(device) for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    return sample.logprobs(model(**given, logits_to_keep=sample.positions - 1, use_cache=False).logits[0])
+    logits = model(**given, logits_to_keep=sample.positions - 1, use_cache=False).logits[0]
+    sample.try_temperatures(logits)  # the last run's stand, which is the package's in float32
+    return sample.logprobs(logits)

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...checkpoint import origin, peft, saves
 from ...errors import printable, traceback_of
 from ...families.family import Family, Placeholder
 from ...media.settings import read_json
@@ -19,10 +22,10 @@ from ..audit import options
 from ..audit.auditor import tokenizer_in
 from ..audit.recipe import Recipe
 from ..common import aligned, as_json, check_destinations, note, progress_bar, whole_number, wrapped, write_page
-from . import families, halves, page, picking, verdict
+from . import asked, families, halves, page, picking, verdict
 from .trace import Row, Trace
 
-AGREE, DIFFERENT, ERROR = 0, 1, 2
+AGREE, DIFFERENT, ERROR, PARTIAL = 0, 1, 2, 3
 _CONTEXT = 8192
 _DTYPES = ("bfloat16", "float16", "float32")
 _ONE_COPY = ("pipeline_parallel_size", "data_parallel_size")  # the trace is taken on a rank that sees every layer
@@ -34,10 +37,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "       %(prog)s [DATASET] --config RECIPE [KEY=VALUE ...] [OPTION ...]\n"
         "       %(prog)s [DATASET] --dump FILE --model DIR [OPTION ...]"
     )
-    parser.epilog = "Exits with 0 if the two sides agree, 1 if they differ, and 2 if it could not run."
+    parser.epilog = (
+        "Exits with 0 if the two sides agree, 1 if they differ, 2 if it could not run, "
+        "and 3 if it found no difference but could not compare everything."
+    )
     add, positive = parser.add_argument, partial(whole_number, least=1)
     add("data", metavar="DATASET", nargs="?", help="rows in any form that `audit` reads")
-    add("--model", metavar="DIR", help="the learner's checkpoint: a folder, or a name on the hub")
+    add("--model", metavar="DIR", help="the learner's checkpoint or LoRA save: a folder, or a name on the hub")
+    add("--base", metavar="DIR", help="the checkpoint that a LoRA was trained on (default: the one that it names)")
     add("--generator-model", metavar="DIR", help="vLLM's checkpoint, such as an export or a merge (default: the same)")
     add(
         "--config",
@@ -48,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dump", metavar="FILE", type=Path, help="score this training dump's worst rows; --model is its step's")
     add("--max-model-len", metavar="N", type=positive, help=f"the generator's context (default: {_CONTEXT})")
     add("--dtype", choices=_DTYPES, help="of both sides (default: the checkpoint's)")
+    add("--temperature", metavar="X", type=_positive, help="of both sides (default: the recipe's, or 1)")
     add("--trust-remote-code", action="store_true", help="run the checkpoint's own config, processor and tower")
     add("--engine-args", metavar="JSON", type=_json_object, default={}, help="more arguments for `vllm.LLM`")
     add("--engine-python", metavar="PATH", default=sys.executable, help="the interpreter that has vLLM (default: this)")
@@ -56,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tokens", metavar="N", type=partial(whole_number, least=2), default=64, help="to sample (default: 64)")
     add("--seed", metavar="N", type=whole_number, default=0, help="of the sampling")
     add("--trace", metavar="DIR", type=Path, help="keep the engine's trace in this new folder")
-    add("--trace-gb", metavar="X", type=_gigabytes, default=4, help="the most that its layers take (default: 4)")
+    add("--trace-gb", metavar="X", type=_positive, default=4, help="the most that its layers take (default: 4)")
     add("--half", choices=("engine", "learner"), help="only write the --trace, or only score it")
     options.configure(parser)
     add("--json", action="store_true", help="print the report as one JSON object")
@@ -65,7 +73,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Every failure returns `ERROR`, because an uncaught one would exit with 1, as a difference does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's kill must free the trace
+    # A scheduler's kill or a lost terminal must free the trace. Under `nohup`, the run goes on.
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
         return _run(arguments)
     except (ImportError, OSError, ValueError) as error:
@@ -74,7 +84,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(traceback_of(error), file=sys.stderr)
         message = f"parity failed unexpectedly: {type(error).__name__}: {error}"
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     if arguments.json:
         print(as_json({"version": verdict.VERSION, "error": message}))
     print("error:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
@@ -90,7 +101,8 @@ def _run(arguments: argparse.Namespace) -> int:
     model = arguments.model or recipe.model
     if not model:
         raise ValueError("give the learner's checkpoint: --model DIR")
-    folder = options.checkpoint(model, arguments.offline)
+    adapter, base = _lora(arguments, model)
+    folder = options.checkpoint(base or model, arguments.offline)
     family = families.of_folder(folder)
     if family.strict and arguments.half != "engine" and importlib.util.find_spec("nemo_automodel") is None:
         raise ValueError(
@@ -100,34 +112,93 @@ def _run(arguments: argparse.Namespace) -> int:
     inputs = [each.where for each in recipe.datasets] + [arguments.dump, folder, *(arguments.config or ())[:1]]
     check_destinations({"--html": arguments.html}, [Path(each) for each in inputs if each])
 
-    notes = list(recipe.notes)
     with _trace(arguments) as trace:
         job = {name: getattr(arguments, name) for name in ("trust_remote_code", "offline", "device", "rows", "tokens")}
-        job |= {"trace_gb": arguments.trace_gb, "trace": str(trace.folder), "model": model}
-        if arguments.half != "learner":
-            job |= {
-                "generator_model": arguments.generator_model or model,
-                "engine_args": _engine_args(arguments, recipe, folder),
-            }
-            generator = families.of_folder(options.checkpoint(job["generator_model"], arguments.offline))
-            families.require_same(generator.name, family.name)
-            rows, left_out = _rows(arguments, recipe, folder, family)
-            trace.write_rows(rows)
-            notes += left_out
-            if arguments.half is None:
-                _rehearse(job)
+        job |= {"trace_gb": arguments.trace_gb, "trace": str(trace.folder)}
+        job |= {"model": model, "adapter": adapter, "base": base}
+        if arguments.half == "learner":
+            files = _files_of_trace(arguments, trace, job)
+        else:
+            job |= _engine_job(arguments, recipe, model, folder, family, trace)
+            files = _rehearse(job) if arguments.half is None else {}
             _half("engine", arguments.engine_python, job)
         if arguments.half == "engine":
-            for each in [*notes, *trace.engine()["notes"]]:
-                note(f"note: {each}")
+            for part in (job["asked"], trace.engine()):
+                for text in [*part["notes"], *part.get("not_compared", ())]:
+                    note(f"note: {text}")
             note(f"Wrote {trace.folder}. Score it with: parity --half learner --trace {trace.folder} --model {model}")
             return AGREE
-        report = verdict.build(trace.rows(), trace.engine(), _half("learner", sys.executable, job), notes)
+        report = verdict.build(trace.rows(), trace.engine(), _half("learner", sys.executable, job), files)
 
     print(*[as_json(report, allow_nan=False)] if arguments.json else map(printable, _lines(report)), sep="\n")
     if arguments.html:
         write_page(arguments.html, page.render(report))
-    return AGREE if report["verdict"]["code"] == verdict.AGREE else DIFFERENT
+    return {verdict.AGREE: AGREE, verdict.PARTIAL: PARTIAL}.get(report["verdict"]["code"], DIFFERENT)
+
+
+def _lora(arguments: argparse.Namespace, model: str) -> tuple[str | None, str | None]:
+    """If `model` is a LoRA, returns the folder of its weights and its base."""
+    weights = Path(model, saves.PRIME_ADAPTER)
+    weights = weights if weights.is_dir() else saves.weights_in(Path(model))
+    if not (weights / peft.CONFIG).exists():
+        if arguments.base:
+            raise ValueError(f"--base goes with a LoRA, and {model} has no {peft.CONFIG}")
+        return None, None
+    if not (base := arguments.base or origin.base_of(weights)):
+        raise ValueError(f"{model} is a LoRA whose base is not on this machine.\nFix: {origin.ASK}")
+    if not arguments.generator_model and arguments.half != "learner":
+        raise ValueError(f"{model} is a LoRA. Give vLLM its merge: --generator-model DIR")
+    return str(weights), str(base)
+
+
+def _engine_job(
+    arguments: argparse.Namespace, recipe: Recipe, model: str, folder: Path, family: Family, trace: Trace
+) -> dict[str, Any]:
+    """Writes the rows to the trace, and returns what else the engine's half needs."""
+    generator = arguments.generator_model or model
+    families.require_same(families.of_folder(options.checkpoint(generator, arguments.offline)).name, family.name)
+    wanted, defaults = _asked(arguments)
+    engine_args = _engine_args(arguments, defaults | dict(recipe.engine), recipe, folder)
+    rows, left_out = _rows(arguments, recipe, folder, family)
+    trace.write_rows(rows)
+
+    unrun, notes = list(wanted.not_compared), list(recipe.notes)
+    unrun += [f"vLLM's `{name}` of {value}" for name, value in recipe.engine.items() if engine_args[name] != value]
+    if unrun and arguments.dump:  # its log-probs are the real job's
+        notes.append(f"Only the dump's own log-probs come from {'; '.join(unrun)}.")
+    elif unrun:
+        left_out.insert(0, f"The recipe asks for {'; '.join(unrun)}.")
+    if not arguments.dump and not any(row.files for row in rows):
+        notes.append("No row has media, so only text was compared. If they have, name their column: --image-column.")
+    wanted = dataclasses.replace(
+        wanted,
+        temperature=arguments.temperature or wanted.temperature,
+        raw_logprobs=engine_args.get("logprobs_mode") == "raw_logprobs",
+        notes=notes,
+        not_compared=left_out,
+    )
+    job = {"generator_model": generator, "engine_args": engine_args, "dtype": engine_args["dtype"]}
+    return job | {"asked": dataclasses.asdict(wanted)}
+
+
+def _asked(arguments: argparse.Namespace) -> tuple[asked.Asked, dict[str, str]]:
+    if not arguments.config:
+        return asked.Asked(), {}
+    path, *words = filter(None, [*arguments.config, arguments.data, *arguments.more])
+    overrides = [word for word in words if options._OVERRIDE.fullmatch(word) and not os.path.exists(word)]
+    return asked.of_recipe(Path(path), overrides)
+
+
+def _files_of_trace(arguments: argparse.Namespace, trace: Trace, job: dict[str, Any]) -> dict[str, Any]:
+    """Checks a trace that was made elsewhere, and compares the two checkpoints if both are here."""
+    trace.verify()
+    engine = trace.engine()
+    generator = arguments.generator_model or engine["model"]
+    if generator == job["model"]:
+        return {"differences": []}
+    if not arguments.generator_model and not Path(generator).is_dir():
+        return {"differences": [], "notes": [f"{generator} is not here, so its files were not compared."]}
+    return _rehearse(job | {"generator_model": generator, "dtype": engine["dtype"], "asked": engine.get("asked", {})})
 
 
 @contextlib.contextmanager
@@ -145,12 +216,10 @@ def _trace(arguments: argparse.Namespace) -> Iterator[Trace]:
     yield Trace(folder)
 
 
-def _engine_args(arguments: argparse.Namespace, recipe: Recipe, folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
-    parts = config, config.get("llm_config") or config.get("text_config") or {}
-    stated = next(filter(None, (part.get(name) for part in parts for name in ("dtype", "torch_dtype"))), "bfloat16")
+def _engine_args(arguments: argparse.Namespace, own: dict[str, Any], recipe: Recipe, folder: Path) -> dict[str, Any]:
+    stated = families.language_field(read_json(folder / "config.json"), "dtype", "torch_dtype") or "bfloat16"
     found = {"max_model_len": recipe.max_model_len or _CONTEXT, "trust_remote_code": arguments.trust_remote_code}
-    found = {"dtype": stated, **recipe.engine, **found, **arguments.engine_args}
+    found = {"dtype": stated, **own, **found, **arguments.engine_args}
     found |= {name: getattr(arguments, name) for name in ("max_model_len", "dtype", "seed") if getattr(arguments, name)}
     for name in _ONE_COPY:
         if found.get(name, 1) != 1:
@@ -164,9 +233,7 @@ def _rows(arguments: argparse.Namespace, recipe: Recipe, folder: Path, family: F
         picking.candidates(options.with_options(each, arguments), named, arguments.offline) for each in recipe.datasets
     ]
     if not arguments.dump:
-        rows, notes = picking.unlike(sources, arguments.rows, only_images=not family.strict)
-        text_only = "No row has media, so only text was compared. If they have, name their column: --image-column."
-        return rows, notes + [text_only] * (not any(row.files for row in rows))
+        return picking.unlike(sources, arguments.rows, only_images=not family.strict)
 
     def decode(ids: list[int]) -> str:
         if (tokenizer := tokenizer_in(folder / "tokenizer.json")) is None:
@@ -177,11 +244,15 @@ def _rows(arguments: argparse.Namespace, recipe: Recipe, folder: Path, family: F
     return picking.worst(arguments.dump, known, sources, decode, arguments.rows, arguments.offline)
 
 
-def _rehearse(job: dict[str, Any]) -> None:
+def _rehearse(job: dict[str, Any]) -> dict[str, Any]:
+    """Tries the learner, and names at once how the two checkpoints differ. Returns that."""
     try:
-        _half("learner", sys.executable, job | {"rehearsal": True})
+        files = _half("learner", sys.executable, job | {"rehearsal": True})
     except ValueError as error:
         raise ValueError(f"vLLM was not started, because the learner cannot run here.\n{error}") from None
+    if files["differences"]:
+        note(f"The two checkpoints differ: {verdict.listed(files['differences'])}.")
+    return files
 
 
 def _half(half: str, python: str, job: dict[str, Any]) -> Any:
@@ -200,11 +271,10 @@ def _lines(report: verdict.Report) -> Iterator[str]:
     for table in verdict.tables(report, every_layer=False):
         yield from ("", table.title, *aligned(table))
     yield ""
-    for text in [*(f"Note: {each}" for each in report["notes"]), verdict.gain(report)]:
+    for text in [*verdict.notes(report), verdict.gain(report)]:
         yield from wrapped(text)
-    causes = [f"Likely causes: {found['causes']}."] if found["causes"] else []
     yield ""
-    for text in [f"Verdict: {found['headline']}.", found["reason"], *causes, f"Next: {found['next']}"]:
+    for text in [f"Verdict: {found['headline']}.", *verdict.closing(report), f"Next: {found['next']}"]:
         yield from wrapped(text)
 
 
@@ -215,7 +285,7 @@ def _json_object(text: str) -> dict[str, Any]:
     raise argparse.ArgumentTypeError(f"must be a JSON object, such as '{{\"tensor_parallel_size\": 2}}', not {text!r}")
 
 
-def _gigabytes(text: str) -> float:
+def _positive(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < (found := float(text)) < 2**20:
             return found

@@ -28,24 +28,21 @@ def prepare_vllm() -> None:
 
 
 def without_video_files(rows: Sequence[Row], engine_args: Mapping[str, Any]) -> tuple[list[Row], list[str]]:
-    """Where vLLM has no OpenCV, replaces each row's video by its frames. Returns the rows that remain, and notes."""
+    """Without OpenCV, replaces each row's video by its frames. Returns the rows that remain, and why others do not."""
     if importlib.util.find_spec("cv2") is not None:
         return list(rows), []
     settings = VideoSettings(**sampling((engine_args.get("media_io_kwargs") or {}).get("video") or {}))
-    kept, notes, decoded = [], [], 0
+    kept, left_out = [], []
     for row in rows:
         if not row.of_kind("video"):
             kept.append(row)
             continue
         try:
             kept.append(_with_frames(row, settings))
-            decoded += 1
         except (ImportError, OSError, RuntimeError, ValueError) as error:  # torchcodec raises each of these
             why = printable(str(error).strip().partition("\n")[0])[:200]
-            notes.append(f"{row.name} was left out: there is no OpenCV, and NeMo-RL cannot decode its video ({why}).")
-    if decoded:
-        notes.append("There is no OpenCV, so both sides got the frames that NeMo-RL decoded from each video.")
-    return kept, notes
+            left_out.append(f"{row.name} was left out: there is no OpenCV, and NeMo-RL cannot decode it ({why}).")
+    return kept, left_out
 
 
 def _with_frames(row: Row, settings: VideoSettings) -> Row:

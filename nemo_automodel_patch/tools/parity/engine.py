@@ -2,7 +2,7 @@
 
 import importlib.util
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -20,13 +20,15 @@ from ...integrations.vllm.prompts import collapsed
 from ...integrations.vllm.video import read_frames, refuse_pruning
 from ...record.record import Record
 from . import container, families
+from .asked import Asked
 from .halves import Progress, serve
 from .prompts import Prompter, sources
 from .trace import Row, Trace
 
 # Hooks need eager mode. Rows are sent one at a time, and each must be computed whole.
 DEFAULTS = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_seqs": 4, "disable_log_stats": True}
-TAPS = {"worker_extension_cls": f"{__package__}.taps.WorkerExtension"}  # a recipe's own is only for refits
+# A recipe's own extension is only for refits. Ours applies the temperature where the recipe's `logprobs_mode` would.
+TAPS = {"worker_extension_cls": f"{__package__}.taps.WorkerExtension", "logprobs_mode": "raw_logprobs"}
 _NAMES = {"image": "image", "video": "video", "sound": "audio"}  # vLLM's
 _LEAST_TOKENS = 2  # the first sampled token comes from the prefill
 
@@ -36,26 +38,30 @@ def main(job: dict[str, Any], progress: Progress) -> None:
         raise ValueError("vLLM is not installed in this environment. Name one that has it: --engine-python PATH")
     apply()
     container.prepare_vllm()
-    notes = prepare_rows(job)
+    remarks = prepare_rows(job)
     from vllm import LLM
 
     llm = LLM(model=job["generator_model"], **DEFAULTS | job["engine_args"] | TAPS)
-    write_trace(llm, job, progress, notes)
+    write_trace(llm, job, progress, remarks)
     llm.llm_engine.engine_core.shutdown()
 
 
-def prepare_rows(job: Mapping[str, Any]) -> list[str]:
-    """Leaves only rows in the trace whose video can be read in this environment, and returns notes on that."""
+def prepare_rows(job: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Leaves only rows in the trace whose video can be read here. Returns the summary's remarks on that."""
     trace = Trace(job["trace"])
-    rows, notes = container.without_video_files(trace.rows(), job["engine_args"])
+    given = trace.rows()
+    rows, left_out = container.without_video_files(given, job["engine_args"])
     if not rows:
-        raise ValueError(f"no row can be used. {notes[0]}\nFix: install opencv-python-headless in both environments.")
-    if notes:
+        raise ValueError(f"no row can be used. {left_out[0]}\nFix: install opencv-python-headless on both sides.")
+    if rows != given:
         trace.write_rows(rows)
-    return notes
+    remarks = {"notes": [], "not_compared": left_out}
+    if any(row not in given for row in rows):
+        remarks["notes"].append("There is no OpenCV, so both sides got the frames that NeMo-RL decoded from a video.")
+    return remarks
 
 
-def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress, notes: Sequence[str]) -> None:
+def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress, remarks: dict[str, list[str]]) -> None:
     """Adds samples of the first `job["rows"]` rows that the engine takes to the trace that holds those rows."""
     trace, engine = Trace(job["trace"]), _Engine(llm, job)
     rows, samples, left_out, refused = trace.rows(), list[dict[str, Any]](), [], []
@@ -77,23 +83,28 @@ def write_trace(llm: Any, job: Mapping[str, Any], progress: Progress, notes: Seq
     if not samples and not refused:
         raise ValueError(f"vLLM takes none of the rows. The first: {left_out[0]}")
     if left_out:
-        notes = [*notes, f"vLLM does not take {count(len(left_out), 'row')}. {'; '.join(left_out)}"]
+        remarks["not_compared"].append(f"vLLM does not take {count(len(left_out), 'row')}. {'; '.join(left_out)}")
     dtype = str(llm.model_config.dtype).removeprefix("torch.")
     about = {"model": job["generator_model"], "vllm": version("vllm"), "dtype": dtype, "family": engine.family.name}
-    trace.finish(about | {"layers": engine.layers, "samples": samples, "refused": refused, "notes": notes})
+    trace.finish(
+        about | remarks | {"asked": job["asked"], "layers": engine.layers, "samples": samples, "refused": refused}
+    )
 
 
 class _Engine:
     def __init__(self, llm: Any, job: Mapping[str, Any]) -> None:
-        self._llm, self._job = llm, job
+        self._llm, self._job, asked = llm, job, Asked(**job["asked"])
         self.family = families.of_config(llm.model_config.hf_config.to_dict(), job["generator_model"])
         self.layers = getattr(llm.model_config.hf_text_config, "hybrid_override_pattern", "") * self.family.strict
-        self._prompter = Prompter(llm.model_config.tokenizer, self.family, job["trust_remote_code"])
+        self._prompter = Prompter(llm.model_config.tokenizer, self.family, job["trust_remote_code"], asked.template)
         if self._prompter.tokenizer is None:
             raise ValueError(f"the generator's tokenizer cannot be loaded: {self._prompter.lacking}")
         media = llm.model_config.get_multimodal_config()
         refuse_pruning(media.video_pruning_rate)
         self._connector = vllm_class("multimodal.media", "MediaConnector")(media_io_kwargs=media.media_io_kwargs)
+        self._temperature = asked.temperature / asked.generator_temperature  # what is left for the sampler to apply
+        if asked.generator_temperature != 1:
+            llm.collective_rpc("divide_logits", args=(asked.generator_temperature,))
 
     def rendered(self, row: Row) -> dict[str, Any]:
         """The row as vLLM's front end processes it. Raises `ValueError` if it leaves no room, or is not the dump's."""
@@ -163,7 +174,7 @@ class _Engine:
         special = {*self._prompter.tokenizer.all_special_ids, *self.family.tokens["image"]}
         options = {"logit_bias": None if self.family.strict else dict.fromkeys(special, -100.0), "ignore_eos": True}
         most = min(self._job["tokens"], room)
-        (found,) = self._generate(prompt, max_tokens=most, logprobs=0, **options).outputs
+        (found,) = self._generate(prompt, max_tokens=most, temperature=self._temperature, logprobs=0, **options).outputs
         logprobs = [step[token].logprob for token, step in zip(found.token_ids, found.logprobs, strict=True)]
         return list(found.token_ids), torch.tensor(logprobs)
 

@@ -22,6 +22,12 @@ def require_same(generator: str, learner: str) -> None:
         raise ValueError(f"the generator is a model of the family {generator}, and the learner of {learner}")
 
 
+def language_field(config: Mapping[str, Any], *names: str) -> Any:
+    """The first of these fields that a config or its language model's has, or None."""
+    parts = config, config.get("llm_config") or config.get("text_config") or {}
+    return next(filter(None, (part.get(name) for part in parts for name in names)), None)
+
+
 def of_folder(folder: Path) -> Family:
     if not (config := read_json(folder / "config.json")):
         raise ValueError(f"{folder} has no config.json. If it is a training save, `convert` it to hf first.")

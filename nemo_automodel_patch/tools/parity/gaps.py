@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 TIMES_NOISE = 4  # two independent roundings lie 1.4 times the noise apart
 FLOOR = 2.5e-5  # the least noise. It covers float32, which has no finer run to be measured against.
 UNLIKE = 1e9  # the gap between values of different shapes, or that are no numbers
-_FLIP = 2.0  # the most that another choice of experts is taken to move a log-prob
 CEILING = 88.0  # of a difference of log-probs, whose exponential must be a number
+# Where a router flips at a near tie, one healthy token is far off. Such tokens lay up to 115 times the noise off.
+_FLIP_TIMES_NOISE, _LARGEST_FLIP, _FLIPS = 150, 3.0, 2
+_BULK = 10  # times the noise; a token that is further off counts in full only in the error
 
 
 class Gap(NamedTuple):
@@ -19,6 +21,7 @@ class Gap(NamedTuple):
         part: what in that stage, such as "video" or "routing".
         noise: the learner's own distance from its float32 run, in the same measure.
         row: the row's number in the trace, or None if the figures are over all rows.
+        times: how many times the noise the gap may be.
     """
 
     code: str
@@ -28,14 +31,19 @@ class Gap(NamedTuple):
     row: int | None = None
     layer: int | None = None
     detail: str = ""
+    times: float = TIMES_NOISE
 
     @property
     def limit(self) -> float:
-        return TIMES_NOISE * max(self.noise, FLOOR)
+        return self.times * max(self.noise, FLOOR)
 
     @property
     def differs(self) -> bool:
         return self.gap > self.limit
+
+    @property
+    def excess(self) -> float:
+        return self.gap / self.limit
 
 
 def between(theirs: Any, ours: Sequence[Any]) -> tuple[float, float]:
@@ -43,19 +51,28 @@ def between(theirs: Any, ours: Sequence[Any]) -> tuple[float, float]:
     return distance(theirs, ours[0]), _noise(distance(ours[0], ours[-1]))
 
 
-def between_logprobs(one: Any, other: Any, ours: Sequence[Any]) -> tuple[float, float]:
-    """The mean absolute difference of two lists of log-probs, and that of `ours`, which are as for `between`.
+def between_logprobs(code: str, differences: Any, rounding: Any, least_noise: float = FLOOR) -> Gap:
+    """Judges differences of log-probs by `rounding`, the learner's differences from its float32 run on those tokens.
 
-    Below float32, a few tokens are far off because a router flipped at a near tie. So the worst twentieth count only
-    by what a flip does not explain.
+    The result is the worse of two measures. The mean sees a small fault in most tokens, which a flip must not hide.
+    NeMo-RL's error, less 1, sees rare large ones. No token is left out of it, but its limit has room for two flips.
     """
+    sizes, tokens = differences.double().abs().nan_to_num(CEILING).clamp(max=CEILING), len(differences)
+    rounding = rounding.double().abs().nan_to_num(0, 0)  # a learner that gives no numbers excuses nothing
+    usual = max(float(rounding.clamp(max=_LARGEST_FLIP).mean()), least_noise)
+    # Healthy sides lie 1.5 times the noise apart. The fewer the tokens, the less well are both known.
+    times = 2 + 6 / math.sqrt(tokens) + 40 / tokens
 
-    def mean(differences: Any) -> float:
-        ranked = differences.abs().sort(descending=True).values
-        flips = math.ceil(len(ranked) / 20) if len(ours) > 1 else 0
-        return _finite(((ranked[:flips] - _FLIP).clamp(min=0).sum() + ranked[flips:].sum()) / len(ranked))
+    gap, noise = (float(values.clamp(max=_BULK * usual).mean()) for values in (sizes, rounding))
+    bulk = Gap(code, "", gap, max(noise, least_noise), times=times)
+    flip = min(_FLIP_TIMES_NOISE * usual, _LARGEST_FLIP)
+    noise = max(float(rounding.clamp(max=flip).expm1().mean()), least_noise)
+    room = _FLIPS * math.expm1(flip) / tokens
+    error = Gap(code, "", _finite(sizes.expm1().mean()), noise, times=times + room / noise)
 
-    return mean(one - other), _noise(mean(ours[0] - ours[-1]))
+    far = int((sizes > _BULK * usual).sum())
+    detail = f"Of {tokens:,} tokens, {far:,} are over {_BULK} times the noise off, and the worst by {sizes.max():.2g}."
+    return max(bulk, error, key=lambda gap: gap.excess)._replace(detail=detail)
 
 
 def between_routes(experts: Any, scores: Any, ours: Sequence[tuple[Any, Any, Any]]) -> tuple[float, float]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from ...checkpoint.catalogue import stays_float32
+from ...checkpoint.folder import Checkpoint
 from ...checkpoint.model_io import readers_for
 from ...checkpoint.state import weights_of
 from ...errors import printable
@@ -22,8 +23,7 @@ from ...families.nemotron_omni import NANO, NemotronOmni
 from ...integrations.automodel.probe import as_loaded
 from ...model import pretrained
 from ...model.mamba import PortableMamba
-
-_BACKEND = {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}
+from .asked import BACKEND
 
 
 class Hollow:
@@ -33,8 +33,10 @@ class Hollow:
         ValueError: the installed AutoModel can build neither.
     """
 
-    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, trust: bool) -> None:
-        self._device, self.note = device, ""
+    def __init__(
+        self, folder: Path, weights: Path | Checkpoint, dtype: torch.dtype, device: torch.device, trust: bool
+    ) -> None:
+        self._weights, self._device, self.note = weights, device, ""
         config, classes = pretrained.load_config(folder), ModelRegistry.model_arch_name_to_cls
         architecture, composite = config.architectures[0], _composite()
         is_own = architecture in classes and classes[architecture].__name__ == NemotronOmni.model_classes[0]
@@ -51,7 +53,7 @@ class Hollow:
                 )
             self.note = f"A job would train AutoModel's own class. That {why}, so the composite took its place."
         config.dtype = dtype
-        self._build(composite, config, folder, dtype)
+        self._build(composite, config, dtype)
 
     def _build_own(self, cls: type, folder: Path, dtype: torch.dtype, trust: bool) -> str:
         """Builds AutoModel's own class. Returns why that cannot be done, or an empty string."""
@@ -60,17 +62,17 @@ class Hollow:
         if not trust:
             return "runs the checkpoint's code, which needs --trust-remote-code"
         try:
-            self._build(cls, AutoConfig.from_pretrained(folder, trust_remote_code=True), folder, dtype)
+            self._build(cls, AutoConfig.from_pretrained(folder, trust_remote_code=True), dtype)
         except Exception as error:  # the checkpoint's code may raise anything
             return f"cannot be built from this checkpoint ({printable(' '.join(str(error).split()))[:200]})"
         return ""
 
-    def _build(self, cls: Any, config: Any, folder: Path, dtype: torch.dtype) -> None:
+    def _build(self, cls: Any, config: Any, dtype: torch.dtype) -> None:
         config.llm_config.dtype = dtype
         with init_empty_weights(include_buffers=False):
-            self.model = cls(config, backend=BackendConfig(**_BACKEND), num_nextn_predict_layers=0).eval()
+            self.model = cls(config, backend=BackendConfig(**BACKEND), num_nextn_predict_layers=0).eval()
         slots = weights_of(self.model.state_dict())
-        self._readers = readers_for(slots, folder, unused=(pretrained.MTP,))
+        self._readers = readers_for(slots, self._weights, unused=(pretrained.MTP,))
         self._floats = {name for name, tensor in slots.items() if tensor.is_floating_point()}
         as_loaded(self.model.vision_model)
         for name, _ in list(self.model.named_buffers()):

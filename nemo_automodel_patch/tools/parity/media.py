@@ -48,7 +48,7 @@ def reproduced(scoring: Scoring, sample: Sample) -> dict[str, Any] | None:
             made = reproduce(files, counts, entries[0].settings, Record.of(entries))
         except ImportError as error:  # the engine's environment may have a decoder that this one lacks
             skipped = f"Only the layers and the head were compared on {sample.row.name}"
-            scoring.notes.append(f"{skipped}, since the learner cannot decode its {kind} ({error}).")
+            scoring.not_compared.append(f"{skipped}, since the learner cannot decode its {kind} ({error}).")
             return None
         except ValueError as error:
             scoring.gaps.append(Gap("media", kind, UNLIKE, row=sample.number, detail=" ".join(str(error).split())))

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ...families.nemotron_omni import NemotronOmni
 from ...insertion.check import MASK
+from ...rollout import probe
 from . import media
-from .gaps import UNLIKE, Gap, between, between_routes
+from .gaps import FLOOR, UNLIKE, Gap, between, between_routes
 from .hollow import Hollow
 from .samples import Sample, Scoring
 from .verdict import ROUTING
@@ -23,6 +24,7 @@ from .verdict import ROUTING
 _KINDS = {"mamba": ("M", "Mamba"), "attention": ("*", "attention"), "moe": ("E", "experts"), "mlp": ("-", "MLP")}
 _LOGIT_ROWS = 64  # made at a time
 _REHEARSED_TOKENS = 16
+_ITEM_TOKENS = 256  # of an item that is judged alone. Rounding can change a few tokens entirely.
 
 
 class _Run(NamedTuple):
@@ -52,7 +54,7 @@ def compare(scoring: Scoring, engine: Mapping[str, Any]) -> str:
 
 def rehearse(scoring: Scoring) -> None:
     """Builds the learner, and runs a few tokens through one layer of each kind. Raises `ValueError` if that fails."""
-    hollow = Hollow(scoring.folder, scoring.dtypes[0], scoring.device, scoring.trust)
+    hollow = Hollow(scoring.folder, scoring.weights, scoring.dtypes[0], scoring.device, scoring.trust)
     layers = {layer.block_type: layer for layer in hollow.model.language_model.model.layers.values()}
     hidden = torch.randn(1, _REHEARSED_TOKENS, hollow.model.config.llm_config.hidden_size)
     for (kind, layer), dtype in itertools.product(layers.items(), scoring.dtypes):
@@ -72,7 +74,7 @@ class _Embedded(Exception):
 
 class _Learner:
     def __init__(self, scoring: Scoring) -> None:
-        hollow = Hollow(scoring.folder, scoring.dtypes[0], scoring.device, scoring.trust)
+        hollow = Hollow(scoring.folder, scoring.weights, scoring.dtypes[0], scoring.device, scoring.trust)
         self._scoring, self._holding, self.model = scoring, hollow.holding, hollow.model
         self._backbone = self.model.language_model.model
         self.layers = list(self._backbone.layers.values())
@@ -84,7 +86,7 @@ class _Learner:
         prompter, cut = scoring.prompter, sum(each.traced < len(each.ids) for each in scoring.samples)
         scoring.notes += [hollow.note] if hollow.note else []
         if prompter.tokenizer is None:
-            scoring.notes.append(f"The prompt was not compared: the learner has no tokenizer ({prompter.lacking}).")
+            scoring.not_compared.append(f"The prompt, since the learner has no tokenizer ({prompter.lacking}).")
         elif prompter.processor is None:
             scoring.notes.append(
                 f"The checkpoint's processor was not run: {prompter.lacking}. The prompt is its tokenizer's, and the "
@@ -112,14 +114,22 @@ class _Learner:
                     if dtype == scoring.dtypes[0]:
                         self._start_stock(_Run(sample, dtype), own, stock)
 
+        small: dict[str, list[Tensor]] = {}
         for sample in arguments:
             theirs, is_text = sample.in_engine("embeddings"), torch.ones_like(sample.ids, dtype=torch.bool)
             ours = [self._hidden[_Run(sample, dtype)] for dtype in scoring.dtypes]
+            if theirs.shape != ours[0].shape:
+                raise ValueError(f"the generator's width is {theirs.shape[1]}, and the learner's {ours[0].shape[1]}")
             for kind, number, slots in self._items(sample):
-                figures, is_text[slots] = between(theirs[slots], [each[slots] for each in ours]), False
-                scoring.gaps.append(Gap("encoder", kind, *figures, sample.number, detail=f"It is {kind} {number}."))
+                features, is_text[slots] = torch.stack([side[slots].float() for side in (theirs, *ours)]), False
+                if len(slots) < _ITEM_TOKENS:
+                    small.setdefault(kind, []).append(features)
+                else:
+                    gap = _encoder_gap(kind, features, scoring.dtypes[0])
+                    scoring.gaps.append(gap._replace(row=sample.number, detail=f"It is {kind} {number}."))
             figures = between(theirs[is_text], [each[is_text] for each in ours])
             scoring.gaps.append(Gap("embedding", "", *figures, sample.number))
+        scoring.gaps += [_encoder_gap(kind, torch.cat(items, 1), scoring.dtypes[0]) for kind, items in small.items()]
 
     def _items(self, sample: Sample) -> Iterator[media.Item]:
         return media.items(sample, [tokens.placeholder for tokens in self._family.tokens.values()])
@@ -217,10 +227,21 @@ class _Learner:
                         run.sample.stock = logprobs
                     else:
                         run.sample.own.append(logprobs)
+                        run.sample.try_temperatures(head(normed[:_LOGIT_ROWS]))
         for (sample, part), outputs in found.items():
-            scoring.gaps.append(Gap("head", part, *between(sample.in_engine(stages[part][2]), outputs), sample.number))
+            theirs = sample.in_engine(stages[part][2]) * (sample.asked.generator_temperature if part == "head" else 1)
+            scoring.gaps.append(Gap("head", part, *between(theirs, outputs), sample.number))
         for sample in self._as_with_package:
             sample.stock = sample.own[0]
+
+
+def _encoder_gap(kind: str, features: Tensor, dtype: torch.dtype) -> Gap:
+    """Judges [runs, tokens, width] features as a job's probe does. The runs are the engine's, then the learner's."""
+    theirs, *ours = features
+    noise = probe.gap(ours[0], ours[-1])
+    least = max(torch.finfo(dtype).eps, FLOOR)  # a tower that happens to round well must not narrow the limit
+    noise = max(noise, least) if noise < UNLIKE else least
+    return Gap("encoder", kind, min(probe.gap(theirs, ours[0]), UNLIKE), noise, times=probe.MARGIN)
 
 
 def _routing_gap(experts: Tensor, scores: Tensor, ours: list[Any]) -> Gap:

@@ -10,11 +10,10 @@ from .verdict import Report
 
 def render(report: Report) -> str:
     found = report["verdict"]
-    reason = found["reason"] + f" Likely causes: {found['causes']}." * bool(found["causes"])
     return pages.document(
         f"Parity: {found['code']}",
-        found | {"reason": reason},
-        [verdict.overview(report), verdict.gain(report), *(f"Note: {note}" for note in report["notes"])],
+        found | {"reason": " ".join(verdict.closing(report))},
+        [verdict.overview(report), verdict.gain(report), *verdict.notes(report)],
         _plots(report),
         verdict.tables(report, every_layer=True),
     )

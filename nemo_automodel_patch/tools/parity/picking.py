@@ -4,7 +4,6 @@ import heapq
 import io
 import itertools
 import math
-import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...errors import count, redacted
+from ...errors import count
 from ...families.family import Placeholder
 from ...media.files import binary
 from ..audit import dataset, rows
@@ -21,12 +20,12 @@ from ..audit.files import Files, as_bad_file, label, opened_image, read_header
 from ..audit.loaders import Loader
 from ..audit.rows import DatasetRow, RawRow
 from ..diagnose import dump
+from . import turns
 from .trace import Rollout, Row
 
 LOOKED_AT = 512  # rows of each dataset
-LONGEST_TEXT = 2000  # characters
+_SHORT = 1024  # characters; each doubling of a text beyond this is another trait
 _SPARE = 2  # rows for each that is wanted, since the engine may refuse some
-_TAGS = re.compile("|".join(tag for tags in rows.TAGS.values() for tag in tags))
 
 
 class Candidate(NamedTuple):
@@ -36,6 +35,8 @@ class Candidate(NamedTuple):
     row: DatasetRow
     files: Files
     loader: Loader
+    content: object = None  # as the dataset stores it
+    template: str = ""  # the recipe's `prompt_file`
 
     def loaded(self) -> Row:
         """The row with its files' content. Raises `ValueError` if one cannot be read."""
@@ -46,8 +47,7 @@ class Candidate(NamedTuple):
                     files.append((kind, self._image(source) if kind == "image" else self._content(source)))
             except ValueError as error:
                 raise ValueError(f"{label(source)}: {error}") from None
-        text = redacted(_TAGS.sub("", "\n".join(self.row.texts)))  # it is written to the trace
-        return Row(self.name, text.strip()[:LONGEST_TEXT], files)
+        return Row(self.name, turns.of(self.content, self.row.texts, self.template), files)
 
     def traits(self) -> frozenset[Hashable]:
         """What may make this row take another way than others. Raises `ValueError` if an image cannot be read."""
@@ -56,7 +56,12 @@ class Candidate(NamedTuple):
         for header in (read_header(source, self.files) for source in self.row.images):
             found |= {("size", round(math.log(math.prod(header.size), 4))), ("images", min(len(self.row.images), 3))}
             found |= {("turned", header.orientation != 1), ("transparent", header.transparent)}
-        return frozenset(found or {"text"})
+        roles = tuple(dict.fromkeys(role for role, _ in turns.of(self.content, self.row.texts, "")))
+        return frozenset((found or {"text"}) | {roles, ("length", self.length)})
+
+    @property
+    def length(self) -> int:
+        return (sum(map(len, self.row.texts)) // _SHORT).bit_length()
 
     def _content(self, source: Source) -> bytes:
         with binary(self.files.content(source), Path(), "a file") as file:
@@ -79,17 +84,22 @@ def candidates(source: dataset.Dataset, named: dict[str, list[str]], offline: bo
     try:
         with dataset.opened(source, offline) as opened:
             columns = Columns(named, opened.typed, dict(source.aliases))
-            for row in (rows.read(raw, columns) for raw in opened.raw_rows):
-                if source.loader.adapt(row):
+            for raw in opened.raw_rows:
+                if source.loader.adapt(row := rows.read(raw, columns)):
                     place = f"line {row.line}" if opened.has_lines else f"row {row.row}"
-                    yield Candidate(f"{Path(opened.name).name}, {place}", row, files, source.loader)
+                    name = f"{Path(opened.name).name}, {place}"
+                    yield Candidate(name, row, files, source.loader, raw.content, source.template)
     except ValueError as error:
         raise ValueError(f"{source.where}: {error}") from None
 
 
 def unlike(datasets: Sequence[Iterator[Candidate]], wanted: int, only_images: bool) -> tuple[list[Row], list[str]]:
-    """Returns rows in the order in which each adds the most that is new, and notes on the rows that were left out."""
+    """Returns rows in the order in which each adds the most that is new, and what was left out.
+
+    One of the longest comes first, because a fault that starts at some position shows in no shorter row.
+    """
     alike, problems = dict[frozenset[Hashable], list[Row]](), []
+    longest, with_tools = 0, []
     for each in (each for rows_ in datasets for each in itertools.islice(rows_, LOOKED_AT)):
         try:
             if each.row.problem:
@@ -99,17 +109,24 @@ def unlike(datasets: Sequence[Iterator[Candidate]], wanted: int, only_images: bo
             if len(alike.get(traits := each.traits(), ())) < _SPARE * wanted:
                 row = each.loaded()
                 alike.setdefault(traits, []).append(row)
+                longest = max(longest, each.length)
+            if turns.has_tools(each.content):
+                with_tools.append(each.name)
         except ValueError as error:
             problems.append(f"{each.name}: {error}")
     picked, seen = list[Row](), set[Hashable]()
     while alike and len(picked) < _SPARE * wanted:
         seen = seen if any(traits - seen for traits in alike) else set()
-        traits = max(alike, key=lambda traits: len(traits - seen))
+        among = [traits for traits in alike if picked or ("length", longest) in traits]
+        traits = max(among, key=lambda traits: len(traits - seen))
         seen |= traits
         picked.append(alike[traits].pop(0))
         alike[traits] = alike.pop(traits)  # now last among equals
         alike = {traits: left for traits, left in alike.items() if left}
-    return _with_notes(picked, problems)
+    left_out = _left_out(picked, problems)
+    if with_tools:
+        left_out.append(f"The tool definitions and calls in {count(len(with_tools), 'row')}, such as {with_tools[0]}.")
+    return picked, left_out
 
 
 def worst(
@@ -120,7 +137,7 @@ def worst(
     wanted: int,
     offline: bool,
 ) -> tuple[list[Row], list[str]]:
-    """Returns a dump's rows with the highest log-prob error, with their media, and notes on those left out.
+    """Returns a dump's rows with the highest log-prob error, with their media, and what was left out.
 
     A row's files are those that its `content` names, or else those of the one row of `datasets` that has its text.
     """
@@ -128,7 +145,14 @@ def worst(
     def error(row: dump.DumpRow) -> float:
         return float(np.exp(np.abs(row.differences())).mean())
 
-    found = heapq.nlargest(2 * _SPARE * wanted, (row for row in _whole_rows(path) if row.positions.size), key=error)
+    def whole_rows() -> Iterator[dump.DumpRow]:
+        try:
+            yield from (row for row in dump.rows(path) if row.positions.size)
+        except dump.CutOff:
+            cut_off.append(f"The end of {path.name}, which is cut off.")
+
+    cut_off: list[str] = []
+    found = heapq.nlargest(2 * _SPARE * wanted, whole_rows(), key=error)
     if found and not found[0].ids.size:
         raise ValueError(f"{path} has no `token_ids`, so its rows cannot be scored")
     kinds = [sorted(run.kind for run in dump.media_runs(row, known)) for row in found]
@@ -137,7 +161,7 @@ def worst(
         n: "".join(decode(found[n].ids.astype(int).tolist()).split()) for n, m in enumerate(matches) if not m
     }:
         for each in itertools.chain(*datasets):
-            pieces = ["".join(piece.split()) for text in each.row.texts for piece in _TAGS.split(text)]
+            pieces = ["".join(piece.split()) for text in each.row.texts for piece in turns.ANY_TAG.split(text)]
             for number, text in lacking.items():
                 if len(matches[number]) < 2 and _kinds(each.row) == kinds[number] and all(p in text for p in pieces):
                     matches[number] += [each] * all(each.row.media != other.row.media for other in matches[number])
@@ -155,17 +179,11 @@ def worst(
             rollout = Rollout(
                 row.ids.astype(int).tolist(), row.positions.tolist(), *(each.tolist() for each in logprobs)
             )
-            picked.append(replace(options[0].loaded(), name=name, text="", rollout=rollout))
+            picked.append(replace(options[0].loaded(), name=name, turns=[("user", "")], rollout=rollout))
         except ValueError as problem:
-            problems.append(f"{name}: {problem}")
-    return _with_notes(picked[: _SPARE * wanted], problems)
-
-
-def _whole_rows(path: Path) -> Iterator[dump.DumpRow]:
-    try:
-        yield from dump.rows(path)
-    except dump.CutOff:
-        return
+            if len(picked) < wanted:  # a later row would not have been scored anyway
+                problems.append(f"{name}: {problem}")
+    return picked[: _SPARE * wanted], _left_out(picked, problems) + cut_off
 
 
 def _named_in_content(path: Path, row: dump.DumpRow, kinds: list[str], offline: bool) -> list[Candidate]:
@@ -182,7 +200,7 @@ def _kinds(row: DatasetRow) -> list[str]:
     return sorted([kind for kind, sources in row.media.items() for _ in sources] + ["video"] * bool(row.frames))
 
 
-def _with_notes(picked: list[Row], problems: list[str]) -> tuple[list[Row], list[str]]:
+def _left_out(picked: list[Row], problems: list[str]) -> list[str]:
     if not picked:
         raise ValueError(f"no row can be used. The first: {problems[0]}" if problems else "there are no rows")
-    return picked, [f"{count(len(problems), 'row')} could not be used. The first: {problems[0]}"] if problems else []
+    return [f"{count(len(problems), 'row')} could not be used. The first: {problems[0]}"] if problems else []

@@ -2,25 +2,26 @@
 
 import io
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
 from ...errors import printable
 from ...families.family import Family
 from .gaps import Gap
-from .trace import Row
+from .trace import TAGS, Row
 
-_TAGS = {"image": "<image>", "video": "<video>", "sound": "<so_embedding>"}  # Nemotron Omni's
 _SHOWN = 6  # tokens of each side, from the first that differs
 
 
 def sources(row: Row) -> dict[str, list[Any]]:
     """The row's media by kind, as `reproduce` takes them. Its frames are one decoded video, a second apart."""
-    found: dict[str, list[Any]] = {kind: list(row.of_kind(kind)) for kind in _TAGS}
+    found: dict[str, list[Any]] = {kind: list(row.of_kind(kind)) for kind in TAGS}
     if frames := [np.asarray(as_stock_opens(content)) for content in row.of_kind("frame")]:
         found["video"].append((np.stack(frames), {"fps": 1.0, "frames_indices": list(range(len(frames)))}))
     return {kind: each for kind, each in found.items() if each}
@@ -35,6 +36,26 @@ def as_stock_opens(content: bytes) -> Image.Image:
     return opened(content).convert("RGB")
 
 
+def _tagged(row: Row) -> list[tuple[str, str]]:
+    """The row's turns with one tag for each file. Files without a clear place open the user's first turn."""
+    turns, media, unplaced = list(row.turns), sources(row), []
+    for kind, tag in TAGS.items():
+        files = len(media.get(kind, ()))
+        if sum(text.count(tag) for _, text in turns) != files:
+            turns = [(role, re.sub(f"{tag}\n?", "", text)) for role, text in turns]
+            unplaced += [tag] * files
+    first = next((number for number, (role, _) in enumerate(turns) if role == "user"), 0)
+    role, text = turns[first]
+    turns[first] = role, "\n".join([*unplaced, text])
+    return turns
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    """A turn's content as Qwen's and Gemma's templates take it."""
+    pieces = filter(None, re.split(f"\n?({TAGS['image']})\n?", text))
+    return [{"type": "image"} if piece == TAGS["image"] else {"type": "text", "text": piece} for piece in pieces]
+
+
 class Prompter:
     """One side's text and ids.
 
@@ -42,8 +63,8 @@ class Prompter:
         processor, tokenizer: the checkpoint's, or None. `lacking` then says why.
     """
 
-    def __init__(self, model: str, family: Family, trust: bool) -> None:
-        self.family, self.lacking = family, ""
+    def __init__(self, model: str, family: Family, trust: bool, template: Mapping[str, Any]) -> None:
+        self.family, self.lacking, self._template = family, "", template
         self.tokenizer, processor = (self._loaded(each, model, trust) for each in (AutoTokenizer, AutoProcessor))
         self.processor: Any = processor if hasattr(processor, "image_processor") else None
         self.lacking = self.lacking or "it has no image processor"
@@ -58,16 +79,16 @@ class Prompter:
             return None
 
     def text(self, row: Row) -> str:
-        """One turn of a user, with the media first, in the chat template."""
-        kinds = [kind for kind, items in sources(row).items() for _ in items]
-        content: Any = [*({"type": kind} for kind in kinds), {"type": "text", "text": row.text}]
-        if self.family.strict:  # as NeMo-RL spells it
-            content = "\n".join([*(_TAGS[kind] for kind in kinds), row.text])
+        """The row's turns in the chat template. Raises `ValueError` if that refuses them."""
+        turns = _tagged(row)
         owner = self.processor if getattr(self.processor, "chat_template", None) else self.tokenizer
-        if self.family.strict and not owner.chat_template:
-            return content
-        messages = [{"role": "user", "content": content}]
-        return owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        if self.family.strict and not (owner.chat_template or "chat_template" in self._template):
+            return "\n".join(text for _, text in turns)
+        messages = [{"role": role, "content": text if self.family.strict else _parts(text)} for role, text in turns]
+        try:
+            return owner.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **self._template)
+        except TemplateError as error:
+            raise ValueError(f"the chat template refuses its turns: {error}") from None
 
     def processed(self, row: Row, images: Sequence[Image.Image], **options: Any) -> Any:
         """What the processor makes of the row's text with these images."""

@@ -14,6 +14,17 @@ LOGIT_ROWS = 64  # the logits of this many tokens are kept, and made at a time
 class WorkerExtension:
     """A `worker_extension_cls`: vLLM adds these methods to its worker."""
 
+    def divide_logits(self: Any, temperature: float) -> None:
+        """Applies the temperature to all log-probs from now on. vLLM's sampler would leave out those of a prefill."""
+        model = self.get_model()
+        compute = model.compute_logits
+
+        def divided(*args: Any, **kwargs: Any) -> Tensor | None:
+            logits = compute(*args, **kwargs)
+            return None if logits is None else logits.float() / temperature
+
+        model.compute_logits = divided
+
     def start_taps(self: Any, allowance: int) -> None:
         """Starts to keep the next request's values. Its layers' outputs may take `allowance` bytes."""
         self._taps = _Taps(self.get_model(), allowance)

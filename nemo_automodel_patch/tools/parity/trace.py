@@ -1,5 +1,6 @@
 """The trace: a folder in which the engine's half of `parity` leaves all that the learner's half needs."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -11,8 +12,9 @@ import safetensors.numpy
 
 from ...errors import redacted
 
-VERSION = 1
+VERSION = 2  # the first has one text for a row's turns, no `asked` and no checksums
 _ROWS, _FILES, _ENGINE = "rows.json", "files.safetensors", "engine.json"
+TAGS = {"image": "<image>", "video": "<video>", "sound": "<so_embedding>"}  # Nemotron Omni's
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,15 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Row:
-    """One prompt. `files` holds each file's kind and content. The kind "frame" is a picture of the row's last video."""
+    """One prompt.
+
+    Attributes:
+        turns: each one's role and text. Nemotron Omni's tags mark where files belong, if the dataset says so.
+        files: each one's kind and content. The kind "frame" is a picture of the row's last video.
+    """
 
     name: str
-    text: str
+    turns: Sequence[tuple[str, str]]
     files: Sequence[tuple[str, bytes]] = ()
     rollout: Rollout | None = None
 
@@ -49,7 +56,7 @@ class Trace:
         for number, row in enumerate(rows):
             files |= {f"{number}.{n}": np.frombuffer(content, np.uint8) for n, (_, content) in enumerate(row.files)}
             kinds, rollout = [kind for kind, _ in row.files], row.rollout and asdict(row.rollout)
-            described.append({"name": redacted(row.name), "text": row.text, "files": kinds, "rollout": rollout})
+            described.append({"name": redacted(row.name), "turns": row.turns, "files": kinds, "rollout": rollout})
         safetensors.numpy.save_file(files, self.folder / _FILES)
         self._write(_ROWS, {"rows": described})
 
@@ -57,7 +64,8 @@ class Trace:
         def row(number: int, fields: Mapping[str, Any]) -> Row:
             kinds = enumerate(fields["files"])
             files = [(kind, self._tensor(self.folder / _FILES, f"{number}.{n}", "np").tobytes()) for n, kind in kinds]
-            return Row(fields["name"], fields["text"], files, fields["rollout"] and Rollout(**fields["rollout"]))
+            turns = fields["turns"] if "turns" in fields else [("user", fields["text"])]
+            return Row(fields["name"], turns, files, fields["rollout"] and Rollout(**fields["rollout"]))
 
         return [row(number, fields) for number, fields in enumerate(self._read(_ROWS)["rows"])]
 
@@ -77,12 +85,26 @@ class Trace:
 
     def finish(self, engine: Mapping[str, Any]) -> None:
         """Writes the engine's summary, which marks the trace as whole."""
-        self._write(_ENGINE, engine)
+        self._write(_ENGINE, {**engine, "checksums": self._checksums()})
         for file in self.folder.iterdir():
             file.chmod(0o600)  # so that it stays private when it is copied to the learner's machine
 
     def engine(self) -> dict[str, Any]:
         return self._read(_ENGINE)
+
+    def verify(self) -> None:
+        """Raises if a file has changed since `finish`. A copy that was cut short may end in zeros, and still open."""
+        written, found = self.engine().get("checksums", {}), self._checksums()
+        for name, checksum in written.items():
+            if found.get(name) != checksum:
+                raise ValueError(f"{self.folder} holds no whole trace: {name} is missing or damaged. Copy it again.")
+
+    def _checksums(self) -> dict[str, str]:
+        found = {}
+        for path in [self.folder / _ROWS, *sorted(self.folder.glob("*.safetensors"))]:
+            with path.open("rb") as file:
+                found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        return found
 
     def _write(self, name: str, fields: Mapping[str, Any]) -> None:
         (self.folder / name).write_text(json.dumps({"version": VERSION, **fields}, indent=1))
@@ -93,8 +115,8 @@ class Trace:
             version = fields["version"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{self.folder} holds no whole trace: {name} cannot be read ({error})") from None
-        if version != VERSION:
-            raise ValueError(f"{self.folder} holds a trace of version {version!r}, and this release reads {VERSION}")
+        if version not in (1, VERSION):
+            raise ValueError(f"{self.folder} holds a trace of version {version!r}; this release reads 1 and {VERSION}")
         return fields
 
     def _tensor(self, file: Path, name: str, framework: str) -> Any:

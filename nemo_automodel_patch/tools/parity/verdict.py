@@ -6,12 +6,14 @@ from typing import Any
 
 from ...errors import count
 from ..pages import Table
-from .gaps import TIMES_NOISE, UNLIKE, Gap
+from .gaps import UNLIKE, Gap
 from .trace import Row
 
 Report = dict[str, Any]
 VERSION = 1
-AGREE, ROUTING, BOTH = "agree", "routing", "routing and experts"
+AGREE, PARTIAL, ROUTING, BOTH = "agree", "partial", "routing", "routing and experts"
+_REMARKS = ("notes", "not_compared")
+_SHOWN = 8  # of the differences between two checkpoints
 _WEIGHTS = "Compare that part's tensors in the two checkpoints. If they are equal, try vLLM's defaults for that part."
 _CHANGED = "a tensor that an export or a LoRA merge changed or dropped"
 # By code, in the order of the comparison: the place, the likely causes, and the next step.
@@ -39,6 +41,11 @@ _STAGES = {
         "a cache in low precision (`kv_cache_dtype`, `mamba_ssm_cache_dtype`), or a fault in a kernel for decoding",
         'The learner is not at fault. Try --engine-args \'{"mamba_ssm_cache_dtype": "float32"}\', or another vLLM.',
     ),
+    "temperature": (
+        "the temperature, which they apply differently",
+        "`logprobs_mode: raw_logprobs`, with which vLLM reports its log-probs from before the temperature",
+        "Set `policy.generation.vllm_cfg.logprobs_mode=processed_logprobs`, or a temperature of 1.",
+    ),
     "logprobs": (
         "the log-probs, although no stage that was compared differs",
         "a fault beyond the traced tokens or in a part that is not compared for this model; small gaps that add up",
@@ -54,10 +61,15 @@ _STAGES = {
         "it was given other media than the generator; packing, parallelism or a kernel changed its result",
         "Run `nemo-automodel-patch doctor --config RECIPE`, and then a step without packing and context parallelism.",
     ),
+    "checkpoint": (
+        "their checkpoints, although no stage shows it on these rows",
+        "",
+        "Export the checkpoint again, unless that difference is meant.",
+    ),
 }
 _NOT_THE_RUNS = (
     "the dump: neither side's log-probs in it are what this checkpoint gives",
-    "the checkpoint of another step; other media than the run had; a temperature other than 1",
+    "the checkpoint of another step; other media than the run had; top-p or top-k",
     "Give --model the weights that the dump's step started from.",
 )
 _LAYERS = {
@@ -72,14 +84,20 @@ _LAYERS = {
 def worst_of_each(gaps: Iterable[Gap]) -> list[Gap]:
     """For each place, the gap of the row that is furthest beyond its limit, in the order of the comparison."""
     found: dict[tuple[int, int, str], Gap] = {}
-    for gap in sorted(gaps, key=lambda gap: gap.gap / gap.limit):
+    for gap in sorted(gaps, key=lambda gap: gap.excess):
         found[list(_STAGES).index(gap.code), gap.layer or 0, gap.part] = gap
     return [found[place] for place in sorted(found)]
 
 
-def build(rows: Sequence[Row], engine: Mapping[str, Any], learner: Mapping[str, Any], notes: list[str]) -> Report:
-    """The report that `--json` prints, from the trace's rows and summary and the learner's result."""
+def build(
+    rows: Sequence[Row], engine: Mapping[str, Any], learner: Mapping[str, Any], files: Mapping[str, Any]
+) -> Report:
+    """The report that `--json` prints, from the trace's rows and summary, and what the learner's half found."""
     gaps, names = worst_of_each(Gap(*each) for each in learner["gaps"]), [row.name for row in rows]
+    if files["differences"]:
+        gaps.append(Gap("checkpoint", "", UNLIKE))
+    sources = engine.get("asked", {}), files, engine, learner
+    remarks, not_compared = ([text for part in sources for text in part.get(key, ())] for key in _REMARKS)
     stages = [
         gap._asdict() | {"row": None if gap.row is None else names[gap.row], "limit": gap.limit, "differs": gap.differs}
         for gap in gaps
@@ -92,13 +110,15 @@ def build(rows: Sequence[Row], engine: Mapping[str, Any], learner: Mapping[str, 
     ]
     return {
         "version": VERSION,
-        "verdict": _verdict(stages, samples),
+        "verdict": _verdict(stages, samples, files["differences"], not_compared) | {"not_compared": not_compared},
+        "checkpoint_differences": files["differences"],
+        "temperature": engine.get("asked", {}).get("temperature", 1.0),
         "logprob_error": _errors(learner["differences"]),
         "generator": {name: engine[name] for name in ("model", "vllm", "dtype")},
         "learner": learner["learner"],
         "rows": samples,
         "stages": stages,
-        "notes": [*notes, *engine["notes"], *learner["notes"]],
+        "notes": remarks + not_compared,
     }
 
 
@@ -113,37 +133,63 @@ def _errors(differences: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return found | {"rows_that_stop_stock": sum(row["without_package"] is None for row in differences)}
 
 
-def _verdict(stages: Sequence[Mapping[str, Any]], samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _verdict(
+    stages: Sequence[Mapping[str, Any]],
+    samples: Sequence[Mapping[str, Any]],
+    differences: Sequence[str],
+    not_compared: Sequence[str],
+) -> dict[str, Any]:
     differing = [each for each in stages if each["differs"]]
     if not differing:
         size = f"{count(len(samples), 'row')} and {sum(each['scored_tokens'] for each in samples)} scored tokens"
-        reason = f"In {size}, no place is further apart than {TIMES_NOISE} times its rounding noise."
-        found = dict.fromkeys(("layer", "part", "row", "gap", "noise", "causes"))
+        found: dict[str, Any] = dict.fromkeys(("layer", "part", "row", "gap", "noise", "causes"))
+        found["reason"] = f"In {size}, no place is further apart than its rounding explains."
+        if not_compared:
+            step = "For what a recipe asks, run one step, and give its dump to --dump with that step's checkpoint."
+            return {"code": PARTIAL, **found, "headline": "no difference in what could be compared", "next": step}
         step = "If a run's error is high all the same, give its dump to --dump, with that step's checkpoint."
-        return {"code": AGREE, **found, "headline": "they agree", "reason": reason, "next": step}
+        return {"code": AGREE, **found, "headline": "they agree", "next": step}
 
     first = dict(differing[0])
     place, causes, step = _STAGES[first["code"]]
     if first["code"] == "layer":
         first["part"] = BOTH if sum(each["layer"] == first["layer"] for each in differing) > 1 else first["part"]
         causes = "; ".join(filter(None, [_LAYERS.get(first["part"]), None if first["part"] == ROUTING else causes]))
-    if [each["code"] for each in differing] == ["run-generator", "run-learner"]:
+    if [each["code"] for each in differing][:2] == ["run-generator", "run-learner"]:
         first["code"], (place, causes, step) = "run-both", _NOT_THE_RUNS
     layers = [{each["layer"] for each in among if each["code"] == "layer"} for among in (differing, stages)]
     if len(layers[0]) > max(len(layers[1]) / 2, 1):
         causes = f"most layers differ, so the two sides have other weights: another step's, or quantised ones; {causes}"
+    if differences and first["code"] not in ("decode", "temperature"):  # what is known replaces the guesses
+        causes, step = listed(differences), _STAGES["checkpoint"][2]
 
     fields = {name: first[name] for name in ("code", "layer", "part", "row", "gap", "noise")}
     headline = f"they first part at {place.format(**first)}"
     return fields | {"headline": headline, "reason": _reason(first, differing[1:]), "causes": causes, "next": step}
 
 
+def listed(differences: Sequence[str]) -> str:
+    more = [f"and {len(differences) - _SHOWN:,} more"] if len(differences) > _SHOWN else []
+    return "; ".join([*differences[:_SHOWN], *more])
+
+
+def closing(report: Report) -> list[str]:
+    """What follows the verdict's headline: why, the likely causes, and what was not compared."""
+    found = report["verdict"]
+    causes = [f"Likely causes: {found['causes']}."] if found["causes"] else []
+    return [found["reason"], *causes, *(f"Not compared: {text}" for text in found["not_compared"])]
+
+
+def notes(report: Report) -> list[str]:
+    return [f"Note: {text}" for text in report["notes"] if text not in report["verdict"]["not_compared"]]
+
+
 def _reason(first: Mapping[str, Any], later: Sequence[Mapping[str, Any]]) -> str:
     how = "two sides differ"
     if first["code"] != "prompt" and first["gap"] < UNLIKE:
-        times = first["gap"] / first["limit"] * TIMES_NOISE
+        times = first["gap"] / first["limit"] * first["times"]
         how = f"gap is {first['gap']:.2g}, which is {times:,.0f} times the noise of {first['noise']:.2g}"
-    others = [name_of(each) for each in later if each["code"] != "logprobs"]
+    others = [name_of(each) for each in later if each["code"] not in ("logprobs", "checkpoint")]
     also = f"Also apart: {', '.join(others[:4])}{f' and {len(others) - 4} more' * (len(others) > 4)}." * bool(others)
     opening = f"In {first['row']}, the {how}." if first["row"] else f"The {how}."
     return " ".join(filter(None, [opening, first["detail"], also]))
@@ -158,6 +204,7 @@ def overview(report: Report) -> str:
     generator, learner = report["generator"], report["learner"]
     return (
         f"Generator: {generator['model']} in vLLM {generator['vllm']}, {generator['dtype']}. "
+        f"Temperature: {report['temperature']:g}. "
         f"Learner: {learner['model']} as {learner['class']}, on {learner['device']}."
     )
 
