@@ -24,33 +24,43 @@ _MOST_ROLLOUTS = 16  # unlike images can have the same ids, so a longer series o
 _WINDOW = 512  # prompts that are compared with each other
 
 
+class Drift(NamedTuple):
+    value: float
+    standard_error: float
+
+    def above(self, reference: "Drift", times: float) -> float:
+        """Returns by how many standard errors it is above so many `times` the reference."""
+        spread = math.hypot(self.standard_error, times * reference.standard_error)
+        return (self.value - times * reference.value) / spread if spread else 0.0
+
+
 @dataclass(frozen=True)
 class Level(Sums):
     """One score over some prompts."""
 
     total: float = 0
     doubt: float = 0
-    quiet_total: float = 0  # what the total would be if all prompts had their step's usual drift
-    # For the standard error: products of each prompt's total and doubt, and the squares of each row's highest score.
+    usual_total: float = 0  # what the total would be if all prompts had their step's usual drift
+    usual_variance: float = 0
+    # For the mean's standard error: products of each prompt's total and doubt, and squares of each row's highest score.
     total_total: float = 0
     total_doubt: float = 0
     doubt_doubt: float = 0
     lone_lone: float = 0
 
     @property
-    def drift(self) -> float:
-        return max(self.total / max(self.doubt, 1), ROUNDING)
+    def mean(self) -> Drift:
+        doubt = max(self.doubt, 1)
+        drift = max(self.total / doubt, ROUNDING)
+        between_prompts = self.total_total - 2 * drift * self.total_doubt + drift**2 * self.doubt_doubt
+        least = (_LEAST_SPREAD * drift) ** 2 * self.doubt_doubt
+        return Drift(drift, math.sqrt(max(between_prompts, least, self.lone_lone)) / doubt)
 
     @property
-    def quiet_drift(self) -> float:
-        return max(self.quiet_total / max(self.doubt, 1), ROUNDING)
-
-    @property
-    def standard_error(self) -> float:
-        """That of the drift."""
-        between_prompts = self.total_total - 2 * self.drift * self.total_doubt + self.drift**2 * self.doubt_doubt
-        least = (_LEAST_SPREAD * self.drift) ** 2 * self.doubt_doubt
-        return math.sqrt(max(between_prompts, least, self.lone_lone)) / max(self.doubt, 1)
+    def usual(self) -> Drift:
+        """That of a quiet prompt. It shows a fault that hits all prompts, however unevenly."""
+        doubt = max(self.doubt, 1)
+        return Drift(max(self.usual_total / doubt, ROUNDING), math.sqrt(self.usual_variance) / doubt)
 
 
 @dataclass(frozen=True)
@@ -137,9 +147,9 @@ def _side(prompts: Sequence[Sequence[_Answer]]) -> Side:
     typical, rare = levels = [_level(prompts, score) for score in range(len(SCORES))]
     wrong_prompts, wrong = 0, list[_Answer]()
     for answers in prompts:
-        found = max((_wrong(answers, score, level.quiet_drift) for score, level in enumerate(levels)), key=len)
+        found = max((_wrong(answers, score, level.usual.value) for score, level in enumerate(levels)), key=len)
         if found:
-            wrong_prompts += 2 if _wrong(answers, 0, 2 * typical.quiet_drift) else 1
+            wrong_prompts += 2 if _wrong(answers, 0, 2 * typical.usual.value) else 1
         wrong += found
     errors = [answer.part.error for answers in prompts for answer in answers]
     masked = sum(answer.masked for answer in wrong)
@@ -153,20 +163,29 @@ def _level(prompts: Sequence[Sequence[_Answer]], score: int) -> Level:
 
     drifts = totals / np.maximum(doubts, 1)
     order = np.argsort(drifts)
-    usual = drifts[order[np.searchsorted(doubts[order].cumsum(), _QUIET_SHARE * doubts.sum())]]
-    sums = (totals.sum(), doubts.sum(), usual * doubts.sum())
+    quiet = order[np.searchsorted(doubts[order].cumsum(), _QUIET_SHARE * doubts.sum())]
+    usual = drifts[quiet] * doubts.sum()
+    # Among few prompts, even a quiet one may owe its drift to one token.
+    from_one_token = max(_outliers(prompts[quiet], score), default=0) / max(doubts[quiet], 1) * doubts.sum()
+    variance = (_LEAST_SPREAD * drifts[quiet]) ** 2 * (doubts @ doubts) + from_one_token**2
+    sums = (totals.sum(), doubts.sum(), usual, variance)
     products = (totals @ totals, totals @ doubts, doubts @ doubts, lone @ lone)
     return Level(*map(float, sums + products))
 
 
 def _wrong(answers: Sequence[_Answer], score: int, usual: float) -> Sequence[_Answer]:
     """Returns a prompt's answers that are off beyond doubt. A short one says little, but a wrong image spoils all."""
-    *highest, most = SCORES[score](np.array([*(answer.part.furthest for answer in answers), CEILING])).tolist()
     excesses = [answer.part.scores[score] - _TIMES_USUAL * usual * (answer.part.doubt + _SHORT) for answer in answers]
-    outliers = defaultdict[int, float](float)  # by position, since rollouts that start alike share their outliers
-    for answer, value in zip(answers, highest, strict=True):
-        if answer.part.furthest < CEILING:  # a log-prob that is no number is never noise
-            outliers[answer.part.furthest_at] += value
-    if sum(excesses) > sum(sorted(outliers.values())[-_OUTLIERS:]):
+    if sum(excesses) > sum(_outliers(answers, score)[-_OUTLIERS:]):
         return answers
-    return [answer for answer, excess in zip(answers, excesses, strict=True) if excess > _OUTLIERS * most]
+    allowance = _OUTLIERS * float(SCORES[score](np.array(CEILING)))
+    return [answer for answer, excess in zip(answers, excesses, strict=True) if excess > allowance]
+
+
+def _outliers(answers: Sequence[_Answer], score: int) -> list[float]:
+    """Returns the answers' highest scores in rising order. Rollouts that start alike share one, by its position."""
+    found = defaultdict[int, float](float)
+    for part, _ in answers:
+        if part.furthest < CEILING:  # a log-prob that is no number is never noise
+            found[part.furthest_at] += float(SCORES[score](np.array(part.furthest)))
+    return sorted(found.values())

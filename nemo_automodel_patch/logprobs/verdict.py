@@ -6,7 +6,6 @@ the run's own text, its earlier steps, and the limit for a healthy run. Prompts 
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -62,6 +61,7 @@ _REFIT = "A jump points to the refit before it: the generator has stale or wrong
 class Verdict(NamedTuple):
     code: str
     reason: str
+    is_suspect: bool = False  # whether anything stands out, if only by what may be chance
     is_raised: bool = False  # whether the error is above that of earlier steps, or the limit, at least by a little
     has_jumped: bool = False
 
@@ -88,10 +88,15 @@ class Judge:
         self.limit = self.healthy_error**_MARGIN
         self._limit_without_text = healthy_error or QUIET_ERROR
         self._earlier = Evidence()  # of the steps so far that were not raised
+        self._suspect = Evidence()  # of the steps since the last in which nothing stood out
 
     def next_step(self, step: Evidence, steps: int) -> Verdict:
         """Returns a step's verdict. Of many `steps` one looks bad by chance, so more is then demanded."""
-        verdict = self.of(step, self._earlier, steps)
+        verdict = alone = self.of(step, self._earlier, steps)
+        self._suspect = self._suspect + step if alone.is_suspect else Evidence()
+        if alone.is_suspect and alone.code not in FAULTS:  # what may be chance in one step is none if it lasts
+            together = self.of(self._suspect, self._earlier, steps)
+            verdict = together if together.code in FAULTS else alone
         if not verdict.is_raised:
             self._earlier += step
         return verdict
@@ -120,25 +125,27 @@ class Judge:
         code = _fault(evidence, of_text, of_media)
         has_jumped = highest == Height.OFF and any(finding.reference == _EARLIER for finding in shown)
         is_raised = code is not None or any(finding.reference != _TEXT for finding in shown)
+        has_wrong_rows = (media + text).wrong_share >= _LEAST_WRONG_SHARE
+        is_suspect = bool(code or shown or has_wrong_rows)
         sentences = [self._levels(evidence), *(finding.sentence for finding in shown)]
         if has_jumped and code != SOME_ROWS:
             sentences.append(_REFIT)
-        elif (media + text).wrong_share >= _LEAST_WRONG_SHARE or code == SOME_ROWS:
+        elif has_wrong_rows or code == SOME_ROWS:
             sentences.append(wrong_rows(evidence))
         if code is None:
-            doubt = self._doubt(evidence, bool(shown))
+            doubt = self._doubt(evidence, is_suspect)
             code = CANNOT_TELL if doubt else HEALTHY
             sentences.append(doubt or self._not_looked_at())
         reason = " ".join(filter(None, sentences))
-        return self._in_view_of_error(Verdict(code, reason, is_raised, has_jumped), evidence)
+        return self._in_view_of_error(Verdict(code, reason, is_suspect, is_raised, has_jumped), evidence)
 
     def _findings(self, side: Side, name: str, references: dict[str, Side], chance: float) -> Iterator[Finding]:
         if not _is_enough(side):
             return
         # As a reference, the limit is the drift that reaches it when doubled. Lone tokens get as much again.
         total = math.log(self.limit) / _TIMES_OFF * side.error.tokens
-        limit = Level(total, side.typical.doubt, total)
-        at_limit = _compare(side.levels, (limit, replace(limit, total=2 * total, quiet_total=2 * total)), chance)
+        limits = [Level(each, side.typical.doubt, each) for each in (total, 2 * total)]
+        at_limit = _compare(side.levels, limits, chance)
         if at_limit.height == Height.OFF:
             sentence = f"The error {name} is above the limit{at_limit.how}."
             yield Finding(at_limit.height, _LIMIT, at_limit.is_partial, sentence)
@@ -148,7 +155,7 @@ class Judge:
                 sentence = f"The error {name} is {found.times:.1f} times that of {reference}{found.how}."
                 yield Finding(found.height, reference, found.is_partial, sentence)
 
-    def _doubt(self, evidence: Evidence, is_raised: bool) -> str:
+    def _doubt(self, evidence: Evidence, is_suspect: bool) -> str:
         """Returns why evidence without a clear fault does not show a healthy run, or nothing if it does."""
         media, text = evidence.media, evidence.text
         if not _is_enough(main := media if media.rows else text):
@@ -156,8 +163,7 @@ class Judge:
             return (
                 f"There are {rows} and {main.error.tokens} sampled tokens; it takes {_LEAST_ROWS} and {_LEAST_TOKENS}."
             )
-        is_high = max(media.typical_error, (media + text).typical_error) > self.limit
-        if is_raised or is_high or (media + text).wrong_share >= _LEAST_WRONG_SHARE:
+        if is_suspect or max(media.typical_error, (media + text).typical_error) > self.limit:
             return "That may be a small fault, or chance."
         if media.rows and text.typical.doubt < _LEAST_DOUBT and media.error.mean > self._limit_without_text:
             return "There is too little text without media to show this run's own noise."
@@ -199,20 +205,15 @@ def _compare(levels: Sequence[Level], references: Sequence[Level], chance: float
     """Compares the typical and the rare errors with their references, and returns the first that is highest."""
     found = []
     for level, reference, how in zip(levels, references, ("", ", from rare large errors"), strict=True):
-        times, height = level.drift / reference.drift, Height.USUAL
-        if _excess(level, reference, _TIMES_OFF) > _SURE + chance:
+        mean, usual = level.mean, level.usual
+        times, height = mean.value / reference.mean.value, Height.USUAL
+        if max(mean.above(reference.mean, _TIMES_OFF), usual.above(reference.mean, _TIMES_OFF)) > _SURE + chance:
             height = Height.OFF
-        elif times > _TIMES_RAISED and _excess(level, reference, 1) > _LIKELY + chance:
+        elif times > _TIMES_RAISED and mean.above(reference.mean, 1) > _LIKELY + chance:
             height = Height.RAISED
-        is_partial = level.quiet_drift < min(_TIMES_OFF * reference.quiet_drift, level.drift / _TIMES_OFF)
+        is_partial = usual.value < min(_TIMES_OFF * reference.usual.value, mean.value / _TIMES_OFF)
         found.append(_Comparison(height, times, is_partial, how))
     return max(found, key=lambda comparison: comparison.height)
-
-
-def _excess(level: Level, reference: Level, times: float) -> float:
-    """Returns by how many standard errors a drift is above so many `times` the reference's."""
-    spread = math.hypot(level.standard_error, times * reference.standard_error)
-    return (level.drift - times * reference.drift) / spread if spread else 0.0
 
 
 def _fault(evidence: Evidence, of_text: Sequence[Finding], of_media: Sequence[Finding]) -> str | None:

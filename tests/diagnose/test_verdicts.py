@@ -191,3 +191,21 @@ def test_the_tokens_that_carry_the_error_are_named(tmp_path, capsys):
     assert (
         "The turns' last token has" in found["verdict"]["reason"] and "The token 11 has" in found["verdict"]["reason"]
     )
+
+
+def test_stale_weights_show_in_four_prompts_however_unevenly_they_hit(tmp_path, capsys):
+    def step(*errors):
+        return [rollout(prompt(8, words=[row // 4]), [errors[row // 4]] * 32) for row in range(16)]
+
+    # The mean `abs(d)` of each prompt in a whole NeMo-RL job, before and after a refit that came too early.
+    steps = step(0.007, 0.019, 0.007, 0.007), step(0.52, 0.43, 0.044, 0.055), step(0.18, 0.066, 0.004, 0.38)
+    _, found = verdict(tmp_path, capsys, *steps)
+    assert [each["verdict"] for each in found["steps"][1:]] == ["encoder-or-everything"] * 2
+    assert "refit" in found["verdict"]["reason"]
+
+
+def test_a_lone_token_in_the_only_prompt_of_text_is_no_fault(tmp_path, capsys):
+    def step(first):
+        return [rollout(prompt(), [first] + [0.005] * 24)] * 8
+
+    assert verdict(tmp_path, capsys, step(0.005), step(0.9))[0] not in FAULT_CODES
