@@ -89,14 +89,21 @@ class Judge:
         self._limit_without_text = healthy_error or QUIET_ERROR
         self._earlier = Evidence()  # of the steps so far that were not raised
         self._suspect = Evidence()  # of the steps since the last in which nothing stood out
+        self._fault: Verdict | None = None  # that those have shown
 
     def next_step(self, step: Evidence, steps: int) -> Verdict:
         """Returns a step's verdict. Of many `steps` one looks bad by chance, so more is then demanded."""
-        verdict = alone = self.of(step, self._earlier, steps)
-        self._suspect = self._suspect + step if alone.is_suspect else Evidence()
-        if alone.is_suspect and alone.code not in FAULTS:  # what may be chance in one step is none if it lasts
-            together = self.of(self._suspect, self._earlier, steps)
-            verdict = together if together.code in FAULTS else alone
+        verdict = self.of(step, self._earlier, steps)
+        if not verdict.is_suspect:
+            self._suspect, self._fault = Evidence(), None
+        else:
+            self._suspect += step
+            # What may be chance in one step is none if it lasts, or if it follows a fault.
+            for found in (self.of(self._suspect, self._earlier, steps), verdict):
+                if found.code in FAULTS and (found.has_jumped or not self._fault):
+                    self._fault = found
+            if verdict.code not in FAULTS:
+                verdict = self._fault or verdict
         if not verdict.is_raised:
             self._earlier += step
         return verdict
@@ -108,6 +115,9 @@ class Judge:
         # Apart from the others, a late fault is not hidden, and a total one does not look partial.
         raised = [index for index in every if own[index].is_raised]
         narrow = self.of(sum((steps[index] for index in raised), Evidence()), self._earlier, len(steps))
+        jumped = [index for index in every if own[index].has_jumped]
+        if jumped and not narrow.has_jumped:
+            return own[jumped[0]], jumped, own
         if narrow.code == whole.code == SOME_ROWS and not narrow.has_jumped:
             return whole, every, own
         if narrow.is_raised and (narrow.code in FAULTS or whole.code not in FAULTS):
