@@ -5,6 +5,7 @@ the run's own text, its earlier steps, and the limit for a healthy run. Prompts 
 """
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -20,6 +21,7 @@ _TIMES_OFF, _TIMES_RAISED = 2, 1.5
 _SURE, _LIKELY = 3, 1.5  # standard errors. One token or prompt alone gives at most 1.
 _LEAST_ROWS, _LEAST_TOKENS, _LEAST_DOUBT = 4, 100, 10  # with less, a mean says nothing
 _LEAST_WRONG_SHARE, _LEAST_WRONG_PROMPTS = 0.005, 2
+_STREAK = 8  # how many suspect steps in a row are judged together
 
 HEALTHY, CANNOT_TELL = "healthy", "too-little-evidence"
 SOME_ROWS, ENCODER, EVERYTHING, UNCLEAR = "some-media-rows", "all-media-rows", "everything", "encoder-or-everything"
@@ -88,24 +90,25 @@ class Judge:
         self.limit = self.healthy_error**_MARGIN
         self._limit_without_text = healthy_error or QUIET_ERROR
         self._earlier = Evidence()  # of the steps so far that were not raised
-        self._suspect = Evidence()  # of the steps since the last in which nothing stood out
-        self._fault: Verdict | None = None  # that those have shown
+        self._suspect = deque[Evidence](maxlen=_STREAK)  # the steps since the last in which nothing stood out
+        self._last = Verdict(HEALTHY, "")
 
     def next_step(self, step: Evidence, steps: int) -> Verdict:
         """Returns a step's verdict. Of many `steps` one looks bad by chance, so more is then demanded."""
         verdict = self.of(step, self._earlier, steps)
-        if not verdict.is_suspect:
-            self._suspect, self._fault = Evidence(), None
+        if verdict.is_suspect:
+            self._suspect.append(step)
         else:
-            self._suspect += step
-            # What may be chance in one step is none if it lasts, or if it follows a fault.
-            for found in (self.of(self._suspect, self._earlier, steps), verdict):
-                if found.code in FAULTS and (found.has_jumped or not self._fault):
-                    self._fault = found
-            if verdict.code not in FAULTS:
-                verdict = self._fault or verdict
+            self._suspect.clear()
+        # What may be chance in one step is none if it follows a fault, or if it lasts.
+        if verdict.code not in FAULTS and verdict.is_raised and self._last.code in FAULTS:
+            verdict = self._last
+        elif verdict.code not in FAULTS and len(self._suspect) > 1:
+            together = self.of(sum(self._suspect, Evidence()), self._earlier, steps)
+            verdict = together if together.code in FAULTS else verdict
         if not verdict.is_raised:
             self._earlier += step
+        self._last = verdict
         return verdict
 
     def of_run(self, steps: Sequence[Evidence]) -> tuple[Verdict, list[int], list[Verdict]]:
@@ -217,9 +220,10 @@ def _compare(levels: Sequence[Level], references: Sequence[Level], chance: float
     for level, reference, how in zip(levels, references, ("", ", from rare large errors"), strict=True):
         mean, usual = level.mean, level.usual
         times, height = mean.value / reference.mean.value, Height.USUAL
+        likely = _LIKELY if times > _TIMES_OFF else _LIKELY + chance  # twice the error is never taken for chance
         if max(mean.above(reference.mean, _TIMES_OFF), usual.above(reference.mean, _TIMES_OFF)) > _SURE + chance:
             height = Height.OFF
-        elif times > _TIMES_RAISED and mean.above(reference.mean, 1) > _LIKELY + chance:
+        elif times > _TIMES_RAISED and mean.above(reference.mean, 1) > likely:
             height = Height.RAISED
         is_partial = usual.value < min(_TIMES_OFF * reference.usual.value, mean.value / _TIMES_OFF)
         found.append(_Comparison(height, times, is_partial, how))
