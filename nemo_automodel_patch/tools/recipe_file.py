@@ -21,3 +21,11 @@ def opened_recipe(path: Path, overrides: Sequence[str]) -> Iterator[Any]:
         yield config
     except (OmegaConfBaseException, AttributeError, TypeError) as error:
         raise ValueError(f"{path} has a value that cannot be used: {' '.join(str(error).split())}") from None
+
+
+def selected(config: Any, key: str) -> Any:
+    """Returns a recipe's value for a dotted key in plain lists and dicts, or None if it has none."""
+    from omegaconf import OmegaConf
+
+    found = OmegaConf.select(config, key)
+    return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found

@@ -8,7 +8,7 @@ import pytest
 
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.tools.audit.recipe import read_recipe
-from nemo_automodel_patch.tools.doctor import command
+from nemo_automodel_patch.tools.doctor import command, traps
 from tests.support import manual, prime_stand_in
 from tests.support.prime_stand_in import AUGUST, LATER
 from tests.support.reference import toy_config
@@ -101,3 +101,22 @@ def test_audit_takes_the_model_and_vllms_limits(config):
     assert (recipe.max_model_len, recipe.most, recipe.background) == (8192, {"image": 4}, (0, 0, 0))
     with pytest.raises(ValueError, match="name a dataset as DATA"):
         read_recipe(config, [], None)
+
+
+RAW, SAMPLING = "inference.vllm.logprobs_mode=raw_logprobs", "orchestrator.train.sampling"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "codes"),
+    [
+        ([f"{SAMPLING}.temperature=0.7", f"{SAMPLING}.extra_body={{top_k = -1, seed = 3}}"], []),
+        ([RAW, f"{SAMPLING}.temperature=1"], []),
+        ([RAW, f"{SAMPLING}.temperature=0.7", "orchestrator.train.source=[{}, {}]"], ["temperature"]),
+        ([RAW, "orchestrator.train.source=[{}, {sampling = {temperature = 0.6}}]"], ["temperature"]),
+        ([f"{SAMPLING}.extra_body.top_k=20"], ["top-p"]),
+        (["inference.vllm.quantization=fp8"], ["precision"]),
+        (["trainer.enable_token_export=false"], ["no-dump"]),
+    ],
+)
+def test_traps_for_the_log_prob_error(config, overrides, codes):
+    assert [code for code, _ in traps.find(config, overrides)] == codes

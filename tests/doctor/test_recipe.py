@@ -13,6 +13,8 @@ from omegaconf import OmegaConf
 import nemo_automodel_patch
 from nemo_automodel_patch import settings
 from nemo_automodel_patch.cli.main import main
+from nemo_automodel_patch.families.nemotron_omni import SUPER
+from nemo_automodel_patch.tools.doctor import installed, traps
 from nemo_automodel_patch.tools.recipe import load
 from tests.support import nemo_rl_job as job
 from tests.support.omni import stock
@@ -88,10 +90,10 @@ def test_fused_attention_is_advised_only_if_automodels_loader_leaves_attention_e
     fast = f"{settings.FAST_VISION}=1"
     assert fast not in doctor(recipe)[1]["set"]
 
-    installed, older = Path(importlib.util.find_spec("nemo_automodel").origin).parent, tmp_path / "nemo_automodel"
+    present, older = Path(importlib.util.find_spec("nemo_automodel").origin).parent, tmp_path / "nemo_automodel"
     for name in ("__init__.py", "components/models/nemotron_omni/model.py", "_transformers/infrastructure.py"):
         (older / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(installed / name, older / name)
+        shutil.copy(present / name, older / name)
     loader = older / "_transformers/infrastructure.py"
     loader.write_bytes(loader.read_bytes().replace(b"enable_radio_vit_fused_attn", b"do_nothing"))
     monkeypatch.syspath_prepend(tmp_path)
@@ -195,8 +197,10 @@ def test_the_installed_nemo_rl_is_checked(recipe, doctor, monkeypatch):
 @pytest.mark.automodel
 def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doctor, monkeypatch):
     model = "policy.model_name=nvidia/Nemotron-3.5-Super-120B-A12B"
+    source = installed.installed_source  # from 0.7 on, AutoModel has a class for Super and needs no composite
+    monkeypatch.setattr(installed, "installed_source", lambda *file: source(*file).replace(SUPER, "Another"))
     assert doctor(recipe, model)[0] == 0
-    monkeypatch.delitem(sys.modules, "nemo_automodel_patch.model.composite", raising=False)
+    monkeypatch.delitem(sys.modules, "nemo_automodel_patch.model.composite")
     monkeypatch.delattr("nemo_automodel.components.models.common.HFCheckpointingMixin")
     code, report = doctor(recipe, model)
     assert code == 1 and "HFCheckpointingMixin" in report["protections"][0]["detail"]
@@ -206,7 +210,9 @@ def test_super_is_not_protected_where_the_composite_does_not_import(recipe, doct
 def test_a_job_logs_what_doctor_prints(recipe, capsys, caplog, fresh_job):
     main(["doctor", "--config", str(recipe), "cluster.num_nodes=1", "cluster.gpus_per_node=1", f"+{DEDUPLICATE}"])
     lines = capsys.readouterr().out.strip().splitlines()[3:]
-    summary = "\n".join(line for line in lines if not line.startswith("  set  "))  # advice is doctor's alone
+    summary = "\n".join(
+        line for line in lines if not line.startswith(("  set  ", "  log-prob"))
+    )  # advice is doctor's alone
     config = OmegaConf.to_container(load(recipe).policy, resolve=True)
     config["dtensor_cfg"] |= job.CONFIG["dtensor_cfg"]
     with caplog.at_level(logging.INFO, "nemo_rl.images"):
@@ -264,6 +270,53 @@ def test_nemo_rls_qwen_and_gemma_recipes_are_protected_unless_they_train_on_soun
     assert len(paths) >= 11
     for path in paths:
         code, report = doctor(path)
-        assert (code, report["protected"]) == (0, "omni" not in path.name), path
+        assert (code, report["protected"]) == (int("omni" in path.name), "omni" not in path.name), path
         assert ("a check of its sound" in lacking(report)) == ("omni" in path.name), path
         assert ("the check in `forward`" in lacking(report)) == ("megatron" in path.name), path
+
+
+SAMPLING, RAW = "++policy.generation", "++policy.generation.vllm_cfg.logprobs_mode=raw_logprobs"
+PROCESSED, THRESHOLD = RAW.replace("raw", "processed"), "+grpo.seq_logprob_error_threshold=2"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "code", "words"),
+    [
+        ([RAW, f"{SAMPLING}.temperature=1.0", f"{SAMPLING}.top_p=1.0", f"{SAMPLING}.top_k=null"], None, ""),
+        ([RAW, f"{SAMPLING}.temperature=0.7"], "temperature", "temperature=0.7: vLLM's raw"),
+        ([f"{SAMPLING}.temperature=1.2"], "temperature", "logprobs_mode=processed_logprobs"),  # vLLM's default is raw
+        ([PROCESSED, f"{SAMPLING}.temperature=0.7", f"{SAMPLING}.bad_words=[]"], None, ""),
+        ([f"{SAMPLING}.backend=megatron", f"{SAMPLING}.temperature=0.7"], None, ""),
+        ([RAW, f"{SAMPLING}.top_p=0.95"], "top-p", "vLLM's raw"),
+        ([PROCESSED, f"{SAMPLING}.top_k=20"], "top-p", "different tokens"),
+        ([PROCESSED, f"{SAMPLING}.bad_words=[<image>]"], "banned-words", "bad_words"),
+        (["+policy.precision=bfloat16", f"{SAMPLING}.vllm_cfg.precision=bfloat16"], None, ""),
+        (["+policy.precision=bfloat16", f"{SAMPLING}.vllm_cfg.precision=fp8"], "precision", "precision=fp8"),
+        ([f"{SAMPLING}.vllm_cfg.kv_cache_dtype=fp8_e4m3"], "precision", "kv_cache_dtype"),
+        ([f"{SAMPLING}.vllm_kwargs.mamba_ssm_cache_dtype=float16"], "precision", "mamba"),
+        (["+grpo.async_grpo.enabled=true"], "stale", "older weights"),
+        ([THRESHOLD, "+loss_fn.force_on_policy_ratio=true"], "hidden", "leaves out the worst rows"),
+        (["+loss_fn.force_on_policy_ratio=true"], "hidden", "seq_logprob_error_threshold"),
+        (["+env.should_log_nemo_gym_responses=true"], "no-dump", "env.should_log_nemo_gym_responses=false"),
+        (["+async_rl.max_inflight_prompts=8"], "no-dump", "single controller"),
+        (["+ppo.async_ppo.enabled=false"], "no-dump", "ppo.async_ppo.enabled=true"),
+    ],
+)
+def test_a_trap_for_the_log_prob_error_is_named(recipe, doctor, overrides, code, words):
+    found = doctor(recipe, *overrides)[1]["traps"]
+    assert [(trap["code"], words in trap["detail"]) for trap in found] == ([(code, True)] if code else [])
+
+
+@pytest.mark.parametrize("model", ["nvidia/Nemotron-3-Nano-Omni", "Qwen/Qwen3-8B"])
+def test_a_trap_is_printed_for_any_model_and_leaves_the_verdict(recipe, capsys, model):
+    assert main(["doctor", "--config", str(recipe), f"policy.model_name={model}", f"{SAMPLING}.temperature=0.7"]) == 0
+    *_, trap, verdict = capsys.readouterr().out.splitlines()
+    assert "policy.generation.temperature=0.7" in trap and verdict.startswith(("PREDICTED", "NOT A NEMOTRON"))
+
+
+@pytest.mark.skipif(not job.recipes(), reason="needs NeMo-RL's checkout")
+def test_six_of_nemo_rls_omni_recipes_write_no_dump():
+    paths = set(job.recipes().glob("*nemotron*omni*.yaml"))
+    silent = {path for path in paths if "no-dump" in dict(traps.find(path, ()))}
+    assert silent == {path for path in paths if "super" in path.name or "circle-click" in path.name}
+    assert (len(silent), len(paths)) == (6, 12)

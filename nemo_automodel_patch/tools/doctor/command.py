@@ -14,10 +14,10 @@ from typing import Any
 from ... import __version__, reporting, settings
 from ...activation.control import is_gone, status
 from ...activation.table import LOADED_MODELS, PATCHES, Patch
-from ...errors import count, redacted
+from ...errors import count, printable, redacted
 from ..common import as_json, quietly
 from ..prime_config import is_prime_config
-from . import prime, recipe
+from . import prime, recipe, traps
 from .installed import described, import_failure
 
 PACKAGES = ("nemo-automodel", "torch", "transformers", "vllm", "nemo-rl", "prime-rl")
@@ -41,6 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.config is not None:
             examine = prime.examine if is_prime_config(arguments.config) else recipe.examine
             report, text = examine(arguments.config, arguments.overrides)
+            found, (*lines, verdict) = traps.find(arguments.config, arguments.overrides), text.splitlines()
+            report["traps"] = [{"code": code, "detail": detail} for code, detail in found]
+            text = "\n".join([*lines, *(f"  log-prob error: {printable(detail)}" for _, detail in found), verdict])
             passed = report["protected"] or not report["route"]
         elif arguments.device is not None:
             if why := import_failure(f"{__package__}.kernels"):
