@@ -1,81 +1,59 @@
-"""`audit` on one row, and on a dataset and another of ten times its rows, as JSON Lines and as Parquet."""
+"""`audit`'s CPU time through the command, beside Pillow's for decoding the same files; and its memory."""
 
 import argparse
-import io
 import json
 import multiprocessing
 import os
-import random
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from common import show, verdict
 
-FILES = 20_000  # named in turn, so that the audit's cache of 4,096 headers never hits
-SIZES = [(480, 640), (768, 1024), (720, 1280), (1080, 1920), (1536, 2048), (2200, 1700), (3024, 4032)]
+ORIGINALS = 8  # of each kind; hard links give them many names
+# The suffix, the height and width, and how many files. Each kind takes Pillow a few seconds.
+KINDS = {
+    "photos, 64 x 64": ("jpg", (64, 64), 20_000),
+    "photos, 224 x 224": ("jpg", (224, 224), 10_000),
+    "photos, 480 x 640": ("jpg", (480, 640), 2000),
+    "photos, 3024 x 4032": ("jpg", (3024, 4032), 64),
+    "renders, 320 x 480": ("png", (320, 480), 1000),
+    "pages, 2200 x 1700": ("png", (2200, 1700), 200),
+    "cut-outs, 768 x 1024": ("png", (768, 1024), 200),
+}
 
 
 class Cost(NamedTuple):
-    wall: float
     cpu: float  # of all its processes
+    wall: float
     megabytes: float  # the peak resident memory of the largest
 
-    def __str__(self) -> str:
-        return f"{self.wall:6.1f} s, {self.cpu:6.1f} s of CPU, {self.megabytes:4.0f} MB"
 
-
-def write_images(folder: Path) -> list[bytes]:
-    """Files of real sizes, half JPEG and half PNG. Returns small JPEGs, for the table to hold."""
+def write_originals(folder: Path, kind: str, seed: int) -> None:
     from PIL import Image
 
-    originals = []
-    for height, width in SIZES:
-        for suffix in ("jpg", "png"):
-            originals.append(folder / f"{height}.{suffix}")
-            Image.effect_mandelbrot((width, height), (-2, -1, 1, 1), 50).convert("RGB").save(originals[-1])
-    for index in range(FILES):
-        os.link(originals[index % len(originals)], folder / str(index))
-    small = [io.BytesIO() for _ in SIZES]
-    for file, (height, width) in zip(small, SIZES, strict=True):
-        Image.new("RGB", (width // 16, height // 16)).save(file, "JPEG")
-    return [file.getvalue() for file in small]
+    from tests.support.vllm_images import page, photo
+
+    suffix, size, _ = KINDS[kind]
+    for index in range(ORIGINALS):
+        image = page(*size, f"Page {seed + index}") if kind.startswith("pages") else photo(*size, seed + index)
+        if kind.startswith("renders"):
+            image.putalpha(255)
+        elif kind.startswith("cut-outs"):
+            image.putalpha(Image.radial_gradient("L").resize(image.size).point(lambda level: 255 * (level < 160)))
+        image.save(folder / f"{index}.{suffix}")
 
 
-def rows(number: int) -> Iterator[dict[str, Any]]:
-    """Seven rows in ten have one image, two have two, and one has four."""
-    chance, named = random.Random(0), 0
-    for index in range(number):
-        images = chance.choice([1] * 7 + [2, 2, 4])
-        names = [str((named + each) % FILES) for each in range(images)]
-        named += images
-        yield {"id": index, "problem": "<image>" * images + " How many red cubes are there?" * 6, "images": names}
-
-
-def write(folder: Path, numbers: list[int]) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
+def audit(folder: Path, files: list[Path]) -> Cost:
     (folder / "config.json").write_text('{"vision_config": {"min_num_patches": 1024, "max_num_patches": 13312}}')
-    small = write_images(folder)
-    for number in numbers:
-        with (folder / f"{number}.jsonl").open("w") as file:
-            file.writelines(f"{json.dumps(row)}\n" for row in rows(number))
-        embedded = (row | {"images": [small[int(name) % len(small)] for name in row["images"]]} for row in rows(number))
-        first = pa.Table.from_pylist(list(islice(embedded, 10_000)))
-        with pq.ParquetWriter(folder / f"{number}.parquet", first.schema, use_dictionary=False) as writer:
-            writer.write(first)
-            while group := list(islice(embedded, 10_000)):
-                writer.write(pa.Table.from_pylist(group))
-
-
-def audit(data: Path, *options: str) -> Cost:
-    command = [sys.executable, "-m", "nemo_automodel_patch", "audit", data, "--model", data.parent, *options]
+    question = "<image>" + " How many red cubes are there?" * 6
+    with (folder / "rows.jsonl").open("w") as rows:
+        rows.writelines(f"{json.dumps({'problem': question, 'images': [str(file)]})}\n" for file in files)
+    command = [sys.executable, "-m", "nemo_automodel_patch", "audit", rows.name, "--model", folder]
     start = time.perf_counter()
     process = subprocess.Popen(
         [*command, "--max-model-len", "8192", "--json"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -83,30 +61,54 @@ def audit(data: Path, *options: str) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode not in (0, 1):
-        raise SystemExit(f"the audit of {data.name} ended with status {process.returncode}")
-    return Cost(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+        raise SystemExit(f"the audit ended with status {process.returncode}")
+    return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1024)
 
 
-def measure(folder: Path, few: int) -> None:
-    writer = multiprocessing.Process(target=write, args=(folder, [1, few, 10 * few]))  # a child's peak starts from ours
-    writer.start()
-    writer.join()
-    cores = len(os.sched_getaffinity(0))
-    start = sorted(audit(folder / "1.jsonl") for _ in range(5))[2]
-    show("Start-up: one row, the median of five runs", {"JSON Lines": start})
-    for suffix, title in (("jsonl", "JSON Lines with paths"), ("parquet", "Parquet with embedded images")):
-        alone = audit(folder / f"{few}.{suffix}", "--workers", "1")
-        small, large = (audit(folder / f"{number}.{suffix}") for number in (few, 10 * few))
-        names = (f"{few:,} rows, 1 process", f"{few:,} rows, {cores} cores", f"{10 * few:,} rows, {cores} cores")
-        show(title, dict(zip(names, (alone, small, large), strict=True)))
-        verdict(f"{large.cpu / small.cpu:.1f} times the CPU time", "at most 11", large.cpu <= 11 * small.cpu)
-        growth = large.megabytes / small.megabytes
-        verdict(f"{growth:.2f} times the memory", "at most 1.1", growth <= 1.1)
+def pillow(files: list[Path]) -> float:
+    """The CPU time to open and decode the files, without any start-up or conversion."""
+    from PIL import Image
+
+    Image.preinit()
+    start = time.process_time()
+    for file in files:
+        with Image.open(file) as image:
+            image.load()
+    return time.process_time() - start
+
+
+def compare(title: str, folder: Path, files: list[Path], repeats: int) -> None:
+    with multiprocessing.Pool(1) as apart:  # a child's peak memory starts from ours
+        rounds = [(apart.apply(pillow, [files]), audit(folder, files)) for _ in range(repeats)]
+    theirs = statistics.median(seconds for seconds, _ in rounds)
+    ours = sorted(cost for _, cost in rounds)[repeats // 2]
+    figures = f"{ours.cpu:.2f} s of CPU with start-up, {ours.wall:.2f} s in all, {ours.megabytes:.0f} MB"
+    show(f"{len(files):,} {title}", {"Pillow": f"{theirs:.2f} s of CPU", "audit": figures})
+    verdict(f"{ours.cpu / theirs:.2f} times Pillow's CPU time", "at most 1.3", ours.cpu <= 1.3 * theirs)
+
+
+def measure(folder: Path, kind: str, seed: int, repeats: int) -> None:
+    with multiprocessing.Pool(1) as apart:
+        apart.apply(write_originals, (folder, kind, seed))
+    originals = sorted(folder.iterdir())
+    files = [folder / f"copy-{index}{originals[0].suffix}" for index in range(KINDS[kind][2])]
+    for index, file in enumerate(files):
+        os.link(originals[index % ORIGINALS], file)
+    if kind == next(iter(KINDS)):
+        show("Start-up", {"one row": f"{sorted(audit(folder, files[:1]) for _ in range(5))[2].cpu:.2f} s of CPU"})
+    compare(kind, folder, files, repeats)
 
 
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
-    options.add_argument("--rows", type=int, default=100_000, help="of the smaller dataset")
-    few = options.parse_args().rows
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), few)
+    options.add_argument("--images", type=Path, metavar="DIR", help="measure the JPEGs and PNGs below it instead")
+    options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--repeats", type=int, default=3)
+    given = options.parse_args()
+    for name in ["images"] if given.images else KINDS:
+        with tempfile.TemporaryDirectory() as scratch:
+            if given.images:
+                own = [file for file in given.images.absolute().rglob("*") if file.suffix in (".jpg", ".jpeg", ".png")]
+                compare(name, Path(scratch), own, given.repeats)
+            else:
+                measure(Path(scratch), name, given.seed, given.repeats)

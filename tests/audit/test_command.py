@@ -10,12 +10,12 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image
 
 from nemo_automodel_patch.cli.main import main
 from nemo_automodel_patch.media.image import sources
 from nemo_automodel_patch.rollout import ImageSettings
-from nemo_automodel_patch.tools.audit import auditor, json_files
+from nemo_automodel_patch.tools.audit import decoding, json_files
 from nemo_automodel_patch.tools.audit.files import Files, read_header
 from tests.support import audit as support
 from tests.support.audit import chat, chunk, codes, lines, png_header, responses
@@ -127,7 +127,7 @@ def test_a_dump_is_judged_by_its_own_ids(audit):
 def test_faults_are_reported_with_their_line_and_stop_nothing(audit, folder, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_ROW", 300_000)
     (folder / "huge.png").write_bytes(png_header(20_000, 20_000))
-    (folder / "thin.png").write_bytes(png_header(8, 300_000))
+    (folder / "thin.png").write_bytes(encoded(Image.new("1", (300_000, 8))))
     (folder / "cut.png").write_bytes(encoded(photo(64, 64))[:900])
     faults = {
         "bad-row": ['{"messages": [', "7", {"answer": "?"}, chat(None), "[" * 100_000, "x" * 700_000, [chat()]],
@@ -163,7 +163,7 @@ def test_another_kind_of_file_is_refused(audit, content, words):
     assert status == 2 and words in message and "data.jsonl" in message
 
 
-def test_headers_tell_what_decoding_would(tmp_path):
+def test_an_images_description_tells_what_each_side_gets(tmp_path):
     files = awkward_files()
     exif = Image.Exif()
     exif[0x0112] = 8
@@ -179,13 +179,6 @@ def test_headers_tell_what_decoding_would(tmp_path):
         assert (header.orientation != 1 or header.transparent) == (not np.array_equal(generator, learner)), name
 
 
-def test_only_transparency_is_decoded(audit, monkeypatch):
-    decoded, load = set(), ImageFile.ImageFile.load
-    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: (decoded.add(image.size), load(image))[1])
-    audit(lines(chat("big.jpg", "small é.png", "phone.jpg", "logo.png")))
-    assert decoded == {(512, 512)}
-
-
 @pytest.mark.parametrize("form", [lambda rows: lines(*rows), json.dumps], ids=["lines", "array"])
 def test_memory_does_not_grow_with_the_file(folder, monkeypatch, form):
     def peak(rows):
@@ -198,7 +191,7 @@ def test_memory_does_not_grow_with_the_file(folder, monkeypatch, form):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(auditor, "MOST_ROWS", 16)
+    monkeypatch.setattr(decoding, "MOST_ROWS", 16)
     with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
         peak(40)  # imports
         assert peak(600) < 3_000_000  # the file has 6 MB

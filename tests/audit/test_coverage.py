@@ -3,23 +3,28 @@
 import csv
 import io
 import json
+import os
 import socket
 import tarfile
 import threading
 import time
 
 import pytest
-from PIL import Image, ImageDraw
 
 from nemo_automodel_patch.tools.audit import files
 from tests.support.audit import chat, codes, lines, responses
-from tests.support.media_files import sound_file, video_file, voice_memo
-from tests.support.vllm_images import data_url, phone_photo
+from tests.support.media_files import voice_memo
+from tests.support.vllm_images import data_url, logo, phone_photo
 
 KNOWN = {"prompt": "?", "image": "small é.png"}
 SHOT = {"type": "computer_call_output", "output": {"type": "computer_screenshot", "image_url": "phone.jpg"}}
 BESIDE = {
-    "three spaces": ({"prompt": "?", "file": "a b c d.jpg"}, "unread"),
+    "three spaces": ({"prompt": "?", "file": "a b c d.jpg"}, "rotated"),
+    "spaces under any name": ({"prompt": "?", "scan": "a b c d.jpg"}, "rotated"),
+    "forty spaces, deep down": ({"prompt": "?", "meta": {"scan": f"{'a ' * 40}.jpg"}}, "rotated"),
+    "spaces in a lost file's name": ({"prompt": "?", "file_name": "Screenshot 2 at 9 AM.png"}, "unreadable"),
+    "a sentence": ({"prompt": "?", "hint": "It is like the one in b.jpg"}, None),
+    "an answer that is a name": ({"prompt": "?", "reward_model": {"ground_truth": "out.png"}}, "unread"),
     "a tool's arguments": ({"input": [{"type": "function_call", "arguments": {"page": "phone.jpg"}}]}, "unread"),
     "a second column": ({**KNOWN, "meta": {"reference": [data_url(phone_photo())]}}, "unread"),
     "Gym's sound": ({"responses_create_params": {"input": "?", "metadata": {"audio_path": "gone.wav"}}}, "unreadable"),
@@ -35,7 +40,8 @@ BESIDE = {
 
 @pytest.mark.parametrize("case", BESIDE)
 def test_media_beside_a_known_row_are_read_or_are_a_finding(audit, folder, case):
-    (folder / "a b c d.jpg").write_bytes(phone_photo())
+    for name in ("a b c d.jpg", f"{'a ' * 40}.jpg"):
+        (folder / name).write_bytes(phone_photo())
     row, code = BESIDE[case]
     assert [each[2] for each in codes(audit(lines(KNOWN, row), "--json")[1])] == [code] * bool(code)
 
@@ -53,24 +59,89 @@ def test_media_that_fill_the_context_leave_no_room(audit):
     assert (1, None, "no-room") in codes(report) and audit(content, context=report["summary"]["context"])[0] == 0
 
 
-def write_tar(path):
-    with tarfile.open(path, "w") as archive:
-        for name, content in {"0.jpg": phone_photo(), "0.txt": b"What?"}.items():
+GRADERS = [
+    {"verifier_metadata": {"check": {"result": {"path": "/vm/desk/square.png", "dest": "square.png"}}}},
+    {"verifier_metadata": {"expected": ["phone.jpg", "https://a.example/gold.png"], "audio_path": "/vm/a.wav"}},
+    {"reference_image": "logo.png"},
+    {"output_file": "a film.mp4"},
+]
+
+
+@pytest.mark.parametrize("more", GRADERS)
+def test_a_graders_files_are_no_finding_and_are_named_as_not_read(audit, more):
+    status, report = audit(lines(responses() | more, responses("big.jpg") | more), "--json", "--offline")
+    assert (status, report["summary"]["images"], report["datasets"][0]["passed_over"]) == (0, 1, list(more))
+
+
+def test_a_gym_rows_own_column_is_read_on_request(audit):
+    report = audit(lines(responses() | {"screen": "phone.jpg"}), "--json", "--image-column", "screen")[1]
+    assert codes(report) == [(1, 0, "rotated")]
+
+
+def write_tar(path, files):
+    with tarfile.open(path, "w:gz" if path.suffix.endswith("gz") else "w") as archive:
+        for name, content in files.items():
             (member := tarfile.TarInfo(name)).size = len(content)
             archive.addfile(member, io.BytesIO(content))
 
 
-@pytest.mark.parametrize("form", ["rows [1].csv", "rows.tsv", "shard.tar", "shards"])
-def test_tables_and_webdatasets_are_read(audit, folder, form):
-    if "shard" in form:
-        (folder / "shards").mkdir()
-        write_tar(folder / form if "." in form else folder / form / "train-0.tar")
-    else:
-        with (folder / form).open("w", encoding="utf-8-sig", newline="") as file:
-            csv.writer(file, delimiter="," if "csv" in form else "\t").writerows(
-                [["image", "prompt"], ["phone.jpg", 'NA,\n"x"']]
-            )
-    assert codes(audit(folder / form, "--json")[1]) == [(1, 0, "rotated")]
+@pytest.mark.parametrize("name", ["shard.tar", "shard.tar.gz", "shard.tgz", "shards/train-0.tar"])
+def test_a_webdataset_is_read_whatever_its_later_samples_hold(audit, folder, name):
+    plain, files = (folder / "big.jpg").read_bytes(), {}
+    for index in range(40):
+        files |= {f"./a.b/{index}.jpg": plain, f"./a.b/._{index}.jpg": b"macOS", f"./a.b/{index}.txt": b"What?"}
+    files |= {"40.PNG": logo(), "40.json": b'{"question": "<image>?", "url": "https://a.example/1.png"}'}
+    files |= {"41.left.jpg": plain, "41.right.jpg": phone_photo(), "42.jpg": plain, "42.json": b"{", "43.webp": b"RIFF"}
+    (folder / "shards").mkdir()
+    write_tar(folder / name, files)
+    report = audit(folder / name.partition("/")[0], "--json")[1]
+    assert codes(report) == [(41, 0, "transparent"), (42, 1, "rotated"), (43, None, "bad-row"), (44, 0, "unreadable")]
+    assert [report["findings"][0][key] for key in ("id", "prompt")] == ["40", "<image>?"]
+
+
+def test_a_tar_that_was_cut_off_is_no_pass(audit, folder):
+    write_tar(path := folder / "shard.tar", {f"{index}.jpg": (folder / "big.jpg").read_bytes() for index in range(3)})
+    path.write_bytes(path.read_bytes()[:-20_000])
+    status, message = audit(path)
+    assert status == 2 and "cannot be read as a tar" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(("name", "separator"), [("a [1].csv", ","), ("a.csv", ";"), ("a.csv", "\t"), ("a.tsv", "\t")])
+def test_a_table_is_read_as_spreadsheets_save_it(audit, folder, name, separator, encoding):
+    with (folder / name).open("w", encoding=encoding, newline="") as file:
+        rows = [["id", "image", "prompt"], [7, "phone.jpg", 'NA, or;\n"x"'], [], ["007", "logo.png", "Où, où, où?"]]
+        csv.writer(file, delimiter=separator).writerows(rows)
+    report = audit(folder / name, "--json")[1]
+    assert [(each["id"], each["code"]) for each in report["findings"]] == [(7, "rotated"), ("007", "transparent")]
+    assert report["findings"][0]["prompt"] == 'NA, or; "x"'
+    assert ("separated by" in str(report["datasets"][0]["quirks"])) == (name == "a.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "words"),
+    [
+        ('image,prompt\nbig.jpg,"What?\nphone.jpg,Which?\n', 2, "a quotation mark is never closed"),
+        ("image,image\nphone.jpg,big.jpg", 2, "has `image` twice"),
+        ("prompt,image\nWhat?,big.jpg\nThis, or that?,phone.jpg", 2, "line 3 has a cell under no header"),
+        ("My images,\nprompt,image\nWhat?,big.jpg", 2, "the header must be the first line"),
+        ("sep=;\n;prompt;image;;\n0;What?;phone.jpg;;", 1, "Findings in 1 of 1 row"),
+        ("", 2, "has no rows"),
+    ],
+)
+def test_an_ambiguous_table_is_no_pass(audit, folder, text, status, words):
+    (folder / "rows.csv").write_text(text)
+    found = audit(folder / "rows.csv")
+    assert found[0] == status and words in found[1]
+
+
+@pytest.mark.parametrize("kind", ["image", "video", "audio"])
+def test_what_is_no_regular_file_is_a_finding_and_is_not_opened(audit, folder, kind):
+    os.mkfifo(pipe := folder / "pipe.jpg")
+    (folder / "link.jpg").symlink_to(pipe)
+    rows = [{"prompt": "?", kind: name} for name in ("pipe.jpg", "link.jpg", pipe.as_uri(), os.devnull, str(folder))]
+    found = audit(lines(*rows), "--json")[1]["findings"]
+    assert [(each["code"], "not a regular file" in each["detail"]) for each in found] == [("unreadable", True)] * 5
 
 
 @pytest.mark.parametrize(
@@ -98,41 +169,13 @@ def test_automodels_list_of_datasets_and_its_recipe_are_read(audit, folder):
 
 
 def test_several_inputs_keep_their_results_when_one_cannot_be_read(audit, folder):
-    (folder / "first.jsonl").write_text(lines(chat("phone.jpg")))
-    (folder / "cut.json").write_text(json.dumps([chat("logo.png")] * 40)[:-9])
+    (folder / "first.jsonl").write_text(lines(chat("gone.jpg")))
+    (folder / "cut.json").write_text(json.dumps([chat("gone.png")] * 40)[:-9])
     words = "--model", folder, "--max-model-len", 8192, "--json", "--drop-list", folder / "drop.jsonl", "--workers", 1
     assert audit(None, folder / "first.jsonl", folder / "cut.json", *words)[0] == 2
     report = json.loads(audit.printed.out)
-    assert report["summary"]["rows_by_code"] == {"rotated": 1} and "cut.json" in report["error"]
+    assert report["summary"]["rows_by_code"] == {"unreadable": 1} and "cut.json" in report["error"]
     assert (folder / "drop.jsonl").read_text().count("\n") == 1
-
-
-def test_decode_finds_damage_behind_a_header(audit, folder):
-    whole = {"a.jpg": (folder / "big.jpg").read_bytes(), "a.webm": video_file(24, "webm")}
-    whole["a.flac"] = sound_file("FLAC", 16000, 1, seconds=5)
-    config = json.loads((folder / "config.json").read_text()) | {"sound_config": {"num_mel_bins": 128}}
-    (folder / "config.json").write_text(json.dumps(config))
-    content = lines(
-        *({"prompt": "?", kind: name} for kind, name in zip(("image", "video", "audio"), whole, strict=True))
-    )
-    for share, found in ((1, []), (0.6, [1, 2, 3])):
-        for name, file in whole.items():
-            (folder / name).write_bytes(file[: int(share * len(file))])
-        assert audit(content)[0] == 0
-        assert [
-            line for line, _, code in codes(audit(content, "--decode", "--json")[1]) if code == "unreadable"
-        ] == found
-
-
-def test_decode_finds_a_drawing_that_the_recipes_loader_erases(audit, folder):
-    ImageDraw.Draw(drawing := Image.new("RGBA", (64, 64))).line((0, 0, 60, 60), "black")
-    drawing.save(folder / "lines.png")
-    (folder / "rows.jsonl").write_text(lines(responses("lines.png"), responses("logo.png")))
-    data = {"train": {"dataset_name": "NemoGymDataset", "data_path": "rows.jsonl"}}
-    recipe = {"policy": {"model_name": str(folder), "max_total_sequence_length": 8192}, "data": data}
-    (folder / "recipe.yaml").write_text(json.dumps(recipe))
-    assert audit(None, "--config", folder / "recipe.yaml")[0] == 0
-    assert codes(audit(None, "--config", folder / "recipe.yaml", "--decode", "--json")[1]) == [(1, 0, "erased")]
 
 
 ROW = json.dumps({"prompt": "Où?", "image": "big.jpg"}, ensure_ascii=False)

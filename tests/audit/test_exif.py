@@ -34,7 +34,10 @@ def test_there_is_a_finding_exactly_where_the_readers_differ(audit):
     from vllm.multimodal.media.image import ImageMediaIO
 
     def difference(content):
-        learner = Image.open(io.BytesIO(content)).convert("RGB")
+        try:
+            learner = Image.open(io.BytesIO(content)).convert("RGB")
+        except OSError:  # some releases of Pillow do not open such a JPEG
+            return "unreadable"
         try:
             load_image(learner)
         except Exception:
@@ -43,5 +46,5 @@ def test_there_is_a_finding_exactly_where_the_readers_differ(audit):
 
     files = list(damaged_files(400))
     expected = [(line, 0, code) for line, code in enumerate(map(difference, files), start=1) if code]
-    assert {code for _, _, code in expected} == {"damaged-exif", "rotated"} and len(expected) < len(files)
+    assert {code for _, _, code in expected} >= {"damaged-exif", "rotated"} and len(expected) < len(files)
     assert codes(audit(lines(*(chat(data_url(each)) for each in files)), "--json")[1]) == expected

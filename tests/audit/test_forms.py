@@ -111,8 +111,8 @@ def test_urls_are_fetched_unless_offline(audit, folder):
         report = audit(
             lines(chat(*(f"{server.url}/{name}" for name in ("noise.jpg", "noise.png", "no.png")))), "--json"
         )[1]
-    assert codes(report) == [(1, 2, "remote")] and "404" in report["findings"][0]["detail"]
-    assert server.asked.count("/noise.jpg") == 1  # its first bytes are enough
+    assert codes(report) == [(1, 2, "unreadable")] and "404" in report["findings"][0]["detail"]
+    assert server.asked.count("/noise.jpg") == 1
 
 
 def test_names_on_the_hub_are_streamed_or_taken_from_the_cache_without_torch(folder):

@@ -8,7 +8,7 @@ import signal
 import pytest
 from PIL import Image
 
-from nemo_automodel_patch.tools.audit import auditor
+from nemo_automodel_patch.tools.audit import decoding
 from tests.support.audit import chat, lines
 from tests.support.processes import run_python
 
@@ -16,12 +16,12 @@ MANY = lines(*(chat(("big.jpg", "phone.jpg", "logo.png")[index % 3]) for index i
 
 
 def test_workers_share_the_rows_and_change_nothing(audit, folder, monkeypatch):
-    def read(*arguments, real=auditor.read_header):
+    def read(*arguments, real=decoding.read_header):
         (folder / f"{os.getpid()}.pid").touch()
         return real(*arguments)
 
     alone = audit(MANY, "--json", "--workers", 1)
-    monkeypatch.setattr(auditor, "read_header", read)
+    monkeypatch.setattr(decoding, "read_header", read)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: {0, 1, 2}, raising=False)
     assert audit(MANY, "--json") == alone and len(alone[1]["findings"]) == 200
     assert list(folder.glob("*.pid")) and not (folder / f"{os.getpid()}.pid").exists()
@@ -57,7 +57,7 @@ def test_a_failure_is_not_mistaken_for_findings(audit, folder, monkeypatch, fail
 
 
 def test_a_fault_of_our_own_is_an_error_too(audit, monkeypatch):
-    monkeypatch.setattr(auditor, "read_header", None)
+    monkeypatch.setattr(decoding, "read_header", None)
     status, message = audit(MANY, "--workers", 1)
     assert status == 2 and "Traceback" in message and "failed unexpectedly: TypeError" in message
 

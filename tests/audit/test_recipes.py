@@ -113,8 +113,8 @@ def test_a_loader_of_the_users_own_is_said_to_be_unknown(audit, recipe):
 
 
 def test_without_a_recipe_the_three_arguments_are_needed(audit):
-    with pytest.raises(SystemExit, match="2"):
-        audit(None, "data.jsonl")
+    status, message = audit(None, "data.jsonl")
+    assert status == 2 and "--model and --max-model-len" in message
 
 
 def handed_on(name, path):
@@ -152,7 +152,7 @@ def test_findings_are_where_the_real_loaders_leave_a_difference(audit, folder, r
         if not np.array_equal(sources.load(0, sent, ImageSettings()), learner):
             expected.append(file)
     report = audit(lines(*map(responses, files)), "--json", *recipe({"dataset_name": name}))[1]
-    assert [finding["source"] for finding in report["findings"]] == expected
+    assert [finding["source"] for finding in report["findings"] if "erased" not in finding["code"]] == expected
     assert bool(expected) == (name == "mmpr-tiny")
 
 

@@ -42,7 +42,7 @@ def test_the_columns_that_were_and_were_not_read_are_named(audit):
     content = lines({"image": "big.jpg", "thumbnail_image": "phone.jpg"})
     (dataset,) = audit(content, "--json")[1]["datasets"]
     assert (dataset["columns"], dataset["passed_over"]) == (["image"], ["thumbnail_image"])
-    assert "not read, as likely copies: `thumbnail_image`" in audit.printed.err
+    assert "not read, as copies or a grader's: `thumbnail_image`" in audit.printed.err
     both = audit(content, "--json", "--image-column", "thumbnail_image", "--image-column", "image")[1]
     assert (codes(both), both["summary"]["images"]) == (ROTATED, 2)
 
@@ -53,7 +53,11 @@ def test_finding_no_media_is_no_pass(audit, folder, options):
     content = lines({"prompt": "What?", "state": {"seen": "phone"}})
     status, message = audit(content, *options, "--drop-list", folder / "drop.jsonl")
     assert status == 2 and "--image-column NAME" in message and "`prompt`, `state`" in message
-    assert not audit.printed.out and not (folder / "drop.jsonl").exists()
+    assert not (folder / "drop.jsonl").exists()
+    if options:
+        assert json.loads(audit.printed.out) == {"version": 1, "error": message.removeprefix("error: ").strip()}
+    else:
+        assert not audit.printed.out
     assert codes(audit(content, "--json", "--image-column", "state.seen")[1]) == ROTATED
 
 
@@ -123,7 +127,7 @@ def test_without_a_tokenizer_the_length_is_said_to_be_an_estimate(audit):
 
 
 def test_a_finding_names_its_row_and_the_list_names_each_row_once(audit, folder):
-    row = {"uid": "a\x1b[2J", "question": "What\n is  this? " * 9, "images": ["phone.jpg", "logo.png", "phone.jpg"]}
+    row = {"uid": "a\x1b[2J", "question": "What\n is  this? " * 9, "images": ["phone.jpg", "gone.png", "phone.jpg"]}
     text = audit(lines(chat("big.jpg"), "", row), "--drop-list", folder / "drop.jsonl")[1]
     assert '[id a\\x1b[2J: "What is this? What is this? What is this? What is this? What..."]' in text
     assert json.loads((folder / "drop.jsonl").read_text()) == {
@@ -132,7 +136,17 @@ def test_a_finding_names_its_row_and_the_list_names_each_row_once(audit, folder)
         "row": 1,
         "line": 3,
         "id": "a\x1b[2J",
-        "codes": ["rotated", "transparent"],
+        "codes": ["rotated", "unreadable"],
     }
     assert "would overwrite" in audit(lines(row), "--drop-list", folder / "data.jsonl")[1]
     assert "would overwrite" in audit(lines(row), "--drop-list", folder / "out", "--html", folder / "out")[1]
+
+
+def test_the_drop_list_holds_only_rows_that_cannot_train(audit, folder):
+    trains = [chat("phone.jpg"), chat("logo.png"), chat(*["big.jpg"] * 3), chat("s3://bucket/cat.png")]
+    trains += [{"image": "big.jpg", "meta": {"other": "phone.jpg"}}]
+    cannot = ["{", chat("gone.png"), chat(*["small é.png"] * 40), {"prompt": "<image>" * 2, "image": "big.jpg"}]
+    cannot += [{"prompt": "word " * 20_000}]
+    report = audit(lines(*trains, *cannot), "--json", "--drop-list", folder / "drop.jsonl")[1]
+    assert report["summary"]["rows_with_findings"] == 10 and "5 other rows with findings" in audit.printed.err
+    assert [json.loads(line)["row"] for line in (folder / "drop.jsonl").read_text().splitlines()] == [5, 6, 7, 8, 9]

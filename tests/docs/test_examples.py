@@ -32,11 +32,11 @@ def test_audit(tmp_path):
     Image.new("RGB", (2048, 1536)).save("scan.png")
     Image.new("RGB", (4032, 3024)).save("street.jpg")
     (tmp_path / "phone.jpg").write_bytes(phone_photo())
-    files = [], ["scan.png", "street.jpg", "street.jpg"], ["phone.jpg"], ["scan.png"]
+    files = [], ["scan.png", "street.jpg", "street.jpg"], ["phone.jpg"], ["gone.png"]
     rows = [{"problem": "<image>" * len(each) + "Which?", "images": each} for each in files]
     (tmp_path / "train.jsonl").write_text(lines(*rows))
     statuses, printed, names = manual.run("audit", dataset=datasets.Dataset.from_list(rows))
-    assert statuses == [1] and names["kept"].to_list() == [rows[0], rows[3]]
+    assert statuses == [1] and names["kept"].to_list() == rows[:3]
     manual.assert_shows("audit", printed)
 
 

@@ -139,7 +139,7 @@ def test_audit_shows_no_secret(audit, folder, closed, options):
         audit(None, folder / "data.jsonl", missing, *words, *options)
     outputs = [*audit.printed, page.read_text(), drops.read_text()]
     assert [SECRET in each for each in outputs] == [False] * 4
-    assert len(drops.read_text().splitlines()) == len(rows) and "127.0.0.1" in audit.printed.out
+    assert "***" in drops.read_text() and "127.0.0.1" in audit.printed.out
 
 
 @pytest.mark.parametrize("options", [(), ("--json",)], ids=str)

@@ -51,7 +51,9 @@ def test_audits_json_fields_remain(tmp_path, capsys):
     fields = {"name", "rows", "images", "videos", "sounds", "rows_with_findings", "skipped", "columns", "passed_over"}
     assert fields <= report["datasets"][0].keys()
     stored = json.loads(Path(__file__).with_name("drop-list-v1.jsonl").read_text())
-    assert json.loads(drop_list.read_text()) == stored | {"dataset": str(data)}
+    data.write_text('{"prompt": "<image><image>", "images": ["phone.jpg"]}')  # only such a row is listed today
+    assert main(["audit", str(data), "--model", str(tmp_path), "--max-model-len", "8192", *outputs]) == 1
+    assert json.loads(drop_list.read_text()) == stored | {"dataset": str(data), "codes": ["placeholders", "rotated"]}
 
 
 def test_diagnoses_json_fields_remain(tmp_path, capsys):

@@ -1,7 +1,7 @@
 """Compares what the generator makes of each row with what the checkpoint's own processor makes of it."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,18 @@ from ...core.runs import find_runs
 from ...errors import AlignmentError, count
 from ...media.image.settings import WHITE, Grid
 from . import rows
-from .columns import Columns, Source, shown_kind
-from .files import Files, ImageHeader, decode, finding_code, label, read_header
-from .findings import Finding, RowFindings, Summary, View
+from .columns import MOST_SPACES, Columns, Source
+from .decoding import Decoder, File
+from .files import BadFile, ImageHeader, label
+from .findings import Finding, RowFindings, View
 from .loaders import Loader
 from .models import FRAME, Model, room
 from .recordings import Assessment, Recordings
 from .rows import DatasetRow, RawRow
-from .unread import needs_no_file
 
 BYTES_PER_TOKEN = 4  # about what English gets; used only where a checkpoint has no tokenizer.json
 LEAST_RESPONSE = 64  # tokens
 _LONGEST_TOKEN = 128  # characters
-FEWEST_ROWS, MOST_ROWS, MOST_BYTES = 16, 512, 2**22  # in a batch
 
 
 @dataclass(frozen=True)
@@ -49,49 +48,45 @@ class AuditedJob:
 
 @dataclass(frozen=True)
 class Auditor:
-    """Judges the rows of one dataset. It holds no state, so each worker can have a copy.
+    """Judges the rows of one dataset.
 
     Attributes:
         template: text that the trainer adds to each prompt.
         keeps_views: whether a row's findings keep its images, for the HTML page.
-        decodes: whether each file is decoded whole. Otherwise most are known by their headers.
     """
 
     job: AuditedJob
-    files: Files
+    decoder: Decoder
     columns: Columns = field(default_factory=Columns)
     loader: Loader = field(default_factory=Loader)
     template: str = ""
     keeps_views: bool = False
-    decodes: bool = False
 
-    def judge(self, raw_rows: Sequence[RawRow]) -> tuple[Summary, list[RowFindings]]:
-        """Audits a batch of rows. Returns their counts, and the findings of each row that has any."""
-        summary, flagged = Summary(), []
-        for raw in raw_rows:
-            row = rows.read(raw, self.columns)
-            if not self.loader.adapt(row):
-                summary.skipped += 1
-                continue
-            findings, views = ([Finding("bad-row", row.problem)], []) if row.problem else self._findings(row)
-            summary.count_row(row)
-            if findings:
-                summary.count_findings(findings)
-                flagged.append(RowFindings(row.row, row.line, row.id, row.prompt, findings, views))
-        return summary, flagged
+    def judge(self, row: DatasetRow) -> RowFindings:
+        return RowFindings(row, [], []) if row.skipped else RowFindings(row, *self._findings(row))
+
+    def read(self, raw: RawRow) -> tuple[DatasetRow, list[File]]:
+        """Returns a row, and the files that must be decoded before it is judged."""
+        row = rows.read(raw, self.columns)
+        row.skipped = not self.loader.adapt(row)
+        if row.skipped:
+            return row, []
+        files = [*map(self._image, row.images), *(File("image", frame) for frame in row.frames)]
+        return row, files + [File(kind, source) for kind in ("video", "sound") for source in row.media[kind]]
+
+    def _image(self, source: Source) -> File:
+        return File("image", source, None if self.loader.of(source).opaque else self.job.background)
 
     def _findings(self, row: DatasetRow) -> tuple[list[Finding], list[View]]:
-        has_recordings = row.frames or row.media["video"] or row.media["sound"]
-        recordings = self.job.recordings.judge(row, self.files, self.decodes) if has_recordings else Assessment([])
+        if row.problem:
+            return [Finding("bad-row", row.problem)], []
+        recordings = self.job.recordings.judge(row, self.decoder)
         findings, read = [*self._numbers(row), *self._unread(row), *recordings.findings], []
         for index, source in enumerate(row.images):
             try:
-                if self.decodes and decode(source, self.files, self.job.background) and self.loader.of(source).opaque:
-                    detail = "the recipe's loader drops its transparency, which leaves one flat colour for both sides"
-                    findings.append(Finding("erased", detail, index, label(source)))
-                read.append(self._header(source))
-            except ValueError as error:
-                findings.append(Finding(finding_code(error), str(error), index, label(source)))
+                read.append(self._loaded(self.decoder.header(self._image(source), ImageHeader), self.loader.of(source)))
+            except BadFile as error:
+                findings.append(Finding(error.code, str(error), index, label(source)))
             else:
                 findings += [Finding(*each, index, label(source)) for each in self._pixel_differences(read[-1])]
         if len(read) < len(row.images):  # the images may share a budget, so all sizes are needed
@@ -111,8 +106,7 @@ class Auditor:
         for kind, files in row.unplaced.items():
             detail = f"its prompt has places for {count(row.places[kind], kind)}, and the row has {files}"
             yield Finding("placeholders", detail)
-        refusal = self.loader.refusal(row)
-        if refusal:
+        if refusal := self.loader.refusal(row):
             yield Finding("refused", refusal)
         for kind, most in self.job.most.items():
             if len(row.media[kind]) > most:
@@ -122,13 +116,11 @@ class Auditor:
     def _unread(self, row: DatasetRow) -> Iterator[Finding]:
         for place, value in row.unread:
             # A name that leads to no file is more likely an id or a sentence, unless the row has nothing else.
-            if needs_no_file(value) or self.files.has(value) or (shown_kind(value) and not row.has_media):
+            if self.decoder.files.has(value) or (not row.has_media and str(value).count(" ") <= MOST_SPACES):
                 yield Finding("unread", f"`{place}` looks like media ({label(value)}), and was not audited")
 
-    def _header(self, source: Source) -> ImageHeader:
+    def _loaded(self, header: ImageHeader, loader: Loader) -> ImageHeader:
         """Returns an image's header as it is after the dataset's loader."""
-        loader = self.loader.of(source)
-        header = read_header(source, self.files, None if loader.opaque else self.job.background)
         if loader.exif == "applied":
             return header._replace(stored_size=loader.size or header.size, orientation=1)
         if loader.exif == "dropped":
@@ -144,6 +136,8 @@ class Auditor:
         if header.transparent:
             colour = "white" if self.job.background == WHITE else f"the colour {self.job.background}"
             yield "transparent", f"the generator lays it over {colour}, and the learner shows the colour underneath"
+        if header.lost:
+            yield header.lost
         if not self.job.model.normalises_alike():
             yield "normalisation", "the checkpoint's config and its processor give different means or deviations"
 
@@ -230,30 +224,6 @@ class Auditor:
         if not self.job.model.candidates(size, tokens):
             detail += "; no grid of this image has that count"
         return detail
-
-
-def batches(raw_rows: Iterable[RawRow]) -> Iterator[list[RawRow]]:
-    """Groups rows for the workers. Batches start small, so that a short dataset of large files is shared too."""
-    batch, size = [], 0
-    for raw in raw_rows:
-        batch.append(raw)
-        size += _size(raw.content)
-        if size >= MOST_BYTES or len(batch) >= min(FEWEST_ROWS + raw.row // 64, MOST_ROWS):
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _size(value: Any) -> int:
-    """Estimates how many bytes a row takes."""
-    if isinstance(value, str | bytes):
-        return len(value)
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    if isinstance(value, list | tuple) and value:
-        return 8 * len(value) if isinstance(value[0], int | float) else sum(map(_size, value))
-    return 8
 
 
 @functools.lru_cache(maxsize=1)

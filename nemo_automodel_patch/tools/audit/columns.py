@@ -2,8 +2,9 @@
 
 import functools
 import json
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from ...media.files import is_inline, is_remote
 Source = str | bytes  # a path, a URL, or a file's content
 
 KINDS = ("image", "video", "sound")
+MOST_SPACES = 2  # in what is taken for a file's name although there is no such file
 _WORDS = {
     "image": "image|img|picture|photo|screenshot",
     "video": "video",
@@ -59,11 +61,13 @@ class Columns:
         named: for each kind, the columns that the user named. No other is then read. A dot leads into an object.
         typed: for each column that the dataset's schema declares as media, its kind.
         aliases: for a column that the trainer knows by another name, that name.
+        exists: whether a name leads to a file. That tells a name with many spaces from a sentence.
     """
 
     named: Mapping[str, list[str]] = field(default_factory=dict)
     typed: Mapping[str, str] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)
+    exists: Callable[[str], bool] = os.path.isfile
 
     def find(self, row: Mapping[str, Any]) -> dict[str, Found]:
         """Returns the media in `row` by kind. A kind is present if it has a column, even an empty one.
@@ -109,6 +113,10 @@ class Columns:
         if not isinstance(first, str):
             return None, 0
         shown = shown_kind(first)
+        # A value deep in a row is often an answer or a note, and one with many spaces a sentence.
+        is_name = (kind or "." not in name) and (locates or first.count(" ") <= MOST_SPACES)
+        if shown and not (is_name or is_inline(first) or is_remote(first) or self.exists(first.strip())):
+            shown = None
         if kind and is_remote(first):
             return kind, _URL
         if kind and (shown or locates or _is_base64(first)):
@@ -203,22 +211,23 @@ def _listed(value: Any) -> list[Any]:
 def _named_kind(name: str) -> tuple[str | None, bool, bool]:
     """Returns the kind that a column's name suggests, whether it says nothing else, and whether it says "path"."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name.rpartition(".")[2]).lower().strip()
+    locates = re.search(r"\b(path|file|file ?name|filepath|url|uri)s?$", words) is not None
     for kind, pattern in _WORDS.items():
         if re.search(rf"\b({pattern})s?\d*\b", words):
             plain = "." not in name and re.fullmatch(rf"({pattern})s? ?\d*", words) is not None
-            return kind, plain, re.search(r"\b(path|file|filename|filepath|url|uri)s?$", words) is not None
-    return None, False, False
+            return kind, plain, locates
+    return None, False, locates
 
 
-def shown_kind(text: Source, most_spaces: int = 2) -> str | None:
-    """Returns the kind that a file's start, a data URL or a suffix shows. With more spaces, it may be a sentence."""
+def shown_kind(text: Source) -> str | None:
+    """Returns the kind that a file's start, a data URL or a suffix shows."""
     if isinstance(text, bytes):
         return "image" if text.startswith(_IMAGE_STARTS) else None
     if is_inline(text):
         return {"image": "image", "video": "video", "audio": "sound"}.get(text[5:10].lower())
     ending = text[-8:].rstrip().lower()
     for kind, suffixes in _SUFFIXES.items():
-        if ending.endswith(suffixes) and text.count(" ") <= most_spaces and "\n" not in text:
+        if ending.endswith(suffixes) and "\n" not in text:
             return kind
     return None
 

@@ -1,7 +1,6 @@
 """Opens a dataset as a stream of rows: JSON, Parquet, Arrow, CSV or tar files, a folder, or a name on the Hub."""
 
 import contextlib
-import glob
 import importlib.util
 import json
 import re
@@ -12,13 +11,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...media.settings import read_json
-from . import json_files
+from . import json_files, plain_files
 from .files import Files
 from .loaders import Loader
 from .rows import RawRow
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/[\w.-]+")
 _FILE_SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz", ".parquet", ".arrow", ".csv", ".tsv", ".tar", ".txt", ".yaml")
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _BATCH = 32  # rows at a time; each may hold megabytes
 _FEATURES = {"Image": "image", "Video": "video", "Audio": "sound"}
 
@@ -91,13 +91,17 @@ def opened(dataset: Dataset, offline: bool) -> Iterator[RowStream]:
                 return
             if path.suffix.lower() in (".zip", ".zst"):
                 raise ValueError("ZIP and zstd files are not read; unpack it first")
-            if _builder_of(path):
-                yield _by_name(dataset, offline)
-                return
             size, tell = (path.stat().st_size, file.tell) if file.seekable() else (None, None)
+            suffix, typed, quirks = Path(path.name.lower().removesuffix(".gz")).suffix, dict[str, str](), set[str]()
             try:
-                with json_files.as_text(file) as text:
-                    raw_rows, has_lines = json_files.read(text, quirks := set[str]())
+                if suffix in (".tar", ".tgz"):
+                    yield RowStream(name, _numbered(plain_files.tar_rows(file, typed)), typed, size, tell=tell)
+                    return
+                with json_files.as_text(file, quirks) as text:
+                    if suffix in _SEPARATORS:
+                        raw_rows, has_lines = _numbered(plain_files.csv_rows(text, _SEPARATORS[suffix], quirks)), False
+                    else:
+                        raw_rows, has_lines = json_files.read(text, quirks)
                     yield RowStream(name, raw_rows, {}, size, has_lines, tell, quirks)
             except (EOFError, zlib.error) as error:
                 raise ValueError(f"the compressed file is damaged: {error}") from None
@@ -120,20 +124,6 @@ def listed_in(dataset: Dataset) -> list[Dataset]:
         return replace(dataset, where=str(path.parent / str(entry["file_name"])), roots=roots, aliases=aliases)
 
     return list(map(one, entries))
-
-
-def _builder_of(path: Path) -> dict[str, Any] | None:
-    """The arguments with which `datasets` reads a CSV file or a WebDataset's tar, and None for any other path."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if path.is_dir() or suffix not in (".csv", ".tsv", ".tar"):
-        return None
-    table = {
-        "path": "csv",
-        "sep": "," if suffix == ".csv" else "\t",
-        "keep_default_na": False,
-        "skipinitialspace": True,
-    }
-    return ({"path": "webdataset"} if suffix == ".tar" else table) | {"data_files": glob.escape(str(path))}
 
 
 def _saved_to_disk(dataset: Dataset) -> RowStream | None:
@@ -164,10 +154,12 @@ def _tables(name: str, paths: Sequence[Path]) -> RowStream:
 
 def _by_name(named: Dataset, offline: bool) -> RowStream:
     """Streams a dataset on the Hub, or a folder of data files, through `datasets` with its media undecoded."""
-    _need("datasets")
     with _library(offline) as datasets:
-        one_file = _builder_of(Path(named.where))
-        builder = datasets.load_dataset_builder(**one_file or {"path": named.where, "name": named.subset})
+        builder = datasets.load_dataset_builder(named.where, named.subset)
+        if builder.name == "webdataset":
+            split = _chosen(named.split, list(builder.config.data_files))
+            shards = _shards(builder.config.data_files[split], typed := dict[str, str](), offline)
+            return RowStream(f"{named.where}[{split}]", _numbered(shards), typed, None)
         # "Cache" means that the hub is out of reach, and that an earlier job left the dataset here.
         splits = builder.as_dataset() if type(builder).__name__ == "Cache" else builder.as_streaming_dataset()
         split = _chosen(named.split, list(splits))
@@ -181,9 +173,14 @@ def _by_name(named: Dataset, offline: bool) -> RowStream:
             for row in _rows(dataset.with_format("arrow").iter(_BATCH)):
                 yield row | {column: _fetched(row[column]) for column in typed}
 
-    return RowStream(
-        named.where + f"[{split}]" * (not one_file), _numbered(rows()), typed, getattr(dataset, "num_rows", None)
-    )
+    return RowStream(f"{named.where}[{split}]", _numbered(rows()), typed, getattr(dataset, "num_rows", None))
+
+
+def _shards(paths: Iterable[str], typed: dict[str, str], offline: bool) -> Iterator[dict[str, Any] | ValueError]:
+    with _library(offline) as datasets:
+        for path in paths:
+            with datasets.utils.file_utils.xopen(path, "rb") as file:
+                yield from plain_files.tar_rows(file, typed)
 
 
 def _numbered(rows: Iterable[Any]) -> Iterator[RawRow]:
@@ -193,6 +190,7 @@ def _numbered(rows: Iterable[Any]) -> Iterator[RawRow]:
 @contextlib.contextmanager
 def _library(offline: bool) -> Iterator[Any]:
     """Yields the `datasets` module, kept from importing torch, which it needs only for `DataLoader`."""
+    _need("datasets")
     import datasets
     from huggingface_hub import constants
 

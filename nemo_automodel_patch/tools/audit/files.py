@@ -1,10 +1,8 @@
-"""Finds or fetches a row's media files, and reads an image's size, orientation and transparency from its header."""
+"""Finds or fetches a row's media files, and decodes an image to learn what each side will make of it."""
 
 import contextlib
 import errno
-import functools
 import os
-import struct
 import time
 import unicodedata
 import warnings
@@ -12,27 +10,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image, ImageChops
+from PIL import Image, ImageOps
 
 from ... import web
 from ...core.images import Size
 from ...errors import redacted
-from ...media.files import is_inline, is_remote
+from ...media.files import is_inline, is_remote, locate
 from ...media.image import sources
 from ...media.image.settings import WHITE
+from . import pixels
 from .columns import Source
 
 MAX_DOWNLOAD = 2**30  # bytes
 TIMEOUT = 30  # seconds that a server may stay silent
-MAX_PIXELS = 178_956_970  # the generator's default limit, and Pillow's
+MAX_PIXELS = 178_956_970  # the generator's default limit, at which Pillow refuses to open an image
 _SLOWEST = 2**14  # bytes a second
-_FIRST_BYTES = 2**18  # of a URL; nearly every JPEG's header ends within them
 
-Colour = tuple[int, ...]
+Image.preinit()  # the common formats are then tried first
 
 
-class NotFetched(ValueError):
-    """A URL could not be downloaded."""
+class BadFile(ValueError):
+    """A file that cannot be used, with the finding's `code`. Any other `ValueError` means "unreadable"."""
+
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(detail)
+        self.code = code
 
 
 class Files(NamedTuple):
@@ -45,13 +47,14 @@ class Files(NamedTuple):
         """Makes a path absolute, and returns any other source as it is. Raises if there is no such file."""
         if isinstance(source, bytes) or is_inline(source) or is_remote(source):
             return source
-        if source[:5].lower() == "file:":
-            return source
-        name = os.path.expanduser(os.fsdecode(source.encode(errors="surrogateescape")))  # UTF-8, whatever the locale
+        name = str(locate(source, Path(), "a file")) if source[:5].lower() == "file:" else source
+        name = os.path.expanduser(os.fsdecode(name.encode(errors="surrogateescape")))  # UTF-8, whatever the locale
         for root in self.roots:
             path = os.path.join(root, name)
-            if os.path.exists(path):
+            if os.path.isfile(path):
                 return path
+            if os.path.exists(path):  # opening a FIFO would wait for a writer
+                raise ValueError("it is not a regular file, but a folder, a pipe or a device")
         # The two spellings look alike, and the trainer would not find the file either.
         spellings = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
         if any(os.path.exists(os.path.join(root, each)) for root in self.roots for each in spellings):
@@ -64,31 +67,31 @@ class Files(NamedTuple):
         except (OSError, ValueError):
             return False
 
-    def content(self, source: Source, first: int | None = None) -> Source:
-        """Like `locate`, but downloads a URL, or only its `first` bytes. Raises `NotFetched` if that fails."""
+    def content(self, source: Source) -> Source:
+        """Like `locate`, but downloads a URL. The code "remote" means that its file may still be sound."""
         if isinstance(source, bytes) or not is_remote(source):
             return self.locate(source)
         if self.offline:
-            raise NotFetched("it is a remote URL, and --offline fetches nothing")
+            raise BadFile("remote", "it is a remote URL, and --offline fetches nothing")
         if not source.lower().startswith("http"):
-            raise NotFetched("only http and https URLs are fetched")
+            raise BadFile("remote", "only http and https URLs are fetched")
         try:
             with web.request(source, TIMEOUT) as response:
                 if not response.ok:
-                    raise OSError(f"the server answered {response.status_code} {response.reason}")
-                content = _received(response.raw, first or MAX_DOWNLOAD + 1)
+                    failure = ValueError if response.status_code in (404, 410) else OSError
+                    raise failure(f"the server answered {response.status_code} {response.reason}")
+                return _received(response.raw)
         except OSError as error:
-            raise NotFetched(f"it could not be fetched: {error}") from None
-        if len(content) > MAX_DOWNLOAD:
-            raise NotFetched(f"it has more than {MAX_DOWNLOAD:,} bytes")
-        return content
+            raise BadFile("remote", f"it could not be fetched: {error}") from None
 
 
-def _received(response: Any, most: int) -> bytes:
-    """Up to `most` bytes of a response. Raises `TimeoutError` for a server that never falls silent, but trickles."""
+def _received(response: Any) -> bytes:
+    """Returns a response's body. Raises `OSError` if it is too long, or its server never falls silent but trickles."""
     content, start = bytearray(), time.monotonic()
-    while len(content) < most and (more := response.read1(min(most - len(content), 2**20), decode_content=True)):
+    while more := response.read1(2**20, decode_content=True):
         content += more
+        if len(content) > MAX_DOWNLOAD:
+            raise OSError(f"it has more than {MAX_DOWNLOAD:,} bytes")
         if time.monotonic() - start > TIMEOUT + len(content) / _SLOWEST:
             raise TimeoutError(f"it sent only {len(content):,} bytes in {time.monotonic() - start:.0f} s")
     return bytes(content)
@@ -108,7 +111,8 @@ class ImageHeader(NamedTuple):
     stored_size: Size
     orientation: int  # as the generator applies it: 1 is upright, and 5 to 8 exchange height and width
     transparent: bool  # whether laying it over the background changes a pixel
-    damaged_exif: bool = False  # whether the generator's attempt to turn it fails, which the generator ignores
+    damaged_exif: bool  # whether the generator's attempt to turn it fails, which the generator ignores
+    lost: pixels.Loss | None
 
     @property
     def size(self) -> Size:
@@ -116,27 +120,17 @@ class ImageHeader(NamedTuple):
         return self.stored_size[::-1] if self.orientation >= 5 else self.stored_size
 
 
-class Oversized(ValueError):
-    """An image has more pixels than the generator accepts."""
-
-
-def read_header(source: Source, files: Files, background: Colour | None = WHITE) -> ImageHeader:
-    """Reads one image's header. Without a `background`, transparency is not looked for.
-
-    Raises:
-        ValueError: it cannot be read. `Oversized` and `NotFetched` are two of the reasons.
-    """
-    is_embedded = isinstance(source, bytes) or is_inline(source)
-    return (_read if is_embedded else _read_named)(source, files, background)
-
-
-def decode(source: Source, files: Files, background: Colour) -> bool:
-    """Decodes a whole image, and returns whether all that it shows is in its transparency. Raises as `read_header`."""
+def read_header(source: Source, files: Files, background: tuple[int, ...] | None = WHITE) -> ImageHeader:
+    """Decodes and describes an image, or raises `ValueError`. Without a `background`, transparency is dropped."""
     with opened_image(source, files) as image:
-        image.load()
-        if not sources.has_transparency(image, color_key=True):
-            return False
-        return bool(image.convert("RGB").getcolors(1) and not sources.opaque(image, True, background).getcolors(1))
+        width, height = image.size
+        # A JPEG that is decoded at an eighth of its size still has every byte read and checked.
+        is_reduced = image.draft(None, (1, 1))
+        image.load()  # a PNG may keep its EXIF after the pixels, and a TIFF turns itself as it loads
+        size = (height, width) if is_reduced else (image.height, image.width)
+        orientation = _orientation(image)
+        transparent, lost = pixels.conversion(image, background)
+        return ImageHeader(size, orientation or 1, transparent, orientation is None, lost)
 
 
 @contextlib.contextmanager
@@ -145,18 +139,9 @@ def opened_image(source: Source, files: Files) -> Iterator[Image.Image]:
     with as_bad_file(), warnings.catch_warnings(action="ignore"):
         try:
             with sources.opened(files.content(source)) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
                 yield image
         except Image.DecompressionBombError:
-            raise Oversized(f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
-
-
-def finding_code(error: ValueError) -> str:
-    """Returns the finding's code for a file that could not be read."""
-    if isinstance(error, Oversized):
-        return "oversized"
-    return "remote" if isinstance(error, NotFetched) else "unreadable"
+            raise BadFile("oversized", f"it has more than {MAX_PIXELS:,} pixels, which the generator refuses") from None
 
 
 @contextlib.contextmanager
@@ -172,66 +157,17 @@ def as_bad_file() -> Iterator[None]:
         raise ValueError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from error
 
 
-def _read(source: Source, files: Files, background: Colour | None) -> ImageHeader:
-    if isinstance(source, str) and is_remote(source):
-        start = files.content(source, _FIRST_BYTES)
-        if len(start) < _FIRST_BYTES:
-            return _read(start, files, background)
-        if start[:2] == b"\xff\xd8":  # other formats may keep their metadata at the end
-            with contextlib.suppress(ValueError):
-                return _read(start, files, background)
-    with opened_image(source, files) as image:
-        if _metadata_follows_pixels(image) or (image.format == "TIFF" and _orientation(image) != 1):
-            image.load()  # a TIFF turns itself as it loads, for the learner too
-        orientation = _orientation(image)
-        transparent = background is not None and _shows_through(image, background)
-        return ImageHeader((image.height, image.width), orientation or 1, transparent, damaged_exif=orientation is None)
-
-
-_read_named = functools.lru_cache(maxsize=4096)(_read)  # a dump names each image once for every rollout
-
-
 def _orientation(image: Image.Image) -> int | None:
-    """Returns the EXIF orientation, or None if `ImageOps.exif_transpose` would fail to read or rewrite the block."""
+    """Returns the EXIF orientation, or None if `ImageOps.exif_transpose` fails to read or rewrite the block."""
     try:
         if "exif" in image.info:
             Image.Exif().load(image.info["exif"])  # a JPEG has read it once already, and hides that it failed
-        # A PNG's own method decodes the whole image first.
-        exif = Image.Image.getexif(image) if image.format == "PNG" else image.getexif()
-        orientation = exif.get(sources.ORIENTATION, 1)
+        orientation = image.getexif().get(sources.ORIENTATION, 1)
         if orientation not in range(2, 9):
             return 1
-        if "exif" in image.info or "Raw profile type exif" in image.info:
-            del exif[sources.ORIENTATION]
-            exif.tobytes()
+        ImageOps.exif_transpose(image)
         return int(orientation)
     except MemoryError:
         raise
     except Exception:  # the generator, too, catches every error here
         return None
-
-
-def _metadata_follows_pixels(image: Any) -> bool:
-    """True if a PNG has EXIF or XMP chunks after its pixels, or is cut short. Either way it must be decoded."""
-    if image.format != "PNG":
-        return False
-    position, past_pixels = 8, False
-    while image.fp.seek(position) and len(start := image.fp.read(8)) == 8:
-        length, kind = struct.unpack(">I4s", start)
-        if kind == b"IEND":
-            return False
-        if past_pixels and kind in (b"eXIf", b"iTXt", b"tEXt", b"zTXt"):
-            label = image.fp.read(32).lower()
-            if kind == b"eXIf" or b"exif" in label or b"xmp" in label:
-                return True
-        past_pixels |= kind == b"IDAT"
-        position += length + 12
-    return True
-
-
-def _shows_through(image: Image.Image, background: Colour) -> bool:
-    if not sources.has_transparency(image, color_key=True):
-        return False
-    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] == 255:  # most screenshots and renders
-        return False
-    return ImageChops.difference(sources.opaque(image, True, background), image.convert("RGB")).getbbox() is not None

@@ -10,17 +10,8 @@ from ...media.image.settings import Grid
 from .columns import Source
 from .rows import DatasetRow
 
-# The two sides see different things. The other codes are faults that both sides meet.
-MISMATCHES = (
-    "resized",
-    "rotated",
-    "transparent",
-    "damaged-exif",
-    "normalisation",
-    "placeholders",
-    "video-resized",
-    "cut",
-)
+# The job stops at such a row or masks it, or the model cannot see its image.
+UNTRAINABLE = ("bad-row", "unreadable", "oversized", "refused", "too-long", "placeholders", "erased")
 _SHARES = {"least": 0.0, "median": 0.5, "p90": 0.9, "p99": 0.99, "most": 1.0}
 _NAMES = 32  # rows may all have different keys, and memory must not grow with them
 
@@ -60,19 +51,14 @@ class View(NamedTuple):
 
 
 class RowFindings(NamedTuple):
-    """The findings of one row. `row` counts from 0 and `line` from 1; `prompt` is only the prompt's start."""
-
-    row: int
-    line: int
-    id: str | int | None
-    prompt: str
+    row: DatasetRow
     findings: list[Finding]
     views: list[View]  # empty unless they were asked for, and every image could be planned
 
 
 @dataclass
 class Summary:
-    """Counts that add up over rows, batches and datasets.
+    """Counts that add up over rows and datasets.
 
     Attributes:
         context: a `max_model_len` that avoids every finding that a context can avoid.
@@ -100,10 +86,6 @@ class Summary:
     keys: list[str] = field(default_factory=list)
 
     @property
-    def media(self) -> int:
-        return self.images + self.videos + self.sounds
-
-    @property
     def prompt_tokens(self) -> dict[str, int] | None:
         """The spread of the prompts' lengths, or None if none is known."""
         lengths = sorted(self.lengths)
@@ -113,6 +95,9 @@ class Summary:
         } or None
 
     def count_row(self, row: DatasetRow) -> None:
+        if row.skipped:
+            self.skipped += 1
+            return
         self.rows += 1
         self.without_media += not (row.has_media or row.problem)
         if row.tokens is not None:
@@ -120,8 +105,8 @@ class Summary:
         self.images += len(row.images)
         self.videos += len(row.media["video"]) + bool(row.frames)
         self.sounds += len(row.media["sound"])
-        self.columns += [name for name in row.columns if name not in self.columns]
-        self.passed_over += [name for name in row.passed_over if name not in self.passed_over]
+        for names, more in ((self.columns, row.columns), (self.passed_over, row.passed_over)):
+            names += [name for name in more if name not in names][: _NAMES - len(names)]
         self.keys = self.keys or list(row.keys)
 
     def count_findings(self, findings: list[Finding]) -> None:
@@ -131,21 +116,12 @@ class Summary:
         self._widen(*(finding.context for finding in findings))
 
     def add(self, other: "Summary") -> None:
-        for name in (
-            "rows",
-            "images",
-            "videos",
-            "sounds",
-            "rows_with_findings",
-            "rows_by_code",
-            "skipped",
-            "without_media",
-        ):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.lengths.update(other.lengths)
+        for name, more in vars(other).items():
+            if isinstance(more, list):
+                setattr(self, name, list(dict.fromkeys(getattr(self, name) + more))[:_NAMES])
+            elif name != "context":
+                setattr(self, name, getattr(self, name) + more)
         self._widen(other.context)
-        for name in ("columns", "passed_over", "keys", "quirks"):
-            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name)))[:_NAMES])
 
     def _widen(self, *contexts: int | None) -> None:
         self.context = max(filter(None, [self.context, *contexts]), default=None)

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import chain, count
 from typing import Any, TextIO
 
-from .rows import JsonLine, RawRow, is_message
+from .rows import RawRow, is_message
 
 MAX_ROW = 2**29  # characters; a hundred phone photos as data URLs fit
 
@@ -19,10 +19,12 @@ _VALUE = re.compile(r"[^\s,\ufeff]")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def as_text(file: io.BufferedReader) -> TextIO:
+def as_text(file: io.BufferedReader, quirks: set[str]) -> TextIO:
     """Decodes `file`, which may be gzipped or a pipe."""
     stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     encoding = json.detect_encoding(stream.peek(4))
+    if not encoding.startswith("utf-8"):
+        quirks.add(f"it is {encoding.upper()}")
     # A path whose bytes are not UTF-8 must keep them, or its file would not be found.
     return io.TextIOWrapper(stream, encoding, errors="surrogateescape" if "utf-8" in encoding else "replace")
 
@@ -32,8 +34,6 @@ def read(text: TextIO, quirks: set[str]) -> tuple[Iterator[RawRow], bool]:
 
     As they are read, `quirks` gets what a stricter reader would reject.
     """
-    if not text.encoding.startswith("utf-8"):
-        quirks.add(f"it is {text.encoding.upper()}")
     start = text.read(_START)
     if opening := re.match(r"\s*\[", start):
         first, start, _ = _decode(text, start, opening.end(), row=0)
@@ -52,15 +52,25 @@ def _lines(text: TextIO, start: str, quirks: set[str]) -> Iterator[RawRow]:
                 line = readline()
             yield RawRow(next(rows), number, ValueError(f"the line is longer than {MAX_ROW:,} characters"))
         elif line := line.strip().lstrip("\ufeff"):  # joined files have a BOM in mid-stream
-            _note_encoding(line, quirks)
-            yield RawRow(next(rows), number, JsonLine(line))
+            note_encoding(line, quirks)
+            yield RawRow(next(rows), number, parsed_row(line))
+
+
+def parsed_row(text: str) -> Any:
+    """Returns the value in `text`, or the `ValueError` that says why it has none."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return ValueError(f"not valid JSON: {error.msg} (column {error.colno})")
+    except (RecursionError, ValueError):
+        return ValueError("its JSON is nested too deeply, or has too long a number")
 
 
 def _values(text: TextIO, buffer: str, at: int, closing: str, quirks: set[str]) -> Iterator[RawRow]:
     """Yields the values from `buffer[at:]` and then from `text`, up to `closing`, where "" is the end of the file."""
     for row in count():
         start, (value, buffer, at) = at, _decode(text, buffer, at, row)
-        _note_encoding(buffer[start:at], quirks)
+        note_encoding(buffer[start:at], quirks)
         commas = buffer.count(",", start, first.start() if (first := _VALUE.search(buffer, start)) else None)
         if commas != bool(row and closing and not isinstance(value, _End)):
             quirks.add("it has a comma too many or too few between its rows")
@@ -75,7 +85,7 @@ def _values(text: TextIO, buffer: str, at: int, closing: str, quirks: set[str]) 
         raise ValueError(f"more follows the array's end, after row {row - 1}")
 
 
-def _note_encoding(text: str, quirks: set[str]) -> None:
+def note_encoding(text: str, quirks: set[str]) -> None:
     if not text.isascii() and re.search("[\udc80-\udcff]", text):
         quirks.add("it is not UTF-8")
 

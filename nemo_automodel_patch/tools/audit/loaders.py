@@ -39,7 +39,7 @@ class Loader:
     def of(self, source: Source) -> "Loader":
         """Returns the loader that applies to one image, which changes nothing if `files_only` spares it."""
         spared = self.files_only and isinstance(source, str) and (is_inline(source) or is_remote(source))
-        return _NOTHING if spared else self
+        return Loader() if spared else self
 
     def hand_on(self, image: Image.Image) -> Image.Image:
         """Returns `image` as the loader passes it to both sides, but not resized."""
@@ -68,8 +68,6 @@ class Loader:
             row.images[:] = [each.replace(*self.rename) if isinstance(each, str) else each for each in row.images]
         return True
 
-
-_NOTHING = Loader()
 
 # NeMo-RL opens every path and URL with `convert("RGB")`, which keeps the EXIF block for vLLM to find.
 PLAIN = Loader(opaque=True)

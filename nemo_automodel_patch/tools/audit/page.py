@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-from ...errors import count
 from ...media.image import sources
 from ...media.image.settings import Grid
 from .. import pages
 from ..pages import escaped
-from .auditor import Auditor
+from .auditor import AuditedJob, Auditor
 from .files import label, opened_image
-from .findings import MISMATCHES, RowFindings, Summary, View
+from .findings import RowFindings, Summary, View
+from .output import conclusion
 
 ROWS, IMAGES_PER_ROW, LONGEST_SIDE = 20, 6, 480
 
@@ -25,17 +25,8 @@ def keep_if_worst(worst: list[Shown], row: Shown) -> None:
     del worst[ROWS:]
 
 
-def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown]) -> str:
-    parts = [
-        f"<h1>Audit of {escaped(title)}</h1>",
-        f"<p>{summary.rows_with_findings} of {count(summary.rows, 'row')} have findings at a context of "
-        f"{max_model_len}. {count(summary.without_media, 'row')} had no media.</p>",
-        "<table>",
-        *(f"<tr><th>{code}<td>{count(rows, 'row')}" for code, rows in summary.rows_by_code.most_common()),
-        "</table>",
-    ]
-    if summary.context:
-        parts.append(f"<p>A context of {summary.context}, plus the text, holds these media at full size.</p>")
+def render(title: str, job: AuditedJob, summary: Summary, worst: list[Shown]) -> str:
+    parts = [f"<h1>Audit of {escaped(title)}</h1>", *(f"<p>{escaped(line)}</p>" for line in conclusion(summary, job))]
     if summary.rows_with_findings > ROWS:
         parts.append(f"<p>The {ROWS} worst rows follow.</p>")
     for entry in worst:
@@ -44,19 +35,19 @@ def render(title: str, max_model_len: int, summary: Summary, worst: list[Shown])
 
 
 def _severity(found: RowFindings) -> float:
-    """Scores a row: different pixels count as 1, and a different size as the share of tokens that differ."""
+    """Scores a row: a finding that the page can show counts as 1, and another size as the share of tokens."""
     total = 0.0
     for finding in found.findings:
         if finding.generator_tokens is not None and finding.learner_tokens:
             total += max(0.001, min(1, abs(1 - finding.generator_tokens / finding.learner_tokens)))
         else:
-            total += finding.code in MISMATCHES
+            total += bool(found.views) and finding.image is not None
     return total
 
 
 def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
-    named = "" if found.id is None else f", id {found.id}"
-    yield f"<section>\n<h2>{escaped(place + named)}</h2>\n<blockquote>{escaped(found.prompt)}</blockquote>\n<ul>"
+    named = "" if found.row.id is None else f", id {found.row.id}"
+    yield f"<section>\n<h2>{escaped(place + named)}</h2>\n<blockquote>{escaped(found.row.prompt)}</blockquote>\n<ul>"
     for finding in found.findings:
         where = "" if finding.source is None else f"{finding.item} ({escaped(finding.source)}): "
         yield f"<li>{where}<b>{finding.code}</b>: {escaped(finding.detail)}"
@@ -66,7 +57,7 @@ def _section(place: str, found: RowFindings, auditor: Auditor) -> Iterator[str]:
         yield f"<h3>Image {index}: {escaped(label(found.views[index].source))}</h3>"
         try:
             yield _pair(found.views[index], auditor)
-        except ValueError as error:  # until now, only its header was read
+        except ValueError as error:  # it has changed, or its server has failed
             yield f"<p>It cannot be decoded: {escaped(str(error))}</p>"
     yield "</section>"
 
@@ -79,7 +70,7 @@ def _pair(view: View, auditor: Auditor) -> str:
         if grid is None:
             return f"<figure><figcaption>{side}: its token count does not tell the grid</figcaption></figure>"
         shown = max(1, round(grid.width * scale)), max(1, round(grid.height * scale))
-        with opened_image(view.source, auditor.files) as image:
+        with opened_image(view.source, auditor.decoder.files) as image:
             picture = see(auditor.loader.of(view.source).hand_on(image))
             picture = picture.resize(shown, Image.Resampling.BICUBIC)
         caption = f"{side}: {grid.height}×{grid.width} patches (height × width), {grid.tokens} tokens"

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...media.image.settings import WHITE, ImageSettings
 from ...media.video.geometry import sampling
 from ..prime_config import PrimeConfig, is_prime_config
-from ..recipe_file import opened_recipe
+from ..recipe_file import opened_recipe, selected
 from . import loaders
 from .dataset import Dataset, is_hub_name
 from .loaders import Loader
@@ -74,11 +75,7 @@ def _of_prime(config: PrimeConfig, data: str | None) -> Recipe:
 
 
 def _recipe(path: Path, config: Any, data: str | None) -> Recipe:
-    from omegaconf import OmegaConf
-
-    def value(key: str) -> Any:
-        found = OmegaConf.select(config, key)
-        return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+    value = partial(selected, config)
 
     def length(key: str) -> int | None:
         found = value(key)

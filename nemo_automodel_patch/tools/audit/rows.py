@@ -1,6 +1,5 @@
 """Extracts a row's media, text and id from any common layout of requests, conversations or rollouts."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,13 +33,7 @@ class RawRow(NamedTuple):
 
     row: int  # counts from 0, as `datasets` does
     line: int  # counts from 1. Outside of JSON Lines, each row counts as one line.
-    content: Any  # the row's values, a `JsonLine`, or the `ValueError` that says why it could not be read
-
-
-class JsonLine(NamedTuple):
-    """One line of JSON Lines, left unparsed so that a worker process does the parsing."""
-
-    text: str
+    content: Any  # the row's values, or the `ValueError` that says why it could not be read
 
 
 @dataclass
@@ -75,6 +68,7 @@ class DatasetRow:
     tokens: int | None = None
     keys: tuple[str, ...] = ()
     problem: str | None = None
+    skipped: bool = False  # whether the recipe's loader leaves it out
 
     @property
     def has_media(self) -> bool:
@@ -87,21 +81,15 @@ class DatasetRow:
 
 def read(raw: RawRow, columns: Columns) -> DatasetRow:
     """Parses `raw`. A row that cannot be parsed is returned with its `problem` set, and without media."""
-    row, content = DatasetRow(raw.row, raw.line), raw.content
-    if isinstance(content, ValueError):
-        row.problem = str(content)
-        return row
+    row = DatasetRow(raw.row, raw.line)
     try:
-        _fill(row, json.loads(content.text, strict=False) if isinstance(content, JsonLine) else content, columns)
-    except json.JSONDecodeError as error:
-        problem = f"not valid JSON: {error.msg} (column {error.colno})"
-    except RecursionError:
-        problem = "its JSON is nested too deeply"
-    except ValueError as error:
-        problem = str(error)
-    else:
-        return row
-    return DatasetRow(row.row, row.line, row.id, row.prompt, keys=row.keys, problem=problem)
+        if isinstance(raw.content, ValueError):
+            raise raw.content
+        _fill(row, raw.content, columns)
+    except (RecursionError, ValueError) as error:
+        problem = str(error) if isinstance(error, ValueError) else "it is nested too deeply"
+        return DatasetRow(row.row, row.line, row.id, row.prompt, keys=row.keys, problem=problem)
+    return row
 
 
 def is_message(value: Any) -> bool:
@@ -125,6 +113,9 @@ def _fill(row: DatasetRow, content: Any, columns: Columns) -> None:
     request = next((content[key] for key in _ENVELOPES if isinstance(content.get(key), dict)), content)
     given = [parsed(request[key]) for key in _PROMPTS if request.get(key) is not None]
     others = content if columns.named else {key: content[key] for key in content if key not in _NOT_MEDIA}
+    # Gym sends the model only the request. The rest is the grader's, whose files may be in a sandbox or yet to be made.
+    graders = list(others) if _ENVELOPES[0] in content and not columns.named else []
+    others = {} if graders else others
     if request is not content and "metadata" in request:  # where NeMo Gym names a row's sound
         others = {"metadata": request["metadata"]} | others
     found = columns.find(others)
@@ -157,7 +148,8 @@ def _fill(row: DatasetRow, content: Any, columns: Columns) -> None:
         }
         # A file's name or URL beside its content is a copy.
         known |= {key for key in others if isinstance(content.get(key), str) and any(map(is_embedded, read))}
-        row.unread = unread(content, read, row.texts, known)
+        row.unread = unread(content, read, row.texts, {*known, *graders})
+        row.passed_over += [key for key in graders if unread(content[key], read, row.texts, ())]
 
 
 class _Walker:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from ...media.files import is_inline, is_remote
+from ...media.files import is_inline
 from .columns import Source, shown_kind
 
 
@@ -26,10 +26,6 @@ def is_embedded(value: Source) -> bool:
     return isinstance(value, bytes) or is_inline(value)
 
 
-def needs_no_file(value: Source) -> bool:
-    return is_embedded(value) or is_remote(str(value))
-
-
 def _values(value: Any, place: str, known: Collection[str]) -> Iterator[tuple[str, Source]]:
     if place in known:
         return
@@ -39,5 +35,5 @@ def _values(value: Any, place: str, known: Collection[str]) -> Iterator[tuple[st
     elif isinstance(value, list) and value and not isinstance(value[0], int | float):
         for index, inner in enumerate(value):
             yield from _values(inner, f"{place}[{index}]", known)
-    elif isinstance(value, str | bytes) and shown_kind(value, most_spaces=32):
+    elif isinstance(value, str | bytes) and shown_kind(value):
         yield place, value if isinstance(value, bytes) else value.strip()
