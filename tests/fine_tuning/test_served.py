@@ -46,3 +46,5 @@ def test_a_lora_on_turned_and_transparent_pictures_is_merged_and_served(tmp_path
     assert found["verdict"]["code"] == "agree", json.dumps(found["verdict"])
     assert found["logprob_error"]["without_package"]["kl"] > 1e4 * found["logprob_error"]["with_package"]["kl"]
     assert parity.report(*words, "--generator-model", stored / "base")["verdict"]["code"] == "layer"
+    words = "--model", "run/LATEST", "--base", "base", "--generator-model", "tuned", "--rows", 1, "--tokens", 4
+    assert parity.report("datasets.json", *words)["verdict"]["code"] == "agree"

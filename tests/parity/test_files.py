@@ -115,6 +115,7 @@ def test_qwens_checkpoints_are_compared_too(findings):
 RECIPE = {
     "model_name": "m",
     "precision": "bfloat16",
+    "tokenizer": {"name": "${policy.model_name}", "chat_template": "default"},
     "dtensor_cfg": {"expert_parallel_size": 1},
     "megatron_cfg": {"enabled": False, "expert_model_parallel_size": 8},
     "generation": {"temperature": 1.0, "top_p": 1.0, "top_k": None, "vllm_cfg": {"precision": "${policy.precision}"}},
@@ -124,6 +125,7 @@ UNRUN = {
     "generation.vllm_cfg.precision=fp8": "fp8 in vLLM",
     "generation.vllm_cfg.precision=float16": "`precision: bfloat16`",
     "dtensor_cfg.expert_parallel_size=8": "`dtensor_cfg.expert_parallel_size: 8`",
+    "tokenizer.chat_template=gone.jinja": "the template gone.jinja, which is not here",
     "generation.top_p=0.9": "`generation.top_p: 0.9`",
 }
 

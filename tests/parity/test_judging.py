@@ -58,6 +58,7 @@ SHARED = [("human", "u"), ("gpt", "a"), ("human", "v\n<image>"), ("gpt", "the an
 LAYOUTS = {
     "chat": {"rejected": [{"role": "user", "content": "other"}], "messages": OPENAI},
     "a list": OPENAI,
+    "turns with other keys": {"messages": [turn | {"image_count": 1} for turn in OPENAI]},
     "a table's cell": {"prompt": json.dumps(OPENAI)},
     "Gym": {"responses_create_params": {"instructions": "s", "input": OPENAI[1:]}},
     "ShareGPT": {"system": "s", "conversations": [{"from": a, "value": b} for a, b in SHARED], "image": PICTURE},

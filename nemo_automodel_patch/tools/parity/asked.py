@@ -10,7 +10,8 @@ from ..recipe_file import opened_recipe
 
 BACKEND = {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}  # the learner's, here
 _SIZES = ("tensor_parallel_size", "expert_parallel_size", "context_parallel_size", "pipeline_parallel_size")
-_AUTOMODEL = dict.fromkeys(_SIZES, 1) | {"lora_cfg.enabled": False, "automodel_kwargs.force_hf": False}
+_AUTOMODEL: dict[str, object] = dict.fromkeys(_SIZES, 1)
+_AUTOMODEL |= {"_v2": True, "lora_cfg.enabled": False, "automodel_kwargs.force_hf": False}
 _AUTOMODEL |= {f"automodel_kwargs.backend.{name}": value for name, value in BACKEND.items()}
 # Settings below `policy`, each with the only value that `parity` runs.
 _RUN = {
@@ -66,13 +67,16 @@ def of_recipe(path: Path, overrides: Sequence[str]) -> tuple[Asked, dict[str, st
             found = OmegaConf.select(config, f"policy.{key}")
             return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
 
-        template = value("tokenizer.chat_template_kwargs") or {}
-        if (own := value("tokenizer.chat_template") or "default").lower() != "default":
+        template, unrun = value("tokenizer.chat_template_kwargs") or {}, list(_unrun(value))
+        own = value("tokenizer.chat_template") or "default"
+        if own.endswith(".jinja") and not Path(own).is_file():
+            unrun.append(f"the template {own}, which is not here")
+        elif own.lower() != "default":
             template["chat_template"] = Path(own).read_text(encoding="utf-8") if own.endswith(".jinja") else own
         engine = {"logprobs_mode": value("generation.vllm_cfg.logprobs_mode") or "raw_logprobs"}  # vLLM's default
         engine |= {"dtype": value("precision")} if value("precision") else {}
         temperature = value("generation.temperature")
-        return Asked(1.0 if temperature is None else temperature, False, template, (), list(_unrun(value))), engine
+        return Asked(1.0 if temperature is None else temperature, False, template, (), unrun), engine
 
 
 def _unrun(value: Callable[[str], Any]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from .trace import TAGS
 ANY_TAG = re.compile("|".join(tag for tags in rows.TAGS.values() for tag in tags))
 _OURS = {tag: TAGS[kind] for kind, tags in rows.TAGS.items() for tag in tags}
 _MEDIA = {"image": "image", "screenshot": "image", "video": "video", "audio": "sound"}  # by a word of a part's type
+_ITEMS = {"function_call_output": "tool", "reasoning": "assistant"}  # OpenAI's, which have no role
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system", "observation": "tool"}
 
 
@@ -23,11 +24,10 @@ def of(content: object, texts: Sequence[str], template: str) -> list[tuple[str, 
         content, texts: the row as it is stored, and the texts that `audit` found in it.
         template: the recipe's `prompt_file`, which goes around the user's first turn.
     """
-    turns, holders = [("user", "\n".join(texts))], list(_holders(content))
+    turns, holders = [("user", "\n".join(texts))], _row_holders(content)
     for messages in (parsed(value) for holder in holders for value in holder.values()):
         if isinstance(messages, list) and messages and all(map(rows.is_message, messages)):
-            found = [(_role(message), _text(message)) for message in messages]
-            found = [(role, text) for role, text in found if role]
+            found = [(_role(message), _text(message)) for message in messages if _text(message) or "role" in message]
             if found and all(any(text in whole for _, whole in found) for text in texts):  # a row may hold several
                 turns = found[:-1] if len(found) > 1 and found[-1][0] == "assistant" else found
                 break
@@ -41,15 +41,17 @@ def of(content: object, texts: Sequence[str], template: str) -> list[tuple[str, 
 
 def has_tools(content: object) -> bool:
     """True if the row defines or calls tools, which only the job's own front end can spell."""
-    holders = _holders(content)
+    holders = _row_holders(content)
     return any(held.get("tools") or held.get("tool_calls") or held.get("type") == "function_call" for held in holders)
 
 
+def _row_holders(content: object) -> list[dict[str, Any]]:
+    """Returns every JSON object in a row, the outer ones first."""
+    row = json.loads(content.text, strict=False) if isinstance(content, rows.JsonLine) else content
+    return list(_holders({"messages": row} if isinstance(row, list) else row))
+
+
 def _holders(value: object) -> Iterator[dict[str, Any]]:
-    """Yields every JSON object in a row, the outer ones first."""
-    if isinstance(value, rows.JsonLine):
-        row = json.loads(value.text, strict=False)
-        value = {"messages": row} if isinstance(row, list) else row
     if isinstance(value, dict):
         yield value
         value = list(value.values())
@@ -59,8 +61,8 @@ def _holders(value: object) -> Iterator[dict[str, Any]]:
 
 
 def _role(message: dict[str, Any]) -> str:
-    role = "tool" if message.get("type") == "function_call_output" else message.get("role") or message.get("from") or ""
-    return _ROLES.get(str(role), str(role))
+    role = str(message.get("role") or message.get("from") or _ITEMS.get(message.get("type", ""), "user"))
+    return _ROLES.get(role, role)
 
 
 def _text(value: object) -> str:
@@ -68,8 +70,7 @@ def _text(value: object) -> str:
     if isinstance(value, list):
         return "\n".join(filter(None, map(_text, value)))
     if isinstance(value, dict):
-        declared = value.get("type") or [key for key in value if value[key]]
-        if kind := next((kind for word, kind in _MEDIA.items() if word in str(declared)), None):
-            return TAGS[kind]
-        return _text([value.get(key) for key in ("content", "output", "text", "value")])
+        declared = str(value.get("type") or [key for key in value if value[key]])
+        tag = next((TAGS[kind] for word, kind in _MEDIA.items() if word in declared), "")
+        return _text([value.get(key) for key in ("content", "output", "text", "value")]) or tag
     return value if isinstance(value, str) else ""
