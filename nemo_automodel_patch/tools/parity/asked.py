@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..prime_config import PrimeConfig, is_prime_config
-from ..recipe_file import opened_recipe
+from ..recipe_file import opened_recipe, selected
 
 BACKEND = {"attn": "sdpa", "linear": "torch", "experts": "torch", "dispatcher": "torch"}  # the learner's, here
 _SIZES = ("tensor_parallel_size", "expert_parallel_size", "context_parallel_size", "pipeline_parallel_size")
@@ -61,11 +61,9 @@ def of_recipe(path: Path, overrides: Sequence[str]) -> tuple[Asked, dict[str, st
         temperature = PrimeConfig(path, overrides).first(float, *keys)
         return Asked(temperature or 1.0, not_compared=["Prime-RL's trainer and its server's settings"]), {}
     with opened_recipe(path, overrides) as config:
-        from omegaconf import OmegaConf
 
         def value(key: str) -> Any:
-            found = OmegaConf.select(config, f"policy.{key}")
-            return OmegaConf.to_container(found, resolve=True) if OmegaConf.is_config(found) else found
+            return selected(config, f"policy.{key}")
 
         template, unrun = value("tokenizer.chat_template_kwargs") or {}, list(_unrun(value))
         own = value("tokenizer.chat_template") or "default"
