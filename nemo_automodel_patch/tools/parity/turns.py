@@ -1,6 +1,5 @@
 """Reads a dataset row's conversation as turns. `audit`'s reader finds its files and texts, but keeps no roles."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -45,9 +44,8 @@ def has_tools(content: object) -> bool:
     return any(held.get("tools") or held.get("tool_calls") or held.get("type") == "function_call" for held in holders)
 
 
-def _row_holders(content: object) -> list[dict[str, Any]]:
+def _row_holders(row: object) -> list[dict[str, Any]]:
     """Returns every JSON object in a row, the outer ones first."""
-    row = json.loads(content.text, strict=False) if isinstance(content, rows.JsonLine) else content
     return list(_holders({"messages": row} if isinstance(row, list) else row))
 
 
