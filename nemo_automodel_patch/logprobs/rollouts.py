@@ -100,7 +100,7 @@ class Rollout:
             if not chosen.any():
                 return None
             own = distances[chosen]
-            error = Error(len(own), float(np.exp(own).sum()), np.count_nonzero(own > LARGE))
+            error = Error(len(own), float(np.exp(own).sum()), int(np.count_nonzero(own > LARGE)))
             scores = tuple(float(score(own).sum()) for score in SCORES)
             at = own.argmax()
             return Part(error, float(doubts[chosen].sum()), scores, float(own[at]), int(self.positions[chosen][at]))

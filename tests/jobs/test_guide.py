@@ -23,13 +23,19 @@ def test_the_environments_are_apart_and_lack_what_the_container_lacks(new_job):
     assert job.log == ";nemo_automodel;vllm;megatron.bridge;"
 
 
-@pytest.mark.parametrize("recipe", [shipped.AUTOMODEL_MMPR, shipped.VIDEO], ids=["pictures", "video"])
-def test_doctor_and_parity_prove_the_stack_before_any_job_has_run(container, new_job, recipe):
+@pytest.mark.parametrize(
+    ("recipe", "not_run"),
+    [(shipped.AUTOMODEL_MMPR, "torch_mm"), (shipped.VIDEO, "Megatron as the learner")],
+    ids=["pictures", "video"],
+)
+def test_doctor_and_parity_prove_the_stack_before_any_job_has_run(container, new_job, recipe, not_run):
     container.restore_vllm()
     job = new_job(recipe)
     (job.folder / "prove.sh").write_text(manual.blocks("cluster", "bash")[1])
-    job.run(f"{ROOT}/scripts/isolated bash -e prove.sh").assert_ended_well()
-    assert "PREDICTED: full protection" in job.log and "they agree" in job.log
+    job.run(f"{ROOT}/scripts/isolated bash -e prove.sh")
+    assert job.status == 3 and "PREDICTED: full protection" in job.log, job.log[-4000:]
+    verdict = " ".join(job.log.partition("Verdict: no difference in what could be compared.")[2].split())
+    assert "Not compared: The recipe asks for" in verdict and not_run in verdict
 
 
 @pytest.mark.parametrize("learner", LEARNERS)

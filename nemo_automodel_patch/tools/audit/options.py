@@ -30,17 +30,23 @@ def named_columns(arguments: argparse.Namespace) -> dict[str, list[str]]:
     return {kind: names for kind in KINDS if (names := getattr(arguments, f"{kind}_column"))}
 
 
+def config_of(arguments: argparse.Namespace) -> tuple[Path, list[str], list[str]]:
+    """Returns the recipe's file, its overrides and the datasets. argparse cannot tell the last two apart."""
+    path, *words = [*arguments.config, *_datasets(arguments)]
+    overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
+    return Path(path), overrides, [word for word in words if word not in overrides]
+
+
+def _datasets(arguments: argparse.Namespace) -> list[str]:
+    return [arguments.data, *arguments.more] if arguments.data else []
+
+
 def recipe_of(arguments: argparse.Namespace) -> Recipe:
     """The recipe that `--config` names, or one that holds only the datasets."""
-    given = [arguments.data, *arguments.more] if arguments.data else []
     if not arguments.config:
-        return Recipe(datasets=[each for name in given for each in listed_in(Dataset(name))])
-    # Whichever order they were typed in, argparse cannot tell DATA from an override.
-    path, *words = arguments.config
-    words += given
-    overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
-    data = [word for word in words if word not in overrides]
-    recipes = [read_recipe(Path(path), overrides, each) for each in data or [None]]
+        return Recipe(datasets=[each for name in _datasets(arguments) for each in listed_in(Dataset(name))])
+    path, overrides, data = config_of(arguments)
+    recipes = [read_recipe(path, overrides, each) for each in data or [None]]
     found = [each for recipe in recipes for dataset in recipe.datasets for each in listed_in(dataset)]
     return dataclasses.replace(recipes[0], datasets=found)
 

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
-import os
 import signal
 import sys
 import tempfile
@@ -184,9 +183,8 @@ def _engine_job(
 def _asked(arguments: argparse.Namespace) -> tuple[asked.Asked, dict[str, str]]:
     if not arguments.config:
         return asked.Asked(), {}
-    path, *words = filter(None, [*arguments.config, arguments.data, *arguments.more])
-    overrides = [word for word in words if options._OVERRIDE.fullmatch(word) and not os.path.exists(word)]
-    return asked.of_recipe(Path(path), overrides)
+    path, overrides, _ = options.config_of(arguments)
+    return asked.of_recipe(path, overrides)
 
 
 def _files_of_trace(arguments: argparse.Namespace, trace: Trace, job: dict[str, Any]) -> dict[str, Any]:

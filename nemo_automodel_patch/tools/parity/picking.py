@@ -83,7 +83,7 @@ def candidates(source: dataset.Dataset, named: dict[str, list[str]], offline: bo
     files = source.files(offline)
     try:
         with dataset.opened(source, offline) as opened:
-            columns = Columns(named, opened.typed, dict(source.aliases))
+            columns = Columns(named, opened.typed, dict(source.aliases), files.has)
             for raw in opened.raw_rows:
                 if source.loader.adapt(row := rows.read(raw, columns)):
                     place = f"line {row.line}" if opened.has_lines else f"row {row.row}"
