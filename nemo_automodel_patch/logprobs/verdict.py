@@ -37,7 +37,7 @@ HEADLINES = {
     UNEXPLAINED: "the error is above the limit, and no cause stands out",
     NUCLEUS: "top-p or top-k sampling raises the error",
 }
-NEXT = {
+_NEXT = {
     HEALTHY: "Nothing needs mending.",
     SOME_ROWS: "Run `nemo-automodel-patch audit` on the dataset, and look at the media of the worst rows. "
     "`nemo-automodel-patch doctor --config RECIPE.yaml` says whether this package repairs them in your job.",
@@ -56,6 +56,10 @@ NEXT = {
     CANNOT_TELL: "Give more steps' dumps, with some prompts that have no media and need a long answer. If you know "
     "the error of this model's healthy runs, give it with --healthy-error.",
 }
+_AFTER_A_JUMP = (
+    "Look in the generator's log for weights that the refit did not send, and in an asynchronous run, at the rollouts' "
+    "age. `nemo-automodel-patch parity --dump`, with that step's dump and weights, names the side that was off."
+)
 _LIMIT, _TEXT, _EARLIER = "the limit", "the run's own text", "earlier steps"
 _REFIT = "A jump points to the refit before it: the generator has stale or wrong weights, or its rollouts are old."
 
@@ -66,6 +70,10 @@ class Verdict(NamedTuple):
     is_suspect: bool = False  # whether anything stands out, if only by what may be chance
     is_raised: bool = False  # whether the error is above that of earlier steps, or the limit, at least by a little
     has_jumped: bool = False
+
+    @property
+    def next(self) -> str:
+        return _AFTER_A_JUMP if self.has_jumped and self.code != SOME_ROWS else _NEXT[self.code]
 
 
 class Height(IntEnum):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import log, warn_once
 from .evidence import Collector
 from .rollouts import Error, Summary
-from .verdict import FAULTS, HEADLINES, NEXT, Judge, Verdict
+from .verdict import FAULTS, HEADLINES, Judge, Verdict
 
 _WORST = 5
 
@@ -79,6 +79,6 @@ def _warning(verdict: Verdict, samples: Sequence[Sample]) -> str:
     for name, is_repaired, summary in sorted(samples, key=lambda sample: -sample.summary.error.mean)[:_WORST]:
         kind = "repaired media" if is_repaired else "media" if summary.media else "text"
         lines.append(f"  {name}: error {summary.error.mean:.4g} over {summary.error.tokens} tokens, {kind}")
-    lines.append(f"Next: {NEXT[verdict.code]}")
+    lines.append(f"Next: {verdict.next}")
     lines.append("The job goes on. This is said once; `logprob_error/stands_out` is 1 in every such step.")
     return "\n".join(lines)

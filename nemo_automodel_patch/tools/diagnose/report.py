@@ -210,7 +210,7 @@ def build(given: Iterable[Step], judge: verdict.Judge, worst: int) -> dict[str, 
         reason = f"This shows in {len(chosen)} of {len(steps)} dumps, first in {steps[chosen[0]].path}. {reason}"
     return {
         "version": VERSION,
-        "verdict": {"code": code, "headline": verdict.HEADLINES[code], "reason": reason, "next": verdict.NEXT[code]},
+        "verdict": {"code": code, "headline": verdict.HEADLINES[code], "reason": reason, "next": found.next},
         "healthy_error": judge.healthy_error,
         "rows": sum(each.rows for each in steps),
         "masked_rows": sum(each.masked_rows for each in steps),
