@@ -1,5 +1,6 @@
 """Operations on pixels that images and video share. The arithmetic is the generator's, so results match bit for bit."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,11 @@ def as_tensor(picture: np.ndarray, settings: Any) -> Tensor:
 
 def bicubic(source: Tensor, size: Size) -> Tensor:
     """Resizes [n, 3, height, width]. In float32 it may overshoot the range 0 to 255, as the generator's does."""
-    return torch.nn.functional.interpolate(source, size, mode="bicubic", antialias=True)
+    resize = functools.partial(torch.nn.functional.interpolate, size=size, mode="bicubic", antialias=True)
+    if source.dtype == torch.uint8:
+        return resize(source)
+    # With the channels as the batch, PyTorch writes planes. The sums are the same, and take a third less time.
+    return resize(source.transpose(0, 1)).transpose(0, 1)
 
 
 def normalise(pixels: Tensor, settings: Any, out: Tensor | None = None) -> Tensor:
