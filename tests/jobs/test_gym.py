@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs import shipped
-from tests.jobs.judging import STEPS, assert_protected, assert_wrong, encoder_gaps
+from tests.jobs.judging import STEPS, assert_protected, assert_watched, assert_wrong, encoder_gaps
 
 pytestmark = [pytest.mark.jobs, pytest.mark.timeout(0)]
 
@@ -16,6 +16,12 @@ def test_pictures(train, recipe):
     assert_wrong(stock, "turned", "transparent")
     assert_protected(enforced)
     assert enforced.metric("images/repaired") == [8] * STEPS and len(encoder_gaps(enforced)) >= STEPS
+
+
+def test_a_recipe_that_writes_no_dump_says_once_that_rows_are_wrong(train):
+    (job,) = train(shipped.CIRCLE_CLICK.but({"env.should_log_nemo_gym_responses": True}), "report")
+    assert_watched(job)
+    assert not job.dumps() and job.log.count("STANDS OUT in this step: some rows with media are wrong") == 1
 
 
 def test_video(train):
