@@ -32,7 +32,7 @@ def named_columns(arguments: argparse.Namespace) -> dict[str, list[str]]:
 
 def config_of(arguments: argparse.Namespace) -> tuple[Path, list[str], list[str]]:
     """Returns the recipe's file, its overrides and the datasets. argparse cannot tell the last two apart."""
-    path, *words = [*arguments.config, *_datasets(arguments)]
+    path, words = arguments.config[0], arguments.config[1:] + _datasets(arguments)
     overrides = [word for word in words if _OVERRIDE.fullmatch(word) and not os.path.exists(word)]
     return Path(path), overrides, [word for word in words if word not in overrides]
 
@@ -46,7 +46,7 @@ def recipe_of(arguments: argparse.Namespace) -> Recipe:
     if not arguments.config:
         return Recipe(datasets=[each for name in _datasets(arguments) for each in listed_in(Dataset(name))])
     path, overrides, data = config_of(arguments)
-    recipes = [read_recipe(path, overrides, each) for each in data or [None]]
+    recipes = [read_recipe(path, overrides, each) for each in data] or [read_recipe(path, overrides, None)]
     found = [each for recipe in recipes for dataset in recipe.datasets for each in listed_in(dataset)]
     return dataclasses.replace(recipes[0], datasets=found)
 

@@ -141,9 +141,13 @@ def _verdict(
 ) -> dict[str, Any]:
     differing = [each for each in stages if each["differs"]]
     if not differing:
-        size = f"{count(len(samples), 'row')} and {sum(each['scored_tokens'] for each in samples)} scored tokens"
+        tokens = sum(each["scored_tokens"] for each in samples)
+        size = f"{count(len(samples), 'row')} and {tokens} scored tokens"
         found: dict[str, Any] = dict.fromkeys(("layer", "part", "row", "gap", "noise", "causes"))
         found["reason"] = f"In {size}, no place is further apart than its rounding explains."
+        found["reason"] += (
+            f" A fault in fewer than 1 of {max(tokens // 3, 1)} tokens may take more --rows and --tokens."
+        )
         if not_compared:
             step = "For what a recipe asks, run one step, and give its dump to --dump with that step's checkpoint."
             return {"code": PARTIAL, **found, "headline": "no difference in what could be compared", "next": step}
