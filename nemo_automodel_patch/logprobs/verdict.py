@@ -123,23 +123,23 @@ class Judge:
         """Returns the run's verdict, the indices of the steps that it rests on, and each step's own verdict."""
         own = [self.next_step(step, len(steps)) for step in steps]
         whole, every = self.of(sum(steps, Evidence()), Evidence(), 1), list(range(len(steps)))
-        # Apart from the others, a late fault is not hidden, and a total one does not look partial.
-        raised = [index for index in every if own[index].is_raised]
-        narrow = self.of(sum((steps[index] for index in raised), Evidence()), self._earlier, len(steps))
-        jumped = [index for index in every if own[index].has_jumped]
-        if jumped and not narrow.has_jumped:
-            return own[jumped[0]], jumped, own
-        if narrow.code == whole.code == SOME_ROWS and not narrow.has_jumped:
-            return whole, every, own
-        if narrow.is_raised and (narrow.code in FAULTS or whole.code not in FAULTS):
-            return narrow, raised, own
+        if faulty := [index for index in every if own[index].code in FAULTS]:
+            # Apart from the others, a late fault is not hidden, and a total one does not look partial.
+            narrow = self.of(sum((steps[index] for index in faulty), Evidence()), self._earlier, len(steps))
+            first = own[faulty[0]]
+            if narrow.code not in FAULTS or (first.has_jumped and not narrow.has_jumped):
+                narrow = first
+            if narrow.code != whole.code or narrow.has_jumped:
+                return narrow, faulty, own
+        # These are not judged together: they were picked for being high, so their sum would look certain.
+        elif whole.code == HEALTHY and (raised := [index for index in every if own[index].is_raised]):
+            return own[raised[0]], raised, own
         return whole, every, own
 
     def of(self, evidence: Evidence, earlier: Evidence, steps: int) -> Verdict:
         media, text = evidence.media, evidence.text
-        chance = math.sqrt(_SURE**2 + 4 * math.log(steps)) - _SURE
-        of_text = list(self._findings(text, "without media", {_EARLIER: earlier.text}, chance))
-        of_media = list(self._findings(media, "with media", {_TEXT: text, _EARLIER: earlier.media}, chance))
+        of_text = list(self._findings(text, "without media", {_EARLIER: earlier.text}, steps))
+        of_media = list(self._findings(media, "with media", {_TEXT: text, _EARLIER: earlier.media}, steps))
         highest = max((finding.height for finding in of_text + of_media), default=Height.USUAL)
         shown = [finding for finding in of_text + of_media if finding.height == highest > Height.USUAL]
 
@@ -160,19 +160,19 @@ class Judge:
         reason = " ".join(filter(None, sentences))
         return self._in_view_of_error(Verdict(code, reason, is_suspect, is_raised, has_jumped), evidence)
 
-    def _findings(self, side: Side, name: str, references: dict[str, Side], chance: float) -> Iterator[Finding]:
+    def _findings(self, side: Side, name: str, references: dict[str, Side], steps: int) -> Iterator[Finding]:
         if not _is_enough(side):
             return
         # As a reference, the limit is the drift that reaches it when doubled. Lone tokens get as much again.
         total = math.log(self.limit) / _TIMES_OFF * side.error.tokens
         limits = [Level(each, side.typical.doubt, each) for each in (total, 2 * total)]
-        at_limit = _compare(side.levels, limits, chance)
+        at_limit = _compare(side.levels, limits, steps)
         if at_limit.height == Height.OFF:
             sentence = f"The error {name} is above the limit{at_limit.how}."
             yield Finding(at_limit.height, _LIMIT, at_limit.is_partial, sentence)
         for reference, other in references.items():
             if other.typical.doubt >= _LEAST_DOUBT:
-                found = _compare(side.levels, other.levels, chance)
+                found = _compare(side.levels, other.levels, steps)
                 sentence = f"The error {name} is {found.times:.1f} times that of {reference}{found.how}."
                 yield Finding(found.height, reference, found.is_partial, sentence)
 
@@ -222,20 +222,26 @@ class _Comparison(NamedTuple):
     how: str
 
 
-def _compare(levels: Sequence[Level], references: Sequence[Level], chance: float) -> _Comparison:
+def _compare(levels: Sequence[Level], references: Sequence[Level], steps: int) -> _Comparison:
     """Compares the typical and the rare errors with their references, and returns the first that is highest."""
     found = []
     for level, reference, how in zip(levels, references, ("", ", from rare large errors"), strict=True):
         mean, usual = level.mean, level.usual
         times, height = mean.value / reference.mean.value, Height.USUAL
-        likely = _LIKELY if times > _TIMES_OFF else _LIKELY + chance  # twice the error is never taken for chance
-        if max(mean.above(reference.mean, _TIMES_OFF), usual.above(reference.mean, _TIMES_OFF)) > _SURE + chance:
+        sure = _SURE + _chance(steps)
+        likely = _LIKELY + _chance(steps / times**3)  # the higher an error, the less often chance gives it
+        if max(mean.above(reference.mean, _TIMES_OFF), usual.above(reference.mean, _TIMES_OFF)) > sure:
             height = Height.OFF
         elif times > _TIMES_RAISED and mean.above(reference.mean, 1) > likely:
             height = Height.RAISED
         is_partial = usual.value < min(_TIMES_OFF * reference.usual.value, mean.value / _TIMES_OFF)
         found.append(_Comparison(height, times, is_partial, how))
     return max(found, key=lambda comparison: comparison.height)
+
+
+def _chance(steps: float) -> float:
+    """Returns how many more standard errors it takes for one of so many steps to stand out."""
+    return math.sqrt(_SURE**2 + 4 * math.log(max(steps, 1))) - _SURE
 
 
 def _fault(evidence: Evidence, of_text: Sequence[Finding], of_media: Sequence[Finding]) -> str | None:

@@ -209,3 +209,11 @@ def test_a_lone_token_in_the_only_prompt_of_text_is_no_fault(tmp_path, capsys):
         return [rollout(prompt(), [first] + [0.005] * 24)] * 8
 
     assert verdict(tmp_path, capsys, step(0.005), step(0.9))[0] not in FAULT_CODES
+
+
+def test_steps_that_are_high_by_chance_do_not_add_up_to_a_fault(tmp_path, capsys):
+    def step(*errors):
+        return [rollout(prompt(words=[1000 + row]), [error] * 25) for row, error in enumerate(errors)]
+
+    steps = [*[step(0.005, 0.005, 0.005, 0.005)] * 3, step(0.005, 0.01, 0.018, 0.019)] * 60
+    assert verdict(tmp_path, capsys, *steps)[0] not in FAULT_CODES
