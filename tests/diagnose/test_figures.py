@@ -77,7 +77,8 @@ def test_a_dump_from_nemo_rls_logger_gives_the_figures_of_its_loss(tmp_path, cap
     from nemo_rl.algorithms.loss import ClippedPGLossConfig, ClippedPGLossFn
     from nemo_rl.utils.logger import Logger
 
-    rows = simulate(0, NOISY, faults=lambda index, _: 2 * (index == 5), prompts=8, length=40)
+    # Two prompts are wrong, since one alone may be chance and names no cause.
+    rows = simulate(0, NOISY, faults=lambda index, _: 2 * (index in (2, 5)), prompts=8, length=40)
     logged = columns(rows)
     names = {"token_mask": "token_loss_mask", "sample_mask": "sample_loss_mask"}
     names |= {name: name for name in ("advantages", "generation_logprobs", "prev_logprobs")}

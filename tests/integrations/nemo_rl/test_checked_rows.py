@@ -249,7 +249,7 @@ def test_qwens_omni_has_its_images_checked_and_its_sound_left_alone(tmp_path, wa
         before = checkpoint.rollout([], others=sound)
     policy = checkpoint.policy(job.MEGATRON)
     logs = [checkpoint.rollout(images, others=sound) for images in ([], [data_url(phone_photo())])]
-    assert logs[0][0].keys() == before[0].keys()
+    assert logs[0][0].keys() == {*before[0], "media_sources"}  # which marks every row that passed our loader
     assert torch.equal(logs[0][0]["input_features"].as_tensor(), before[0]["input_features"].as_tensor())
     assert job.step(policy, job.train_data(logs)) == {"count_matched": 1, "repaired": 1}
     assert warnings().count("are not checked") == 1 and "input_features" in warnings()

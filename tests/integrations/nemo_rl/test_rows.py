@@ -41,11 +41,7 @@ def text(prompt, response=(6, 7)):
 
 
 def lose_pixels(rows):
-    for key, value in rows[0].items():
-        if hasattr(value, "empty_like"):
-            rows[0][key] = value.empty_like(value)
-    rows[0].pop("media_sources", None)
-    return rows
+    return [{key: rows[0][key] for key in ("role", "content", "token_ids")}, *rows[1:]]
 
 
 def trained(model, data):
